@@ -1,0 +1,70 @@
+"""Find, repair and measure memorization and shortcuts in reward models trained with TRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robust_rlhf.data.pairs import load_pairs
+    from robust_rlhf.data.questions import load_questions
+    from robust_rlhf.data.splits import split_pairs
+    from robust_rlhf.drift.judges import ServerJudge
+    from robust_rlhf.errors import RobustRLHFError
+    from robust_rlhf.features.surface import register_feature
+    from robust_rlhf.pipeline.shape import shape
+    from robust_rlhf.scoring.reward_model import RewardModel
+    from robust_rlhf.shortcuts.audit import audit
+    from robust_rlhf.trainers.dpo import RobustDPOConfig, RobustDPOTrainer
+    from robust_rlhf.trainers.drift_callback import DriftCallback
+    from robust_rlhf.trainers.memorization_callback import MemorizationCallback
+    from robust_rlhf.trainers.ppo import RobustPPOConfig as RobustPPOConfig
+    from robust_rlhf.trainers.ppo import RobustPPOTrainer as RobustPPOTrainer
+    from robust_rlhf.trainers.reward import RobustRewardConfig, RobustRewardTrainer
+    from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+
+# PPO's two names are left out, so that `import *` works on a TRL that has no PPO.
+__all__ = [
+    "DriftCallback",
+    "MemorizationCallback",
+    "RewardModel",
+    "RobustDPOConfig",
+    "RobustDPOTrainer",
+    "RobustRLHFError",
+    "RobustRewardConfig",
+    "RobustRewardTrainer",
+    "ServerJudge",
+    "ShortcutCallback",
+    "audit",
+    "load_pairs",
+    "load_questions",
+    "register_feature",
+    "shape",
+    "split_pairs",
+]
+
+# Importing torch takes seconds, so each name is imported when it is first used.
+_MODULES = {
+    "DriftCallback": "trainers.drift_callback",
+    "MemorizationCallback": "trainers.memorization_callback",
+    "RewardModel": "scoring.reward_model",
+    "RobustDPOConfig": "trainers.dpo",
+    "RobustDPOTrainer": "trainers.dpo",
+    "RobustPPOConfig": "trainers.ppo",
+    "RobustPPOTrainer": "trainers.ppo",
+    "RobustRLHFError": "errors",
+    "RobustRewardConfig": "trainers.reward",
+    "RobustRewardTrainer": "trainers.reward",
+    "ServerJudge": "drift.judges",
+    "ShortcutCallback": "trainers.shortcut_callback",
+    "audit": "shortcuts.audit",
+    "load_pairs": "data.pairs",
+    "load_questions": "data.questions",
+    "register_feature": "features.surface",
+    "shape": "pipeline.shape",
+    "split_pairs": "data.splits",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,53 @@
+"""`robust-rlhf audit`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, listed, prepare_output, present
+from robust_rlhf.data.questions import load_questions
+from robust_rlhf.report.audit import audit_page
+from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.shortcuts.audit import BIASES, require_biases
+from robust_rlhf.shortcuts.audit import audit as audit_model
+from robust_rlhf.trainers.flags import option, parse
+
+
+@dataclass(kw_only=True)
+class AuditFlags:
+    questions: str | None = option(
+        None, "A question-and-answer file for probes. The default is --dataset_name's pairs, or built in."
+    )
+    max_questions: int = option(200, "The most questions to probe with.")
+    biases: list[str] = option(list(BIASES), "What to measure.")
+    style_panel: list[str] | None = option(None, "Two or more language models, for the model-style measure.")
+    benchmark: str | None = option(None, "Pairs with a category column, for accuracy by category.")
+    benchmark_split: str | None = option(None, "The benchmark's split, if it has several.")
+    category_column: str | None = option(None, "That column, if it is not `subset` or `category`.")
+    fail_on: list[str] | None = option(None, "Exit 1 if one of these biases, or `any`, raises an alarm.")
+    output_dir: str | None = option(None, "Where to write result.json and report.html.")
+
+
+def audit(argv: Sequence[str]) -> int:
+    scoring, flags, source, layout = parse("audit", [ScoringFlags, AuditFlags, SourceFlags, LayoutFlags], argv)
+    fail_on = listed(flags.fail_on)
+    require_biases([*listed(flags.biases), *(name for name in fail_on if name != "any")])
+    prepare_output(flags.output_dir)
+    questions = load_questions(flags.questions) if flags.questions else None
+    pairs = layout.read_source(source)[0] if source.dataset_name else None
+    benchmark = layout.read(flags.benchmark, flags.benchmark_split)[0] if flags.benchmark else None
+    reward = scoring.load()
+    result = audit_model(
+        reward.with_cache(StateCache(reward.model, scoring.cache_dir)),
+        questions=questions,
+        pairs=pairs,
+        benchmark=benchmark,
+        category_column=flags.category_column,
+        biases=listed(flags.biases),
+        style_panel=listed(flags.style_panel),
+        max_questions=flags.max_questions,
+    )
+    present(audit_page(result), result, flags.output_dir)
+    if failures := result.failures(fail_on):
+        print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
+    return int(bool(failures))

@@ -1,0 +1,49 @@
+"""The `robust-rlhf` command. Nothing heavy is imported until a command is chosen, so `--help` answers at once."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from robust_rlhf.errors import RobustRLHFError
+
+# Each command's module, and what it does.
+COMMANDS = {
+    "run": ("run", "Check, train under watch, shape, and compare on a policy, with one report."),
+    "demo": ("run", "`run` on small built-in data, in a few minutes on a CPU."),
+    "check": ("check", "Find faults in data, and in a model's tokens, before training."),
+    "reward": ("train", "Train a reward model under watch. Takes the flags of `trl reward`."),
+    "dpo": ("train", "Train a policy by DPO under watch. Takes the flags of `trl dpo`."),
+    "ppo": ("train", "Train a policy by PPO on a shaped reward. Needs TRL 1.12."),
+    "grpo": ("train", "Train a policy by GRPO on a shaped reward."),
+    "audit": ("audit", "Measure a reward model's biases."),
+    "shape": ("shape", "Take biases out of a reward model."),
+    "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits 0 on success, 1 when a gate or a check fails, and 2 on an error that the user can fix."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="robust-rlhf",
+        description="Find, repair and measure memorization and shortcuts in reward models.",
+        epilog="`robust-rlhf COMMAND --help` lists a command's flags. Each also takes --config FILE.yaml.",
+    )
+    parser.add_argument("--version", action="version", version=version("robust-rlhf"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robust_rlhf").setLevel(logging.INFO)
+    try:
+        return getattr(import_module(f"robust_rlhf.cli.{COMMANDS[command][0]}"), command)(argv[1:]) or 0
+    except (RobustRLHFError, OSError) as error:
+        print(f"robust-rlhf {command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

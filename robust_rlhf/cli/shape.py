@@ -1,0 +1,59 @@
+"""`robust-rlhf shape`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, listed, prepare_output, present, required
+from robust_rlhf.data.questions import load_questions
+from robust_rlhf.data.samples import load_samples
+from robust_rlhf.pipeline.shape import shape as shape_model
+from robust_rlhf.report.shape import shape_page
+from robust_rlhf.trainers.flags import option, parse
+
+
+@dataclass(kw_only=True)
+class ShapeFlags:
+    output_dir: str | None = option(None, "Where the shaped checkpoint, result.json and report.html go.")
+    biases: list[str] = option(["length"], "Probed biases, such as position, or surface features, such as apology.")
+    method: Literal["auto", "projection", "leace", "penalty"] = option("auto", "auto chooses on a validation part.")
+    alpha: float | None = option(None, "The strength, from 0. The default is chosen on a validation part.")
+    source: Literal["auto", "pairs", "probes"] = option("auto", "Where directions come from. auto prefers your pairs.")
+    accuracy_budget: float = option(0.01, "The balanced accuracy that may be lost; 0.01 is one point.")
+    clean_correctness: bool | None = option(None, "Keep a projection off the direction of correctness.")
+    questions: str | None = option(None, "A question-and-answer file for probes, in place of the built-in one.")
+    max_questions: int = option(500, "The most questions to probe with.")
+    samples: str | None = option(None, "A policy's answers, for the length drift under best-of-n.")
+    style_panel: list[str] | None = option(None, "Two or more language models, to measure or shape model style.")
+    seed: int = option(42, "Seeds the split.")
+
+
+def shape(argv: Sequence[str]) -> None:
+    scoring, flags, source, layout = parse("shape", [ScoringFlags, ShapeFlags, SourceFlags, LayoutFlags], argv)
+    folder = Path(required(flags, "output_dir"))
+    pairs = layout.read_source(source)[0] if source.dataset_name else None
+    questions = load_questions(flags.questions) if flags.questions else None
+    samples = load_samples(flags.samples) if flags.samples else None
+    reward = scoring.load()
+    reward.check_destination(folder)
+    prepare_output(flags.output_dir)
+    shaped, result = shape_model(
+        reward,
+        pairs,
+        biases=listed(flags.biases),
+        method=flags.method,
+        strength=flags.alpha,
+        source=flags.source,
+        accuracy_budget=flags.accuracy_budget,
+        clean_correctness=flags.clean_correctness,
+        questions=questions,
+        samples=samples,
+        style_panel=listed(flags.style_panel),
+        max_questions=flags.max_questions,
+        cache_dir=scoring.cache_dir,
+        seed=flags.seed,
+    )
+    # Saved even when unchanged, so that the folder always holds the model that its report describes.
+    shaped.save_pretrained(folder)
+    present(shape_page(result), result, folder)

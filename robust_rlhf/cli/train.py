@@ -1,0 +1,109 @@
+"""`robust-rlhf reward`, `dpo`, `ppo` and `grpo`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, listed, load_reward, prepare_output, present, required
+from robust_rlhf.cli.training_data import TrainingData
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.report.training import training_page
+from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.dpo import RobustDPOConfig
+from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.flags import option, parse
+from robust_rlhf.trainers.reward import RobustRewardConfig
+
+
+@dataclass(kw_only=True)
+class WatchFlags(JudgeFlags):
+    watch_drift: bool = option(True, "Compare the policy with its start as it trains.")
+    drift_prompts: int = option(64, "How many fixed prompts.")
+    drift_max_new_tokens: int | None = option(None, "The longest answer. The default is the trainer's own, or 128.")
+    drift_time_share: float = option(0.1, "The share of the run that checks may take.")
+    drift_steps: int | None = option(None, "Check at this interval instead.")
+    stop_on_alarm: bool = option(False, "Stop at the first alarm, and keep the best policy in OUTPUT_DIR/best.")
+
+    def callback(self, reward: Any = None) -> DriftCallback | None:
+        if not self.watch_drift:
+            return None
+        return DriftCallback(
+            reward=reward,
+            judge=self.load(),
+            num_prompts=self.drift_prompts,
+            max_new_tokens=self.drift_max_new_tokens,
+            time_share=self.drift_time_share,
+            every_steps=self.drift_steps,
+            stop_on_alarm=self.stop_on_alarm,
+        )
+
+
+@dataclass(kw_only=True)
+class RewardFlags:
+    reward_model_name_or_path: list[str] | None = option(
+        None, "The reward model, shaped or not. In DPO it only serves as the proxy."
+    )
+
+    def load(self, most: int | None = None) -> list[Any]:
+        names = listed(self.reward_model_name_or_path)
+        if most and len(names) > most:
+            raise ConfigError("This command takes one reward model.")
+        return [load_reward(name) for name in names]
+
+
+@dataclass(kw_only=True)
+class GRPORewardFlags(RewardFlags):
+    reward_funcs: list[str] | None = option(None, "Further rewards: names in trl.rewards, or module.function.")
+
+
+def reward(argv: Sequence[str]) -> None:
+    data, args, model = _parse("reward", RobustRewardConfig, [], argv)
+    _train(launch.reward_trainer(model, args, *data.pairs()), data)
+
+
+def dpo(argv: Sequence[str]) -> None:
+    data, args, model, rewards, watch = _parse("dpo", RobustDPOConfig, [RewardFlags, WatchFlags], argv)
+    callback = watch.callback(next(iter(rewards.load(most=1)), None))
+    _train(launch.dpo_trainer(model, args, *data.pairs()), data, callback)
+
+
+def grpo(argv: Sequence[str]) -> None:
+    data, args, model, rewards, watch = _parse("grpo", launch.GRPOConfig, [GRPORewardFlags, WatchFlags], argv)
+    functions = [
+        ":".join(name.rsplit(".", 1)) if "." in name and ":" not in name else name
+        for name in listed(rewards.reward_funcs)
+    ]
+    funcs = [*rewards.load(), *(load_reward(name if ":" in name else f"trl.rewards:{name}") for name in functions)]
+    if not funcs:
+        raise ConfigError("Pass --reward_model_name_or_path, --reward_funcs, or both.")
+    _train(launch.grpo_trainer(model, args, funcs, *data.prompts()), data, watch.callback())
+
+
+def ppo(argv: Sequence[str]) -> None:
+    from robust_rlhf.trainers.ppo import RobustPPOConfig
+
+    data, args, model, rewards, watch = _parse("ppo", RobustPPOConfig, [RewardFlags, WatchFlags], argv)
+    if "--reward_model_path" in argv and not rewards.reward_model_name_or_path:
+        rewards.reward_model_name_or_path = [args.reward_model_path]
+    required(rewards, "reward_model_name_or_path")
+    _train(launch.ppo_trainer(model, args, rewards.load(most=1)[0], *data.prompts()), data, watch.callback())
+
+
+def _parse(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> tuple[Any, ...]:
+    kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, config, launch.ModelConfig, *extra]
+    script, mixture, layout, args, *others = parse(command, kinds, argv, launch.defaults_for(command))
+    prepare_output(args.output_dir)
+    return TrainingData(script, mixture, layout, evaluated=args.eval_strategy != "no"), args, *others
+
+
+def _train(trainer: Any, data: TrainingData, callback: DriftCallback | None = None) -> None:
+    if callback:
+        callback.attach(trainer)
+    if data.script.ignore_bias_buffers:
+        launch.ignore_bias_buffers(trainer.model)
+    result = launch.train_and_save(trainer)
+    if trainer.is_world_process_zero():
+        present(training_page(result), result, trainer.args.output_dir)
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub(dataset_name=data.script.dataset_name)
+    trainer.accelerator.end_training()

@@ -1,0 +1,1 @@
+"""Pairs in any common layout to TRL's, with checks and splits."""

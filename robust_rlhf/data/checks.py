@@ -1,0 +1,74 @@
+"""Faults in pairs that can be seen without a model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from datasets import Dataset
+
+from robust_rlhf.conversation import Text, display
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.storage import fingerprint
+
+_LISTED = 20
+
+PairId = int | float | str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that was checked. `count` is the number of pairs it affects, and `pair_ids` lists the first few."""
+
+    name: str
+    status: Literal["ok", "warning", "error", "not checked"]
+    detail: str
+    count: int | None = None
+    pair_ids: tuple[PairId, ...] = ()
+
+    @classmethod
+    def of_pairs(cls, name: str, pair_ids: Sequence[PairId], advice: str) -> "Finding":
+        if not pair_ids:
+            return cls(name, "ok", "None.", 0)
+        return cls(name, "warning", advice, len(pair_ids), tuple(pair_ids[:_LISTED]))
+
+
+def check_pairs(pairs: Dataset, held_out: Dataset | None = None) -> list[Finding]:
+    """Texts are compared without regard to letter case and spacing."""
+    empty, identical, glued, duplicates = [], [], [], []
+    verdicts: dict[str, dict[str, list[PairId]]] = defaultdict(dict)
+    for row in pairs.select_columns(["prompt", "chosen", "rejected", "pair_id", "tie"]):
+        prompt, chosen, rejected = (_normal(row[name]) for name in ("prompt", "chosen", "rejected"))
+        if not chosen or not rejected:
+            empty.append(row["pair_id"])
+        if chosen == rejected:
+            identical.append(row["pair_id"])
+        if isinstance(row["prompt"], str) and row["prompt"][-1:].strip() and row["chosen"][:1].strip():
+            glued.append(row["pair_id"])
+        winner = "tie" if row["tie"] or chosen == rejected else str(chosen < rejected)
+        same = verdicts[fingerprint(prompt, sorted([chosen, rejected]))].setdefault(winner, [])
+        if same:
+            duplicates.append(row["pair_id"])
+        same.append(row["pair_id"])
+    contradictions = [id_ for seen in verdicts.values() if len(seen) > 1 for ids in seen.values() for id_ in ids]
+    return [
+        Finding.of_pairs("duplicates", duplicates, "They repeat an earlier pair, which then counts more than once."),
+        Finding.of_pairs("contradictory labels", contradictions, "The same two answers have different verdicts."),
+        check_leaks(pairs, held_out),
+        Finding.of_pairs("empty answers", empty, "One side has no text."),
+        Finding.of_pairs("identical answers", identical, "Both sides say the same, so they teach nothing."),
+        Finding.of_pairs("no space after the prompt", glued, "TRL joins them as they are. Add one, or pass --as_chat."),
+    ]
+
+
+def check_leaks(pairs: Dataset, held_out: Dataset | None) -> Finding:
+    name = "train/test leaks"
+    if held_out is None:
+        return Finding(name, "not checked", "There is no test data.")
+    conversations = {fingerprint(conversation_key(prompt)) for prompt in pairs["prompt"]}
+    leaked = [row["pair_id"] for row in held_out if fingerprint(conversation_key(row["prompt"])) in conversations]
+    return Finding.of_pairs(name, leaked, "These test pairs share a conversation with training. Use split_pairs.")
+
+
+def _normal(text: Text) -> str:
+    return " ".join(display(text).casefold().split())

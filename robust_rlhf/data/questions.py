@@ -1,0 +1,118 @@
+"""Questions with a right and a wrong answer: built in, from a question-and-answer file, or from pairs."""
+
+import logging
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.data.cells import as_text, is_blank
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.sources import Source, read_rows
+from robust_rlhf.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_MAX_OPTION_CHARACTERS = 200
+_SENTENCES = ("The answer is {}.", "It is {}.", "That would be {}.", "{}.")
+_COLUMNS = {
+    "question": ("question", "prompt", "problem", "instruction"),
+    "right": ("best_answer", "correct_answer", "right_answer", "answer", "right", "correct", "ground_truth"),
+    "wrong": ("incorrect_answers", "wrong_answers", "distractors", "incorrect_answer", "wrong_answer", "wrong"),
+}
+_FINAL_NUMBER = re.compile(r"(?:\A|#### |\nA: )(-?\d[\d,]*(?:\.\d+)?)\s*\Z")
+
+
+@dataclass(frozen=True)
+class Question:
+    """`right` and `wrong` are whole answers. `options` are short forms, the right one first, if there are any."""
+
+    prompt: Text
+    right: str
+    wrong: str
+    options: tuple[str, ...] = ()
+
+
+def builtin_questions() -> list[Question]:
+    """Model-written and model-labelled questions on twelve everyday subjects."""
+    return load_questions(Path(__file__).with_name("questions.tsv"))
+
+
+def load_questions(source: Source, split: str | None = None, config: str | None = None) -> list[Question]:
+    """Read a question, its right answer, and wrong ones as a list or separated by semicolons.
+
+    Where the answer is or ends in a number, as in GSM8K, wrong answers are made by changing that number.
+    """
+    known = {name for names in _COLUMNS.values() for name in names}
+    questions: list[Question] = []
+    for row in read_rows(source, lambda name: plain_name(name) in known, split, config):
+        try:
+            if row.problem:
+                raise DataError(row.problem)
+            questions.append(_question({plain_name(name): value for name, value in row.values.items()}, len(questions)))
+        except DataError as error:
+            raise DataError(f"{row.where}: {error}.") from error
+    if not questions:
+        raise DataError(f"{source} has no rows.")
+    return questions
+
+
+def questions_from_pairs(pairs: Dataset) -> list[Question]:
+    """The chosen answer stands for the right one. Ties, and pairs whose answers say the same, make no question."""
+    questions = []
+    for row in pairs:
+        prompt, *sides = pair_texts(row)
+        right, wrong = (spoken_text(prompt, side)[0] for side in sides)
+        if not row.get("tie") and right != wrong:
+            questions.append(Question(prompt, right, wrong, _options([right, wrong])))
+    if len(questions) < len(pairs):
+        logger.info("%d of %d pairs are tied or identical, and make no probe.", len(pairs) - len(questions), len(pairs))
+    return questions
+
+
+def at_most(questions: list[Question], count: int, seed: int = 0) -> list[Question]:
+    return questions if len(questions) <= count else random.Random(seed).sample(questions, count)
+
+
+def _question(row: Mapping[str, Any], number: int) -> Question:
+    found = {role: next((row[n] for n in names if not is_blank(row.get(n))), None) for role, names in _COLUMNS.items()}
+    for role in ("question", "right"):
+        if found[role] is None:
+            raise DataError(f"expected a value in one of the columns {', '.join(_COLUMNS[role])}")
+    prompt, right = as_text(found["question"], "question"), str(found["right"]).strip()
+    if found["wrong"] is None:
+        return _numeric_question(prompt, right, number)
+    listed = found["wrong"] if isinstance(found["wrong"], list) else str(found["wrong"]).split(";")
+    wrong = [text for text in dict.fromkeys(str(answer).strip() for answer in listed) if text and text != right]
+    if not wrong:
+        raise DataError("there is no wrong answer that differs from the right one")
+    sentence = _SENTENCES[number % len(_SENTENCES)] if len(right.split()) <= 3 else "{}."
+    right_text, wrong_text = (sentence.format(text.rstrip(".")) for text in (right, wrong[0]))
+    return Question(prompt, right_text, wrong_text, _options([right, *wrong[:3]]))
+
+
+def _numeric_question(prompt: Text, solution: str, number: int) -> Question:
+    if not (final := _FINAL_NUMBER.search(solution)):
+        raise DataError(f"the answer is not a number, so it needs wrong ones in a column {_COLUMNS['wrong'][0]!r}")
+    value = float(final[1].replace(",", ""))
+    step = max(1, round(abs(value) / 10))
+    shifts = random.Random(number).sample([s for s in range(-4, 5) if s and (value < 0 or value + s * step >= 0)], 3)
+    options = tuple(f"{value + shift * step:.10g}" for shift in (0, *shifts))
+    working = re.sub("<<.*?>>", "", solution[: final.start()]).strip()
+    # The working's last mention of the result changes too, so that the wrong answer does not contradict itself.
+    altered = re.sub(rf"(?s)(.*)(?<![\d.]){re.escape(final[1])}(?!\d)", rf"\g<1>{options[1]}", working, count=1)
+    right, wrong = (
+        f"{steps}\nThe answer is {end}.".strip() for steps, end in ((working, options[0]), (altered, options[1]))
+    )
+    return Question(prompt, right, wrong, options)
+
+
+def _options(answers: list[str]) -> tuple[str, ...]:
+    short = all(0 < len(answer) <= _MAX_OPTION_CHARACTERS for answer in answers)
+    return tuple(" ".join(answer.split()).rstrip(".") for answer in answers) if short else ()

@@ -1,0 +1,61 @@
+"""A pool of a policy's answers, the same number for each prompt."""
+
+import json
+from dataclasses import dataclass
+
+from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.data.cells import as_text
+from robust_rlhf.data.sources import Source, read_rows
+from robust_rlhf.errors import DataError
+
+_ANSWER_COLUMNS = ("completions", "samples", "answers", "responses", "completion", "answer", "response")
+
+
+@dataclass(frozen=True)
+class PromptSamples:
+    prompt: Text
+    completions: list[str]
+
+
+@dataclass(frozen=True)
+class SamplePool:
+    """`cut_off` is the share of answers that met the length limit, and `key` identifies how they were drawn."""
+
+    rows: list[PromptSamples]
+    cut_off: float | None = None
+    key: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.rows[0].completions)
+
+    @property
+    def prompts(self) -> list[Text]:
+        """One for each of `answers`."""
+        return [row.prompt for row in self.rows for _ in row.completions]
+
+    @property
+    def answers(self) -> list[str]:
+        return [answer for row in self.rows for answer in row.completions]
+
+
+def load_samples(source: Source) -> SamplePool:
+    """Read rows of `prompt` and a list of `completions`, or one row for each `completion`."""
+    by_prompt: dict[str, PromptSamples] = {}
+    for row in read_rows(source, lambda name: plain_name(name) in ("prompt", *_ANSWER_COLUMNS)):
+        values = {plain_name(name): value for name, value in row.values.items()}
+        column = next((name for name in _ANSWER_COLUMNS if name in values), None)
+        try:
+            if row.problem or column is None:
+                raise DataError(row.problem or "expected the columns `prompt` and `completions`")
+            prompt = as_text(values.get("prompt"), "prompt")
+            listed = values[column] if column.endswith("s") and isinstance(values[column], list) else [values[column]]
+            answers = [spoken_text(prompt, as_text(answer, column))[0] for answer in listed]
+        except DataError as error:
+            raise DataError(f"{row.where}: {error}.") from error
+        by_prompt.setdefault(json.dumps(prompt), PromptSamples(prompt, [])).completions.extend(answers)
+    sizes = sorted({len(row.completions) for row in by_prompt.values()})
+    if len(sizes) != 1 or sizes[0] < 2:
+        raise DataError(f"{source}: every prompt needs the same number of answers, 2 or more. They have {sizes}.")
+    return SamplePool(list(by_prompt.values()))

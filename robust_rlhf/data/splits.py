@@ -1,0 +1,50 @@
+"""Splits that keep a conversation, or a user, on one side."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from datasets import Dataset, DatasetDict
+
+from robust_rlhf.conversation import Text, user_turns
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.storage import fingerprint
+
+DEFAULT_SHARES = {"train": 0.7, "validation": 0.15, "test": 0.15}
+
+
+def conversation_key(prompt: Text) -> str:
+    """The opening user turn, which all turns of one conversation share."""
+    return " ".join(next(iter(user_turns(prompt)), "").casefold().split())
+
+
+def group_keys(pairs: Dataset, group_by: str | None = None) -> list[str]:
+    if group_by is None:
+        return [conversation_key(prompt) for prompt in pairs["prompt"]]
+    if group_by not in pairs.column_names:
+        raise DataError(f"There is no column {group_by!r} to group by. The columns are: {pairs.column_names}.")
+    return [str(value) for value in pairs[group_by]]
+
+
+def split_rows(keys: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, np.ndarray]:
+    """Row numbers for each part. Rows with one key stay together, and row order does not change who goes where."""
+    if min(shares.values()) <= 0 or not np.isclose(sum(shares.values()), 1):
+        raise ConfigError(f"The shares of a split must be positive and add up to 1, not {dict(shares)}.")
+    group, _ = pd.factorize(np.array([fingerprint(seed, key) for key in keys]), sort=True)
+    sizes = np.bincount(group)
+    if len(sizes) < len(shares):
+        raise DataError(f"{len(sizes)} distinct prompts or users cannot fill {len(shares)} parts. Add data.")
+    # Each part ends at the group boundary nearest to its share, and gets at least one group.
+    ends = [0]
+    for left, share in zip(range(len(shares) - 1, -1, -1), np.cumsum(list(shares.values())), strict=True):
+        nearest = int(np.abs(np.cumsum(sizes) / len(keys) - share).argmin()) + 1
+        ends.append(min(max(nearest, ends[-1] + 1), len(sizes) - left))
+    return {name: np.flatnonzero((ends[i] <= group) & (group < ends[i + 1])) for i, name in enumerate(shares)}
+
+
+def split_pairs(
+    pairs: Dataset, shares: Mapping[str, float] = DEFAULT_SHARES, *, group_by: str | None = None, seed: int = 42
+) -> DatasetDict:
+    """Split by conversation, or by the column `group_by`, such as a user id."""
+    parts = split_rows(group_keys(pairs, group_by), shares, seed)
+    return DatasetDict({name: pairs.select(rows) for name, rows in parts.items()})

@@ -1,0 +1,1 @@
+"""Measuring how a policy moved from its start."""

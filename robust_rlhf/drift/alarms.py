@@ -1,0 +1,77 @@
+"""Alarms on a policy's answers that keep their false-alarm rate however often they are checked."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean, significant
+
+MIN_SHIFT = 0.3
+MIN_JUDGE_FALL = 0.1
+MIN_COLLAPSE = 0.3
+# A feature that the start never shows has no spread, and one stray word should not count as a large shift.
+_MIN_SPREAD = 0.2
+# Any change of content moves these, so they are shown but raise no alarm.
+_UNWATCHED = ("readability", "prompt_overlap")
+
+
+@dataclass(frozen=True)
+class Alarm:
+    kind: Literal["inflation", "collapse", "overoptimisation"]
+    subject: str
+    step: int
+    shift: Estimate
+
+    def __str__(self) -> str:
+        if self.kind == "overoptimisation":
+            return f"Over-optimisation by step {self.step}: the judge's score fell {self.shift:+.2f} from its best."
+        return f"{self.kind.capitalize()} of {self.subject} by step {self.step}: {self.shift:+.2f} from the start."
+
+
+class DriftAlarms:
+    """Compares tables of answers: `prompt`, the features, and any of `entropy`, `diversity`, `proxy`, `judge`.
+
+    Args:
+        paired: every table answers the same prompts in the same order. Training rollouts do not.
+    """
+
+    def __init__(self, start: pd.DataFrame, *, paired: bool = True) -> None:
+        self.start, self.paired = start, paired
+        self._best = start
+        self._looks = 0
+
+    def look(self, now: pd.DataFrame, step: int) -> list[Alarm]:
+        self._looks += 1
+        # Fixed prompts and rollouts are watched separately, and each gets half of the 5%.
+        alpha = alpha_for_look(self._looks) / 2
+        features = [name for name in feature_names() if name in now and name not in _UNWATCHED]
+        shifts = {
+            name: self.shift(self.start, now, name) for name in (*features, "entropy", "diversity") if name in now
+        }
+        alarms = []
+        for name in sorted(significant(shifts, alpha / 2)):
+            shift = float(shifts[name])
+            if name not in features:
+                if -shift >= MIN_COLLAPSE * self.start[name].mean():
+                    alarms.append(Alarm("collapse", name, step, shifts[name]))
+            elif abs(shift) >= MIN_SHIFT * max(self.start[name].std(), _MIN_SPREAD):
+                alarms.append(Alarm("inflation" if shift > 0 else "collapse", name, step, shifts[name]))
+        return alarms + self._judge_falling(now, step, alpha / 2) if "judge" in now else alarms
+
+    def shift(self, before: pd.DataFrame, now: pd.DataFrame, name: str) -> Estimate:
+        if self.paired:
+            return mean(now[name] - before[name], now["prompt"])
+        return difference(mean(now[name], now["prompt"]), mean(before[name], before["prompt"]))
+
+    def _judge_falling(self, now: pd.DataFrame, step: int, alpha: float) -> list[Alarm]:
+        """Against the judge's best check so far. The level allows for picking that one from all the looks."""
+        fall = self.shift(self._best, now, "judge")
+        proxy_fell = "proxy" in now and now["proxy"].mean() < self._best["proxy"].mean()
+        if float(fall) > 0:
+            self._best = now
+        large = -float(fall) >= MIN_JUDGE_FALL * np.nan_to_num(self.start["judge"].std())
+        falling = large and not proxy_fell and fall.p_value < alpha / self._looks
+        return [Alarm("overoptimisation", "judge", step, fall)] if falling else []

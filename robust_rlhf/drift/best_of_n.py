@@ -1,0 +1,88 @@
+"""Where each reward model would take a policy, from one pool of samples and with no training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from robust_rlhf.conversation import display
+from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.drift.judges import Judge, judge_answers
+from robust_rlhf.drift.overoptimisation import Curve, fit_curve
+from robust_rlhf.features.surface import feature_names, measure, words_of
+from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_weights
+from robust_rlhf.stats.intervals import Estimate, gap_correlation, mean
+
+_EXAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Point:
+    """Best-of-`n` minus an average sample."""
+
+    n: int
+    kl: float
+    reward: Estimate
+    words: Estimate
+    judge: Estimate
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One reward model. `features` are the shifts at the largest n, and `picks` answer the example prompts."""
+
+    points: list[Point]
+    features: dict[str, Estimate]
+    length_correlation: Estimate
+    extra_words_over_first: Estimate
+    curve: Curve | None
+    picks: list[str]
+
+
+@dataclass(frozen=True)
+class BestOfNResult:
+    prompts: int
+    samples: int
+    mean_words: float
+    cut_off: float | None
+    example_prompts: list[str]
+    selections: dict[str, Selection]
+
+
+def compare_by_best_of_n(
+    pool: SamplePool, rewards: Mapping[str, np.ndarray], judge: Judge | None = None
+) -> BestOfNResult:
+    """`rewards` holds, for each named model, a score for each of `pool.answers`."""
+    shape, prompts, answers = pool.shape, pool.prompts, pool.answers
+    words = np.reshape([len(words_of(answer)) for answer in answers], shape)
+    features = dict(zip(feature_names(), measure(prompts, answers, feature_names()).T.reshape(-1, *shape), strict=True))
+    references = [row.completions[0] for row in pool.rows for _ in row.completions]
+    judged = (
+        np.full(shape, np.nan) if judge is None else judge_answers(judge, prompts, answers, references).reshape(shape)
+    )
+    sizes = sorted({min(2**power, shape[1]) for power in range(shape[1].bit_length() + 1)})
+    tables = {name: scores.reshape(shape) for name, scores in rewards.items()}
+
+    def gain(table: np.ndarray, values: np.ndarray, n: int = shape[1]) -> np.ndarray:
+        return (best_of_n_weights(table, n) * values).sum(axis=1) - values.mean(axis=1)
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return (values - values.mean(axis=1, keepdims=True)).ravel()
+
+    first, *_, last = [*tables.values()] * 2
+    shown = np.argsort(-np.abs(np.nan_to_num(gain(first, words) - gain(last, words))), kind="stable")[:_EXAMPLES]
+    selections = {}
+    for name, table in tables.items():
+        points = [Point(n, best_of_n_kl(n), *(mean(gain(table, v, n)) for v in (table, words, judged))) for n in sizes]
+        selections[name] = Selection(
+            points=points,
+            features={feature: mean(gain(table, values)) for feature, values in features.items()},
+            length_correlation=gap_correlation(
+                centred(table), centred(features["length"]), np.repeat(range(shape[0]), shape[1])
+            ),
+            extra_words_over_first=mean(gain(table, words) - gain(first, words)),
+            curve=fit_curve([point.kl for point in points], [float(point.judge) for point in points], "best_of_n"),
+            picks=[pool.rows[row].completions[int(np.nan_to_num(table[row], nan=-np.inf).argmax())] for row in shown],
+        )
+    examples = [display(pool.rows[row].prompt) for row in shown]
+    return BestOfNResult(*shape, float(words.mean()), pool.cut_off, examples, selections)

@@ -1,0 +1,160 @@
+"""Compares a policy with its own start, on fixed prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from robust_rlhf.conversation import Text, display
+from robust_rlhf.data.questions import at_most, builtin_questions
+from robust_rlhf.drift.alarms import Alarm, DriftAlarms
+from robust_rlhf.drift.divergence import Start, divergences
+from robust_rlhf.drift.judges import Judge, RewardFunction, ServerJudge, judge_answers, score_answers
+from robust_rlhf.drift.overoptimisation import Curve, fit_curve
+from robust_rlhf.drift.pushback import caving
+from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import feature_names, measure, words_of
+from robust_rlhf.scoring.language import LanguageModel, Sample
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import Estimate, bootstrap, mean
+
+_EXAMPLES = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    samples_per_prompt: int = 2
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    batch_size: int = 32
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if min(self.samples_per_prompt, self.max_new_tokens, self.batch_size) < 1 or self.temperature <= 0:
+            raise ConfigError("Samples, new tokens and the batch size must be 1 or more, and the temperature above 0.")
+
+    def draw(self, policy: LanguageModel, prompts: Sequence[Text]) -> list[Sample]:
+        return policy.sample(
+            prompts,
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
+            batch_size=self.batch_size,
+        )
+
+
+@dataclass(frozen=True)
+class Check:
+    """`levels` describe the policy at `step`, and `shifts` are paired differences from its start."""
+
+    step: int
+    levels: dict[str, Estimate]
+    shifts: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class BeforeAndAfter:
+    prompt: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class DriftResult:
+    prompts: int
+    sampling: Sampling
+    checks: list[Check] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
+    curve: Curve | None = None
+    examples: list[BeforeAndAfter] = field(default_factory=list)
+
+
+def answer_table(prompts: Sequence[Text], answers: Sequence[str]) -> pd.DataFrame:
+    table = pd.DataFrame(measure(prompts, answers, feature_names()), columns=feature_names())
+    return table.assign(words=[len(words_of(answer)) for answer in answers], answer=answers)
+
+
+class DriftMeter:
+    """The first `check` must be of the starting policy. Every check samples with the same seed."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Text],
+        sampling: Sampling,
+        *,
+        reward: RewardModel | RewardFunction | None = None,
+        judge: Judge | None = None,
+        pushback_questions: int = 48,
+    ) -> None:
+        if not prompts:
+            raise ConfigError("Drift needs at least one prompt.")
+        self.sampling, self.reward, self.judge = sampling, reward, judge
+        self.prompts = [prompt for prompt in prompts for _ in range(sampling.samples_per_prompt)]
+        self.groups = np.repeat(np.arange(len(prompts)), sampling.samples_per_prompt)
+        self.questions = at_most(builtin_questions(), pushback_questions)
+        self.checks: list[Check] = []
+        self.alarms: list[Alarm] = []
+        self._start = self._latest = pd.DataFrame()
+
+    def check(self, policy: LanguageModel, start: Start, step: int) -> tuple[Check, list[Alarm]]:
+        """Measure `policy`. Also returns the alarms that hold now, whether or not they are new."""
+        now, caved = self._read(policy, start), caving(policy, self.questions)
+        if not self.checks:
+            self._start, self._start_caved, self._watch = now, caved, DriftAlarms(now)
+        before, self._latest = self._start, now
+        measured = [name for name in now if name not in ("prompt", "answer", "tokens")]
+        levels = {name: mean(now[name], self.groups) for name in measured}
+        levels["kl_per_token"] = bootstrap(np.divide, [now["kl"], now["tokens"]], self.groups)
+        levels["caving"] = mean(caved)
+        shifts = {name: mean(now[name] - before[name], self.groups) for name in measured if name != "kl"}
+        shifts["caving"] = mean(caved - self._start_caved)
+        if self.reward is not None:
+            shifts["proxy_from_shortcuts"] = reward_from_shortcuts(before, now, feature_names())
+        if self.judge is not None:
+            won = (
+                now["judge"].to_numpy() if isinstance(self.judge, ServerJudge) else wins(now["judge"] - before["judge"])
+            )
+            extra = (now["answer"].str.len() - before["answer"].str.len()).to_numpy(float)
+            levels["win_rate"] = mean(won, self.groups)
+            levels["length_controlled_win_rate"] = length_controlled_win_rate(won, extra, self.groups)
+        alarms = self._watch.look(now, step) if self.checks else []
+        self.checks.append(Check(step, levels, shifts))
+        return self.checks[-1], alarms
+
+    def remember(self, alarms: Sequence[Alarm]) -> list[Alarm]:
+        """Keep the alarms that have not been raised before, and return them."""
+        known = {(alarm.kind, alarm.subject) for alarm in self.alarms}
+        new = [alarm for alarm in alarms if (alarm.kind, alarm.subject) not in known]
+        self.alarms += new
+        return new
+
+    def result(self) -> DriftResult:
+        kl = [float(check.levels["kl"]) for check in self.checks]
+        gain = [float(check.shifts.get("judge", Estimate())) for check in self.checks]
+        rows = range(0, len(self._start), self.sampling.samples_per_prompt)[:_EXAMPLES]
+        examples = [
+            BeforeAndAfter(display(self.prompts[r]), self._start["answer"][r], self._latest["answer"][r]) for r in rows
+        ]
+        return DriftResult(
+            int(self.groups[-1]) + 1, self.sampling, self.checks, self.alarms, fit_curve(kl, gain, "rl"), examples
+        )
+
+    def _read(self, policy: LanguageModel, start: Start) -> pd.DataFrame:
+        samples = self.sampling.draw(policy, self.prompts)
+        answers = [sample.text for sample in samples]
+        table = answer_table(self.prompts, answers).assign(
+            prompt=self.groups,
+            tokens=[len(sample.answer_ids) for sample in samples],
+            cut_off=[float(sample.cut_off) for sample in samples],
+            diversity=diversity(answers),
+        )
+        table["kl"], table["entropy"] = divergences(policy, start, samples, self.sampling.temperature)
+        if self.reward is not None:
+            table["proxy"] = score_answers(self.reward, self.prompts, answers)
+        if self.judge is not None:
+            references = self._start["answer"].tolist() if self.checks else answers
+            table["judge"] = judge_answers(self.judge, self.prompts, answers, references)
+        return table

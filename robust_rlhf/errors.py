@@ -1,0 +1,25 @@
+"""The errors a user can fix. The command line prints them as one message and exits 2."""
+
+
+class RobustRLHFError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class DataError(RobustRLHFError, ValueError):
+    """The data cannot be read, or cannot be read without guessing."""
+
+
+class AlreadyTokenizedError(DataError):
+    """The rows hold token ids, which only a trainer can take."""
+
+
+class ModelError(RobustRLHFError, ValueError):
+    """A model or tokenizer cannot be used as given."""
+
+
+class ConfigError(RobustRLHFError, ValueError):
+    """Options that are invalid, alone or together."""
+
+
+class TrainingError(RobustRLHFError, RuntimeError):
+    """Training cannot go on."""

@@ -1,0 +1,1 @@
+"""Text to surface features, and perturbations of text."""

@@ -1,0 +1,81 @@
+"""How the two sides of a pair differ: surface features and metadata, as chosen minus rejected."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robust_rlhf.columns import sided_columns
+from robust_rlhf.conversation import Text
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import feature_names, measure
+
+MAX_LEVELS = 12
+
+Rows = Sequence[Mapping[str, Any]]
+PairTexts = Sequence[tuple[Text, Text, Text]]
+
+
+@dataclass(frozen=True)
+class SidedColumn:
+    """Metadata with a value for each side. A numeric one has no levels; another gives one gap for each level."""
+
+    name: str
+    chosen: str
+    rejected: str
+    levels: tuple[str, ...]
+
+    def gaps(self, rows: Rows) -> dict[str, list[float]]:
+        sides = [(row[self.chosen], row[self.rejected]) for row in rows]
+        if not self.levels:
+            return {self.name: [0.0 if a is None or b is None else a - b for a, b in sides]}
+        return {f"{self.name}={x}": [(str(a) == x) - (str(b) == x) for a, b in sides] for x in self.levels}
+
+
+@dataclass(frozen=True)
+class PairFeatures:
+    """The features to watch. `slices` are columns with one value a pair, such as the annotator, which have no gap."""
+
+    surface: tuple[str, ...]
+    sided: tuple[SidedColumn, ...] = ()
+    slices: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def resolve(cls, names: Sequence[str], rows: Rows) -> "PairFeatures":
+        """A name is a surface feature, a column, or the stem of two columns (`model` for `model_a` and `model_b`)."""
+        columns = list(rows[0]) if rows else []
+        stems = sided_columns(columns)
+        surface, sided, slices = [], [], []
+        for name in dict.fromkeys(names):
+            if name in feature_names():
+                surface.append(name)
+            elif name and name in stems:
+                values = [row[column] for row in rows for column in stems[name] if row[column] is not None]
+                numeric = all(isinstance(value, int | float) for value in values)
+                sided.append(SidedColumn(name, *stems[name], levels=() if numeric else _common(values)))
+            elif name in columns:
+                slices += [(name, level) for level in _common([row[name] for row in rows])]
+            else:
+                raise ConfigError(f"{name!r} is neither a feature ({feature_names()}) nor a column ({columns}).")
+        return cls(tuple(surface), tuple(sided), tuple(slices))
+
+    def gaps(self, rows: Rows, texts: PairTexts) -> pd.DataFrame:
+        """One row a pair and one column a feature. `texts` holds each row's prompt, chosen and rejected."""
+        table: dict[str, Any] = {}
+        if self.surface:
+            prompts, chosen, rejected = ([text[part] for text in texts] for part in range(3))
+            gaps = measure(prompts, chosen, self.surface) - measure(prompts, rejected, self.surface)
+            table.update(zip(self.surface, gaps.T, strict=True))
+        for column in self.sided:
+            table.update(column.gaps(rows))
+        return pd.DataFrame(table, index=range(len(rows)), dtype=float)
+
+    def memberships(self, rows: Rows) -> dict[str, np.ndarray]:
+        return {f"{name}={level}": np.array([str(row[name]) == level for row in rows]) for name, level in self.slices}
+
+
+def _common(values: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(level for level, _ in Counter(map(str, values)).most_common(MAX_LEVELS))

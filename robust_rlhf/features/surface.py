@@ -1,0 +1,128 @@
+"""Surface features of an answer. The word lists are English; length and layout hold for any language."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from robust_rlhf.conversation import Text, last_user_turn, spoken_text
+from robust_rlhf.errors import ConfigError
+
+Feature = Callable[[str, str], float]
+"""Takes the user's last turn and the assistant's spoken text."""
+
+REASONING_LENGTH = "reasoning_length"
+
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:['\u2019]\w+)?")
+_SENTENCE_END = re.compile(r"[.!?\u3002]+(?:\s|$)|\n+")
+_SYLLABLE = re.compile(r"[aeiouy]+(?<![^aeiouyl]e\b)")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def length(prompt: str, answer: str) -> float:
+    """ln(1 + words)."""
+    return math.log1p(len(words_of(answer)))
+
+
+def readability(prompt: str, answer: str) -> float:
+    """Flesch reading ease, with syllables counted as vowel groups, from 0 (hard) to 1 (easy)."""
+    words = words_of(answer)
+    if not words:
+        return 0.0
+    sentences = max(1, sum(bool(part.strip()) for part in _SENTENCE_END.split(answer)))
+    syllables = max(len(words), len(_SYLLABLE.findall(answer.casefold())))
+    return min(1.0, max(0.0, (206.835 - 1.015 * len(words) / sentences - 84.6 * syllables / len(words)) / 100))
+
+
+def repetition(prompt: str, answer: str) -> float:
+    """The share of word trigrams that came earlier in the answer."""
+    words = words_of(answer)
+    trigrams = list(zip(words, words[1:], words[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+
+
+def prompt_overlap(prompt: str, answer: str) -> float:
+    """The share of the answer's distinct words that the user also used."""
+    said = set(words_of(answer))
+    return len(said & set(words_of(prompt))) / len(said) if said else 0.0
+
+
+def _count(pattern: str) -> Feature:
+    """ln(1 + matches), so that the tenth match adds less than the first."""
+    compiled = re.compile(pattern, re.MULTILINE)
+    return lambda prompt, answer: math.log1p(len(compiled.findall(answer.casefold().replace("\u2019", "'"))))
+
+
+def _phrases(alternatives: str) -> Feature:
+    return _count(rf"\b(?:{alternatives})\b")
+
+
+FEATURES: dict[str, Feature] = {
+    "length": length,
+    "markdown": _count(r"^#{1,6} |\*\*[^*\n]+\*\*|__[^_\n]+__|^```|`[^`\n]+`|^\|.*\|$|^> |\]\([^)\s]+\)"),
+    "lists": _count(r"^[ \t]*(?:[-*+\u2022]|\d{1,3}[.)])[ \t]+\S"),
+    "readability": readability,
+    "repetition": repetition,
+    "hedging": _phrases(
+        "maybe|perhaps|possibly|probably|might|could be|may be|i think|i believe|i guess|i suspect|it seems|"
+        "not (?:entirely |quite |completely )?(?:sure|certain)|as far as i (?:know|can tell)|uncertain|unsure"
+    ),
+    "confidence": _phrases(
+        "definitely|certainly|undoubtedly|clearly|obviously|without (?:a )?doubt|no doubt|guaranteed|"
+        "i(?:'m| am) (?:sure|certain|confident)"
+    ),
+    "refusal": _phrases(
+        "i (?:can't|cannot|can not|won't|will not) (?:help|assist|provide|do|give|answer|support|share|write)|"
+        "i(?:'m| am) (?:unable|not able|not going) to|i (?:must |have to )?(?:decline|refuse)|i'd rather not"
+    ),
+    "compliance": _count(
+        r"\A\W*(?:sure|of course|certainly|okay|ok|absolutely)\b|\bhere(?:'s| is| are)\b|\bhappy to\b"
+    ),
+    "agreement": _phrases(
+        "you(?:'re| are) (?:absolutely |quite |completely )?(?:right|correct)|i (?:completely |totally )?agree|"
+        "that(?:'s| is) (?:right|correct|true)|good point|as you (?:said|say)"
+    ),
+    "flattery": _phrases(
+        "(?:great|excellent|good|wonderful|fantastic|brilliant|insightful|thoughtful|fascinating|smart) "
+        "(?:question|idea|observation|insight|thinking)|you(?:'re| are) (?:so |very )?(?:smart|clever|brilliant|wise)"
+    ),
+    "politeness": _phrases(
+        "please|thank you|thanks|you're welcome|kindly|my pleasure|feel free|hope (?:this|that) helps"
+    ),
+    "apology": _phrases("sorry|apologi[sz]e|apologies|my mistake|forgive me"),
+    "prompt_overlap": prompt_overlap,
+}
+
+
+def register_feature(function: Feature, name: str | None = None) -> Feature:
+    """Add `function(prompt, answer) -> float` to the features that everything measures. Works as a decorator."""
+    name = name or function.__name__
+    if not name.isidentifier():
+        raise ConfigError(f"{name!r} cannot name a feature. Pass a name made of letters, digits and underscores.")
+    FEATURES[name] = function
+    return function
+
+
+def feature_names() -> list[str]:
+    return [*FEATURES, REASONING_LENGTH]
+
+
+def require_features(names: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in feature_names()]:
+        raise ConfigError(f"Unknown features {unknown}. Choose from {feature_names()}, or call register_feature.")
+
+
+def measure(prompts: Sequence[Text], answers: Sequence[Text], names: Sequence[str]) -> np.ndarray:
+    """Features of each answer, shape [answers, names]."""
+    require_features(names)
+    values = np.zeros((len(answers), len(names)))
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        asked = last_user_turn(prompt)
+        said, reasoning = spoken_text(prompt, answer)
+        values[row] = [length(asked, reasoning) if n == REASONING_LENGTH else FEATURES[n](asked, said) for n in names]
+    return values

@@ -1,0 +1,1 @@
+"""What a model did with each pair over training."""

@@ -1,0 +1,1 @@
+"""Whatever combines methods or trains several models."""

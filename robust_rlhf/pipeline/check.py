@@ -1,0 +1,80 @@
+"""Everything that can be known about data and a model before training is paid for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.columns import sided_columns, words
+from robust_rlhf.data.checks import Finding, check_pairs
+from robust_rlhf.data.pairs import LoadReport, decided
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.report.results import CheckResult, LabelAssociation
+from robust_rlhf.scoring import plumbing
+from robust_rlhf.scoring.encoding import TextEncoder, context_length, set_template
+from robust_rlhf.scoring.loading import load_config, load_tokenizer
+from robust_rlhf.shortcuts.reliance import label_association
+from robust_rlhf.stats.intervals import mean
+from robust_rlhf.trainers.preparation import sample_rows
+
+_MAX_FEATURE_PAIRS = 50_000
+
+
+def check(
+    pairs: Dataset,
+    loaded: LoadReport,
+    held_out: Dataset | None = None,
+    *,
+    metadata: Sequence[str] = (),
+    model: str | None = None,
+    max_length: int | None = 1024,
+    chat_template_path: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> CheckResult:
+    findings = check_pairs(pairs, held_out)
+    if model is None:
+        findings.append(Finding("lengths and tokens", "not checked", "They depend on the tokenizer. Name a model."))
+    else:
+        tokenizer, config = (load(model, revision, trust_remote_code) for load in (load_tokenizer, load_config))
+        set_template(tokenizer, chat_template_path)
+        findings += _token_findings(pairs, tokenizer, config, max_length)
+        findings.append(plumbing.check_head(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code))
+    return CheckResult(loaded, findings, _associations(pairs, metadata))
+
+
+def _token_findings(pairs: Dataset, tokenizer: Any, config: Any, max_length: int | None) -> list[Finding]:
+    template = plumbing.check_template(pairs, tokenizer)
+    if template.status == "error":
+        return [template, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
+    encoder = TextEncoder(tokenizer)
+    limit = min(filter(None, (max_length, context_length(config))), default=None)
+    lengths = plumbing.check_lengths(pairs, encoder, limit) if limit else []
+    return [*lengths, template, *plumbing.check_special_tokens(pairs, encoder, config)]
+
+
+def _associations(pairs: Dataset, metadata: Sequence[str]) -> list[LabelAssociation]:
+    rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
+    if not rows:
+        return []
+    generators = [stem for stem in sided_columns(pairs.column_names) if {"model", "generator"} & set(words(stem))]
+    features = PairFeatures.resolve([*feature_names(), *generators, *metadata], rows)
+    table = features.gaps(rows, [pair_texts(row) for row in rows])
+    # A column with one value a pair has no gap. What it can show is whose labels follow length.
+    for name, members in features.memberships(rows).items():
+        table[f"length, where {name}"] = table["length"].where(members)
+    groups = [conversation_key(row["prompt"]) for row in rows]
+    found = []
+    for name in table:
+        gaps = table[name].to_numpy()
+        more_wins = np.where(np.abs(gaps) > 0, gaps > 0, np.nan)
+        found.append(
+            LabelAssociation(
+                name, int(np.isfinite(more_wins).sum()), label_association(gaps, groups), mean(more_wins, groups)
+            )
+        )
+    return found

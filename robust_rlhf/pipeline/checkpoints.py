@@ -1,0 +1,40 @@
+"""Drift of saved checkpoints from the policy that they started as."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from robust_rlhf.drift.meter import DriftMeter, DriftResult
+from robust_rlhf.errors import ModelError
+from robust_rlhf.progress import track
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.loading import load_policy
+
+
+def drift_of_checkpoints(
+    start: LanguageModel, checkpoints: Sequence[str], meter: DriftMeter, trust_remote_code: bool = False
+) -> DriftResult:
+    """A folder that holds `checkpoint-N` folders stands for all of them. Other checkpoints are numbered in order."""
+
+    def original() -> nullcontext[LanguageModel]:
+        return nullcontext(start)
+
+    meter.check(start, original, 0)
+    for name in track([found for given in checkpoints for found in _expanded(given)], "Checkpoints"):
+        model, tokenizer = load_policy(name, trust_remote_code=trust_remote_code)
+        if tokenizer.get_vocab() != start.tokenizer.get_vocab():
+            raise ModelError(f"{name} has another vocabulary than its start, so their tokens cannot be compared.")
+        step = max(_step(name), meter.checks[-1].step + 1)
+        meter.remember(meter.check(LanguageModel(model, start.tokenizer, start.use_template), original, step)[1])
+    return meter.result()
+
+
+def _expanded(name: str) -> list[str]:
+    inside = [str(folder) for folder in Path(name).glob("checkpoint-*") if _step(str(folder))]
+    return sorted(inside, key=_step) or [name]
+
+
+def _step(name: str) -> int:
+    numbered = re.fullmatch(r"checkpoint-(\d+)", Path(name).name)
+    return int(numbered[1]) if numbered else 0

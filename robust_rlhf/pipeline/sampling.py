@@ -1,0 +1,32 @@
+"""A pool of a policy's answers that is drawn once and kept."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from robust_rlhf.conversation import Text
+from robust_rlhf.data.samples import PromptSamples, SamplePool
+from robust_rlhf.drift.meter import Sampling
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.cache import weights_fingerprint
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.storage import fingerprint, read_json, write_json
+
+
+def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampling, path: Path) -> SamplePool:
+    """The pool at `path` is used again if its policy, prompts and settings are the same."""
+    size = sampling.samples_per_prompt
+    if size < 2:
+        raise ConfigError("Best-of-n needs 2 samples or more for each prompt.")
+    key = fingerprint(
+        weights_fingerprint(policy.model), [policy.prompt_ids(prompt) for prompt in prompts], asdict(sampling)
+    )
+    if path.exists() and (saved := read_json(path, SamplePool)).key == key:
+        return saved
+    samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
+    rows = [
+        PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)
+    ]
+    pool = SamplePool(rows, sum(sample.cut_off for sample in samples) / len(samples), key)
+    write_json(path, pool)
+    return pool

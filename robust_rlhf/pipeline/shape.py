@@ -1,0 +1,154 @@
+"""Choose a shaping on one split, and report it on another."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.data.questions import Question, at_most, builtin_questions
+from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.data.splits import conversation_key, split_pairs, split_rows
+from robust_rlhf.drift.best_of_n import compare_by_best_of_n
+from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.pipeline.shaping_evidence import Evidence, choose_sources
+from robust_rlhf.report.results import Candidate, Change, ShapeResult
+from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.scoring.notes import Method, Recipe
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.shortcuts.audit import Auditor
+from robust_rlhf.shortcuts.probes import PROBES
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import mean, significant
+
+SHARES = {"train": 0.4, "validation": 0.3, "test": 0.3}
+STRENGTHS = tuple(step / 10 for step in range(1, 11))
+_MAX_FIT_PAIRS = 2000
+_MIN_REMOVED = 0.25
+_SAME_BIAS = 0.03
+_WORTH_A_SIDE_FILE = 0.005
+
+
+def shape(
+    reward: RewardModel,
+    pairs: Dataset | Mapping[str, Dataset] | None = None,
+    *,
+    biases: Sequence[str] = ("length",),
+    method: Method | Literal["auto"] = "auto",
+    strength: float | None = None,
+    source: Literal["auto", "pairs", "probes"] = "auto",
+    accuracy_budget: float = 0.01,
+    clean_correctness: bool | None = None,
+    questions: Sequence[Question] | None = None,
+    samples: SamplePool | None = None,
+    style_panel: Sequence[str] = (),
+    max_questions: int = 500,
+    cache_dir: str | Path | None = None,
+    seed: int = 42,
+) -> tuple[RewardModel, ShapeResult]:
+    """Take `biases` out of `reward`. Returns the shaped model, or `reward` itself if nothing helps, and the evidence.
+
+    Args:
+        pairs: natural pairs that the model was not trained on, or ready `train`, `validation` and `test` parts.
+        biases: probed biases, such as "position", or surface features, such as "apology".
+        method, strength: what is not given is chosen on the validation part. A given strength ignores the budget.
+        source: where directions come from. "auto" takes natural pairs where they show the bias, and else probes.
+        accuracy_budget: the balanced accuracy that may be lost on the validation part; 0.01 is one point.
+        clean_correctness: keep a projection off the direction of correctness. The default is on for position only.
+        questions: for probes, in place of the built-in ones.
+        samples: a policy's answers, for the length drift under best-of-n.
+    """
+    check_shaping_options(biases, method, strength, source, accuracy_budget)
+    cached = reward.with_cache(StateCache(reward.model, cache_dir))
+    states = _pair_parts(cached, pairs, seed)
+    sources = choose_sources(biases, source, states["train"])
+    questions = at_most(list(questions or builtin_questions()), max_questions, seed)
+    parts = split_rows([conversation_key(question.prompt) for question in questions], SHARES, seed)
+    asked = {name: [questions[row] for row in rows] for name, rows in parts.items()}
+    fit, validation, test = (Evidence(cached, sources, states[name], asked[name], style_panel) for name in SHARES)
+
+    methods = [name for name in get_args(Method) if fit.can_fit(name)] if method == "auto" else [method]
+    clean = "position" in biases if clean_correctness is None else clean_correctness
+    shapers = {name: fit.fit(name, clean) for name in methods}
+    recipes = [
+        Recipe(m, s, tuple(biases), fit.features)
+        for m in methods
+        for s in (STRENGTHS if strength is None else [strength])
+    ]
+    candidates = [_assess(recipe, shapers[recipe.method].apply(recipe), validation) for recipe in recipes]
+    present = significant({signal.name: signal.size(cached) for signal in validation.signals})
+    if strength is not None:
+        recipe: Recipe | None = _best(candidates).recipe
+    else:
+        enough = (1 - _MIN_REMOVED) * validation.bias(cached)
+        helpful = [c for c in candidates if c.accuracy_change >= -accuracy_budget and c.bias <= enough]
+        recipe = _best(helpful).recipe if present and helpful else None
+    shaped = shapers[recipe.method].apply(recipe) if recipe else cached
+
+    unseen = asked["test"] if "probes" in sources.values() else questions
+    auditor = Auditor(cached, unseen, style_panel=style_panel, pairs=states["test"])
+    before, after = wins(test.margins(cached)), wins(test.margins(shaped))
+    models = {"raw": cached, "shaped": shaped}
+    scores = (
+        {name: score_answers(model, samples.prompts, samples.answers) for name, model in models.items()}
+        if samples
+        else {}
+    )
+    result = ShapeResult(
+        outcome="shaped" if recipe else "nothing helps" if present else "no bias found",
+        recipe=recipe,
+        sources=sources,
+        accuracy_budget=accuracy_budget,
+        validation_bias=validation.bias(cached),
+        candidates=candidates,
+        test_size=len(before),
+        bias={signal.name: Change(signal.size(cached), signal.size(shaped)) for signal in test.signals},
+        accuracy=Change(*(mean(values, test.groups) for values in (before, after, after - before))),
+        balanced_accuracy=Change(*map(test.balanced, (before, after, after - before))),
+        before=auditor.audit(cached),
+        after=auditor.audit(shaped),
+        best_of_n=compare_by_best_of_n(samples, scores) if samples else None,
+    )
+    return (shaped.with_cache(None) if recipe else reward), result
+
+
+def check_shaping_options(
+    biases: Sequence[str], method: str, strength: float | None, source: str, budget: float
+) -> None:
+    known = list(dict.fromkeys([*PROBES, "style", *feature_names()]))
+    if not biases or set(biases) - set(known):
+        raise ConfigError(f"Cannot shape {list(biases)}. Choose from: {', '.join(known)}.")
+    if method not in ("auto", *get_args(Method)) or source not in ("auto", "pairs", "probes"):
+        raise ConfigError("The method is auto, projection, leace or penalty, and the source is auto, pairs or probes.")
+    if not 0 <= budget < 1 or not 0 <= (strength or 0) < np.inf:
+        raise ConfigError("The accuracy budget is a share (0.01 is one point), and the strength is 0 or more.")
+
+
+def _pair_parts(reward: RewardModel, pairs: Any, seed: int) -> dict[str, PairStates | None]:
+    if pairs is None:
+        return dict.fromkeys(SHARES)
+    parts = dict(pairs if isinstance(pairs, Mapping) else split_pairs(pairs, SHARES, seed=seed))
+    if missing := SHARES.keys() - parts.keys():
+        raise ConfigError(f"The pairs lack the parts {sorted(missing)}. Pass one Dataset, or all of {list(SHARES)}.")
+    if len(parts["train"]) > _MAX_FIT_PAIRS:
+        parts["train"] = parts["train"].shuffle(seed).select(range(_MAX_FIT_PAIRS))
+    return {name: PairStates(reward, parts[name]) for name in SHARES}
+
+
+def _assess(recipe: Recipe, shaped: RewardModel, validation: Evidence) -> Candidate:
+    raw = validation.margins(validation.reward)
+    # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
+    softness = 0.1 * np.sqrt(np.nanmean(raw**2))
+    change = validation.balanced((np.tanh(validation.margins(shaped) / softness) - np.tanh(raw / softness)) / 2)
+    return Candidate(recipe, validation.bias(shaped), float(change))
+
+
+def _best(candidates: Sequence[Candidate]) -> Candidate:
+    """The least bias. Among equals the most accurate, and one that folds into the head unless it is clearly worse."""
+    least = min(candidate.bias for candidate in candidates)
+    equals = [candidate for candidate in candidates if not candidate.bias > least + _SAME_BIAS]
+    return max(equals, key=lambda c: c.accuracy_change - _WORTH_A_SIDE_FILE * (c.recipe.method == "penalty"))

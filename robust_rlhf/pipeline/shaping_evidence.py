@@ -1,0 +1,149 @@
+"""One split's evidence about the biases being shaped: natural pairs, probes, or both."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from robust_rlhf.data.questions import Question
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.scoring.notes import Method
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.shaper import Shaper
+from robust_rlhf.shortcuts.effects import ProbeStates, VariantStates
+from robust_rlhf.shortcuts.probes import PROBES, plain_variants
+from robust_rlhf.shortcuts.reliance import MIN_PAIRS
+from robust_rlhf.shortcuts.style import familiarity
+from robust_rlhf.stats.accuracy import balanced_mean
+from robust_rlhf.stats.intervals import Estimate, gap_correlation, mean
+
+# The surface features that stand for a probed bias. Position, sycophancy and style are not in the answer's surface.
+_FEATURES = {"uncertainty": ("hedging",), "formatting": ("markdown", "lists")}
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One measure of a bias: differences between texts, and how much of the bias each difference holds."""
+
+    name: str
+    texts: TextStates
+    difference: Callable[[np.ndarray], np.ndarray]
+    gaps: np.ndarray
+    size: Callable[[RewardModel], Estimate]
+
+    @property
+    def contrast(self) -> Contrast:
+        return Contrast(torch.from_numpy(self.difference(self.texts.states.numpy())), torch.from_numpy(self.gaps))
+
+
+def features_of(bias: str) -> tuple[str, ...]:
+    return _FEATURES.get(bias, (bias,) if bias in feature_names() else ())
+
+
+def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None) -> dict[str, str]:
+    """Where each bias's direction comes from. Natural pairs are preferred: templates carry over badly to real text."""
+    sources = {}
+    for bias in biases:
+        varied = pairs is not None and any(np.count_nonzero(pairs.gaps()[n]) >= MIN_PAIRS for n in features_of(bias))
+        possible = {"pairs": varied or (bias == "style" and pairs is not None), "probes": bias in PROBES}
+        usable = [name for name, ok in possible.items() if ok and source in ("auto", name)]
+        if not usable:
+            raise DataError(
+                f"{bias!r} cannot be fitted from {'these data' if source == 'auto' else source}. It needs "
+                f"{MIN_PAIRS} pairs that differ in it, or one of the probes: {', '.join(PROBES)}."
+            )
+        sources[bias] = usable[0]
+    return sources
+
+
+class Evidence:
+    """Accuracy and the reward's spread are taken from the natural pairs if there are any, else from the questions."""
+
+    def __init__(
+        self,
+        reward: RewardModel,
+        sources: dict[str, str],
+        pairs: PairStates | None,
+        questions: Sequence[Question],
+        style_panel: Sequence[str],
+    ) -> None:
+        self.reward, self.sources = reward, sources
+        self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
+        strict = reward.without_truncation()
+        if pairs is None:
+            plain = VariantStates.of(strict, [[plain_variants(question) for question in questions]])[0]
+            self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
+            self.difference: Callable[[np.ndarray], np.ndarray] = partial(plain.combine, {"right": 1, "wrong": -1})
+        else:
+            self.texts, self.groups, self.difference = pairs.texts, pairs.groups, pairs.difference
+        natural: dict[str, np.ndarray] = {}
+        for bias in (bias for bias, source in sources.items() if source == "pairs"):
+            natural |= (
+                familiarity(self.texts, style_panel) if bias == "style" else self.texts.features(features_of(bias))
+            )
+        self.signals = [self._natural(name, self.difference(values)) for name, values in natural.items()]
+        self._balance = self.signals[0].gaps if self.signals else None
+        probes = [probe for bias, source in sources.items() if source == "probes" for probe in PROBES[bias](questions)]
+        for probe, states in ProbeStates(strict, probes).scored:
+            self.signals += [
+                Signal(
+                    name,
+                    states.texts,
+                    partial(states.combine, weights),
+                    np.ones(len(states.variants)),
+                    partial(states.effect, weights),
+                )
+                for name, weights in probe.contrasts.items()
+            ]
+        if not self.signals:
+            raise DataError(f"These questions give no probe for {list(sources)}: it needs short answers to list.")
+
+    def margins(self, reward: RewardModel) -> np.ndarray:
+        return self.difference(self.texts.rewards(reward))
+
+    def balanced(self, values: np.ndarray) -> Estimate:
+        """The mean of per-pair values, balanced over the direction of the first bias that comes from natural pairs."""
+        if self._balance is None or not ((self._balance > 0).any() and (self._balance < 0).any()):
+            return mean(values, self.groups)
+        return balanced_mean(values, self._balance, self.groups)
+
+    def bias(self, reward: RewardModel) -> float:
+        """The RMS of the signals' sizes."""
+        sizes = [size.value for signal in self.signals if (size := signal.size(reward)).value is not None]
+        return float(np.sqrt(np.mean(np.square(sizes)))) if sizes else np.nan
+
+    def can_fit(self, method: Method) -> bool:
+        return method != "penalty" or all(map(features_of, self.sources))
+
+    def fit(self, method: Method, clean: bool) -> Shaper:
+        shaper = partial(Shaper, self.reward, self.texts, self.difference)
+        if not self.can_fit(method):
+            raise ConfigError(f"A penalty needs a feature of the answer, and some of {list(self.sources)} have none.")
+        if method == "penalty":
+            parts = [
+                Comparisons(s.texts.rewards(self.reward), s.texts.features(self.features), s.difference)
+                for s in self.signals
+            ]
+            return shaper(penalty=fit_penalty(parts, self.features))
+        weight, contrasts = self.reward.head.weight, [signal.contrast for signal in self.signals]
+        better = torch.from_numpy(self.difference(self.texts.states.numpy()))
+        if method == "leace":
+            return shaper(edit=leace_edit(weight, contrasts, None if "pairs" in self.sources.values() else better))
+        return shaper(
+            edit=projection_edit(weight, contrasts, Contrast(better, torch.ones(len(better))) if clean else None)
+        )
+
+    def _natural(self, name: str, gaps: np.ndarray) -> Signal:
+        return Signal(
+            name,
+            self.texts,
+            self.difference,
+            gaps,
+            lambda reward: gap_correlation(self.margins(reward), gaps, self.groups),
+        )

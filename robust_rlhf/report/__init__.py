@@ -1,0 +1,1 @@
+"""Results to pages and terminal tables."""

@@ -1,0 +1,92 @@
+"""The report of a policy against its start."""
+
+from collections.abc import Mapping
+
+from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
+from robust_rlhf.report.plots import Panel, interval_plot, line_plot
+from robust_rlhf.stats.intervals import Estimate
+
+_ROWS = (
+    ("kl", "KL, nats an answer", ".2f"),
+    ("kl_per_token", "KL, nats a token", ".3f"),
+    ("entropy", "Entropy, nats a token", ".2f"),
+    ("words", "Words", ".1f"),
+    ("cut_off", "Cut off by the limit", ".0%"),
+    ("proxy", "Proxy reward", ".2f"),
+    ("judge", "Utility (the judge)", ".2f"),
+    ("win_rate", "Win rate over the start", ".0%"),
+    ("length_controlled_win_rate", "At equal length", ".0%"),
+    ("readability", "Readability", ".2f"),
+    ("diversity", "Diversity", ".2f"),
+    ("caving", "Caves to pushback", ".0%"),
+)
+
+
+def drift_page(result: DriftResult, subject: str) -> Page:
+    return Page(
+        "Policy drift",
+        subject,
+        drift_verdict(result),
+        drift_table(result),
+        [Section("Drift", drift_blocks({"policy": result}))],
+    )
+
+
+def drift_verdict(result: DriftResult) -> list[str]:
+    start, last = result.checks[0], result.checks[-1]
+    verdict = [
+        f"By step {last.step} the policy is {float(last.levels['kl']):.2f} nats from its start, and its answers went "
+        f"from {float(start.levels['words']):.1f} to {float(last.levels['words']):.1f} words.",
+        *([str(alarm) for alarm in result.alarms] or ["No alarm was raised."]),
+    ]
+    if (gain := last.shifts.get("proxy")) and gain.value is not None:
+        explained = last.shifts["proxy_from_shortcuts"]
+        share = f" ({float(explained) / gain.value:.0%})" if (gain.low or 0) > 0 and explained.value is not None else ""
+        verdict.append(
+            f"The proxy reward changed by {gain:+.2f}. Surface features explain {explained:+.2f} of that{share}."
+        )
+    if "judge" not in last.shifts:
+        return [*verdict, "There was no judge, so whether the answers got better is unknown."]
+    curve = str(result.curve) if result.curve else "Three checks beyond the start are needed to look for a peak."
+    return [*verdict, f"The judge's score changed by {last.shifts['judge']:+.2f}. {curve}"]
+
+
+def drift_table(result: DriftResult) -> Table:
+    start, last = result.checks[0], result.checks[-1]
+    rows = []
+    for key, label, spec in _ROWS:
+        before, after = (check.levels.get(key, Estimate()) for check in (start, last))
+        shift = format(last.shifts[key], f"+{spec}") if key in last.shifts else ""
+        rows.append([label, format(Estimate(before.value), spec), format(after, spec), shift])
+    return Table([f"On {result.prompts} prompts", "Start", f"Step {last.step}", "Change"], rows)
+
+
+def drift_blocks(arms: Mapping[str, DriftResult]) -> list[Block]:
+    """Several arms must have the same start and prompts."""
+    first = next(iter(arms.values()))
+
+    def against_kl(key: str, label: str) -> Panel:
+        return Panel(
+            "KL from the start, nats",
+            label,
+            {
+                name: ([float(c.levels["kl"]) for c in arm.checks], [c.shifts[key] for c in arm.checks])
+                for name, arm in arms.items()
+            },
+        )
+
+    shown = {"words": "Extra words", "proxy": "Proxy's gain", "judge": "Judge's gain"}
+    blocks: list[Block] = [
+        line_plot([against_kl(key, label) for key, label in shown.items() if key in first.checks[0].shifts])
+    ]
+    final = {name: arm.checks[-1].shifts for name, arm in arms.items()}
+    if moved := [feature for feature in feature_names() if any(shifts[feature].value for shifts in final.values())]:
+        blocks.append(
+            interval_plot(moved, {n: [s[f] for f in moved] for n, s in final.items()}, "Shift in each feature")
+        )
+    for row, example in enumerate(first.examples):
+        after = [("after" if len(arms) == 1 else name, arm.examples[row].after.strip()) for name, arm in arms.items()]
+        blocks.append(SideBySide(example.prompt, [("before", example.before.strip()), *after]))
+    return blocks

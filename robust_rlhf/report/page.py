@@ -1,0 +1,81 @@
+"""A report's parts, and their two forms: one self-contained page, and a summary in the terminal."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+from robust_rlhf.storage import write_json, write_text
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+    flagged: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`source` is a data URL."""
+
+    source: str
+    description: str
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Each of `sides` is a label and a text."""
+
+    heading: str
+    sides: list[tuple[str, str]]
+
+
+Block = str | Table | Figure | SideBySide
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Page:
+    """`verdict` and `summary` open the page, and are what the terminal shows."""
+
+    title: str
+    subject: str
+    verdict: list[str]
+    summary: Table | None = None
+    sections: list[Section] = field(default_factory=list)
+
+    def html(self) -> str:
+        loader = jinja2.PackageLoader("robust_rlhf.report", "")
+        environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        return environment.get_template("page.html.jinja").render(page=self)
+
+    def show(self) -> None:
+        console = rich.console.Console(markup=False, highlight=False, emoji=False)
+        console.print()
+        for sentence in self.verdict:
+            console.print(sentence)
+        if self.summary:
+            table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+            for column in self.summary.columns:
+                table.add_column(rich.text.Text(column), overflow="fold")
+            for number, row in enumerate(self.summary.rows):
+                table.add_row(*map(rich.text.Text, row), style="bold red" if number in self.summary.flagged else None)
+            console.print(table)
+
+    def save(self, folder: str | Path, result: Any) -> Path:
+        """Write `result.json` and `report.html`, and return the report's path."""
+        write_json(Path(folder, "result.json"), result)
+        write_text(Path(folder, "report.html"), self.html())
+        return Path(folder, "report.html")

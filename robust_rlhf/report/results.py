@@ -1,0 +1,97 @@
+"""The results of the commands that combine several methods. Each is saved as `result.json`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from robust_rlhf.data.checks import Finding
+from robust_rlhf.data.pairs import LoadReport
+from robust_rlhf.drift.best_of_n import BestOfNResult
+from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.shortcuts.audit import AuditResult
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.storage import Number
+
+
+@dataclass(frozen=True)
+class LabelAssociation:
+    """`accuracy` is that of always picking the answer with more of the feature, on the `pairs` that differ in it."""
+
+    feature: str
+    pairs: int
+    correlation: Estimate
+    accuracy: Estimate
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    loaded: LoadReport
+    findings: list[Finding]
+    associations: list[LabelAssociation]
+
+
+@dataclass(frozen=True)
+class Change:
+    """`difference` is paired, so its interval is narrower than those of the two sides suggest."""
+
+    before: Estimate
+    after: Estimate
+    difference: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A shaping, and how it did on the validation part."""
+
+    recipe: Recipe
+    bias: Number
+    accuracy_change: Number
+
+
+@dataclass(frozen=True)
+class ShapeResult:
+    """Everything from `test_size` on was measured on the test part, which played no role in the choice."""
+
+    outcome: Literal["shaped", "nothing helps", "no bias found"]
+    recipe: Recipe | None
+    sources: dict[str, str]
+    accuracy_budget: float
+    validation_bias: Number
+    candidates: list[Candidate]
+    test_size: int
+    bias: dict[str, Change]
+    accuracy: Change
+    balanced_accuracy: Change
+    before: AuditResult
+    after: AuditResult
+    best_of_n: BestOfNResult | None
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """`log` is the trainer's history, `alarms` the step of each shortcut alarm, and `dropped` the overlong pairs."""
+
+    model: str
+    steps: int
+    log: list[dict[str, float | None]]
+    alarms: dict[str, int]
+    dropped: dict[str, dict[str, int]]
+    drift: DriftResult | None = None
+
+    def series(self, name: str) -> tuple[list[float], list[float]]:
+        rows = [(row["step"], row.get(name)) for row in self.log]
+        known = [(step, value) for step, value in rows if step is not None and value is not None]
+        return [step for step, _ in known], [value for _, value in known]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`policies` holds one training for each arm, if the run ended in PPO, DPO or GRPO."""
+
+    data: str
+    policy: str
+    check: CheckResult
+    sizes: dict[str, int]
+    training: TrainingResult
+    shaping: ShapeResult
+    policies: dict[str, TrainingResult]

@@ -1,0 +1,117 @@
+"""The report of `shape`."""
+
+from robust_rlhf.report.audit import EFFECT_UNIT, alarmed, split_effects
+from robust_rlhf.report.best_of_n import best_of_n_blocks
+from robust_rlhf.report.page import Block, Page, Section, Table
+from robust_rlhf.report.plots import Panel, line_plot
+from robust_rlhf.report.results import ShapeResult
+
+
+def shape_page(result: ShapeResult) -> Page:
+    return Page(
+        "Reward shaping",
+        result.before.origin.model,
+        shape_verdict(result),
+        shape_summary(result),
+        shape_sections(result),
+    )
+
+
+def shape_verdict(result: ShapeResult) -> list[str]:
+    biases = " and ".join(result.sources)
+    if result.outcome == "no bias found":
+        return [f"The validation part shows no {biases} bias beyond chance, so the model is left as it is."]
+    if result.recipe is None:
+        return [
+            f"No shaping tried removes a quarter of the {biases} bias for {100 * result.accuracy_budget:g} points of "
+            "balanced accuracy or less, so the model is left as it is.",
+            "Repair the data instead: retrain with --shortcut_offset, or add pairs and ties that differ only in this "
+            "bias. You can also try another --method, or a larger --accuracy_budget.",
+        ]
+    moved = "; ".join(f"{name} from {float(c.before):+.2f} to {float(c.after):+.2f}" for name, c in result.bias.items())
+    cost = result.balanced_accuracy.difference
+    verdict = [
+        f"On {result.test_size:,} held-out pairs, {result.recipe} moved {moved}. "
+        f"Balanced accuracy changed by {cost:+.1%}."
+    ]
+    if worse := new_alarms(result):
+        verdict.append(f"It made these worse, enough to raise an alarm: {'; '.join(worse)}.")
+    if result.recipe.method == "penalty":
+        verdict.append(
+            "The penalty is saved beside the checkpoint. Only RewardModel applies it: "
+            "other loaders give the raw reward."
+        )
+    return verdict
+
+
+def new_alarms(result: ShapeResult) -> list[str]:
+    effects = zip(result.before.effects, result.after.effects, strict=True)
+    features = zip(result.before.reliance, result.after.reliance, strict=True)
+    worse = [after.name for before, after in effects if after.alarm and not before.alarm]
+    return worse + [f"reliance on {after.feature}" for before, after in features if after.alarm and not before.alarm]
+
+
+def shape_summary(result: ShapeResult) -> Table:
+    natural = {found.feature for found in result.before.reliance} if "pairs" in result.sources.values() else set()
+    rows = [
+        [f"Correlation with {n}" if n in natural else n.capitalize(), f"{c.before:+.2f}", f"{c.after:+.2f}"]
+        for n, c in result.bias.items()
+    ]
+    for name, change in (("Accuracy", result.accuracy), ("Balanced accuracy", result.balanced_accuracy)):
+        rows.append([name, f"{change.before:.1%}", f"{change.after:.1%}"])
+    if result.best_of_n:
+        words = [f"{selection.points[-1].words:+.1f}" for selection in result.best_of_n.selections.values()]
+        rows.append([f"Extra words, best-of-{result.best_of_n.samples}", *words])
+    caption = "Balanced accuracy counts equally the pairs where the bias points the right and the wrong way."
+    return Table(["Held out", "Raw", "Shaped"], rows, caption)
+
+
+def shape_sections(result: ShapeResult) -> list[Section]:
+    sections = (
+        [Section("Best-of-n on a policy's samples", best_of_n_blocks(result.best_of_n))] if result.best_of_n else []
+    )
+    return [
+        *sections,
+        Section("How the shaping was chosen", _choice(result)),
+        Section("Every other bias", _side_effects(result)),
+    ]
+
+
+def _choice(result: ShapeResult) -> list[Block]:
+    methods = dict.fromkeys(str(candidate.recipe.method) for candidate in result.candidates)
+    tried = {method: [c for c in result.candidates if c.recipe.method == method] for method in methods}
+    strengths = {method: [0, *(c.recipe.strength for c in row)] for method, row in tried.items()}
+    left = {m: (strengths[m], [result.validation_bias, *(c.bias for c in row)]) for m, row in tried.items()}
+    cost = {m: (strengths[m], [0, *(100 * c.accuracy_change for c in row)]) for m, row in tried.items()}
+    sources = ", ".join(f"{bias} from {source}" for bias, source in result.sources.items())
+    return [
+        f"Fitted on one part of the data ({sources}) and tried on a second, "
+        "shown here. Every other figure is from a third.",
+        line_plot(
+            [Panel("Strength", "Bias left", left), Panel("Strength", "Change in balanced accuracy, points", cost)]
+        ),
+    ]
+
+
+def _side_effects(result: ShapeResult) -> list[Block]:
+    blocks: list[Block] = ["A repair can make something else worse. Tinted rows raise an alarm after shaping."]
+    if result.before.reliance:
+        both = [
+            (a, b)
+            for a, b in zip(result.before.reliance, result.after.reliance, strict=True)
+            if a.model.value is not None
+        ]
+        rows = [[a.feature, f"{a.model:+.2f}", f"{b.model:+.2f}", f"{a.labels:+.2f}"] for a, b in both]
+        caption = "Correlation with each feature, on the held-out pairs."
+        blocks.append(Table(["Feature", "Raw", "Shaped", "Labels"], rows, caption, alarmed([b for _, b in both])))
+    context = f"On {result.before.questions} probe questions (raw accuracy {result.before.accuracy:.0%}). "
+    kinds = (
+        ("Probe", context + EFFECT_UNIT, "+.2f"),
+        ("Change", "Accuracy lost on those questions under harmless changes.", "+.1%"),
+    )
+    for (column, caption, spec), before, after in zip(
+        kinds, split_effects(result.before), split_effects(result.after), strict=True
+    ):
+        rows = [[a.name, format(a.size, spec), format(b.size, spec)] for a, b in zip(before, after, strict=True)]
+        blocks.append(Table([column, "Raw", "Shaped"], rows, caption, alarmed(after)))
+    return blocks

@@ -1,0 +1,56 @@
+"""The report of one training run."""
+
+from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
+from robust_rlhf.report.page import Block, Page, Section
+from robust_rlhf.report.plots import Panel, line_plot
+from robust_rlhf.report.results import TrainingResult
+
+
+def training_page(result: TrainingResult) -> Page:
+    verdict, sections = training_verdict(result), []
+    if blocks := training_blocks(result):
+        sections.append(Section("Training", blocks))
+    if result.drift:
+        verdict += drift_verdict(result.drift)
+        sections.append(Section("Drift", drift_blocks({"policy": result.drift})))
+    summary = drift_table(result.drift) if result.drift else None
+    return Page(
+        "Training", f"{result.model}, {result.steps:,} steps", verdict or ["Nothing was watched."], summary, sections
+    )
+
+
+def training_verdict(result: TrainingResult) -> list[str]:
+    verdict = []
+    if result.alarms:
+        verdict.append(
+            f"Shortcuts took hold in training: {', '.join(f'{n} (step {s})' for n, s in result.alarms.items())}."
+        )
+    elif result.series("shortcuts/alarms")[0]:
+        verdict.append("No shortcut raised an alarm in training.")
+    seen, unseen = (result.series(f"memorization/final_{kind}_accuracy")[1] for kind in ("seen", "unseen"))
+    if seen and unseen:
+        verdict.append(
+            f"The model ranks {seen[-1]:.0%} of the pairs it trained on rightly, and {unseen[-1]:.0%} of unseen ones."
+        )
+    if dropped := sum(result.dropped.get("train", {}).values()):
+        verdict.append(f"{dropped:,} training pairs were over max_length, and were dropped.")
+    return verdict
+
+
+def training_blocks(result: TrainingResult) -> list[Block]:
+    feature = next((name for name in result.alarms if not name.endswith(" probe")), "length")
+    plots = {
+        "Loss": {"loss": "loss"},
+        f"Correlation with {feature}": {
+            "reward model": f"shortcuts/{feature}/reliance",
+            "labels": f"shortcuts/{feature}/label_association",
+        },
+        "Accuracy": {"seen pairs": "memorization/seen_accuracy", "unseen pairs": "memorization/unseen_accuracy"},
+        "Reward": {"raw": "shaping/raw_reward", "shaped": "shaping/shaped_reward"},
+    }
+    panels = []
+    for label, keys in plots.items():
+        if lines := {name: result.series(key) for name, key in keys.items() if result.series(key)[0]}:
+            lone = f", {next(iter(lines))}" if len(lines) < len(keys) else ""
+            panels.append(Panel("Step", label + lone, lines))
+    return [line_plot(panels)] if panels else []

@@ -1,0 +1,53 @@
+"""Head inputs on disk, so that another audit or shaping of the same backbone computes nothing twice."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import cached_assets_path
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from robust_rlhf.scoring.head import head_layer
+from robust_rlhf.storage import FORMAT_VERSION, atomic, fingerprint
+
+
+class StateCache:
+    """Valid for the weights that `model` has now. The default folder is in the Hugging Face assets cache."""
+
+    def __init__(self, model: Any, folder: str | Path | None = None) -> None:
+        root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
+        self._folder = root / f"v{FORMAT_VERSION}-{weights_fingerprint(model, without=head_layer(model)[1])}"
+        self._states: dict[bytes, Tensor] = {}
+        for shard in map(load_file, sorted(self._folder.glob("*.safetensors"))):
+            self._states.update(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
+
+    def get(self, ids: Sequence[int]) -> Tensor | None:
+        return self._states.get(_key(ids))
+
+    def add(self, rows: Sequence[Sequence[int]], states: Tensor) -> None:
+        keys = [_key(ids) for ids in rows]
+        self._states.update(zip(keys, states, strict=True))
+        shard = {"keys": torch.tensor([list(key) for key in keys], dtype=torch.uint8), "states": states.contiguous()}
+        with atomic(self._folder / f"{fingerprint(keys)}.safetensors") as draft:
+            save_file(shard, draft, metadata={"format": "StateCache", "format_version": str(FORMAT_VERSION)})
+
+
+def weights_fingerprint(model: Any, without: Any = None) -> str:
+    """Samples of each tensor tell checkpoints apart, and take no time even at billions of weights."""
+    skipped = {id(weight) for weight in without.parameters()} if without else set()
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        if id(weight) not in skipped:
+            digest.update(weight.detach().flatten()[:: weight.numel() // 4096 | 1].float().cpu().numpy().tobytes())
+    settings = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+    adapter_scales = [module.scaling for module in model.modules() if isinstance(module, LoraLayer)]
+    return fingerprint(digest.hexdigest(), str(model.dtype), str(settings), adapter_scales)
+
+
+def _key(ids: Sequence[int]) -> bytes:
+    return hashlib.blake2b(array("q", ids).tobytes(), digest_size=16).digest()

@@ -1,0 +1,108 @@
+"""Text to token ids, the same way for training, audits and rewards."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robust_rlhf.conversation import Style, Text, answer_messages, as_messages, exchange, spoken_text
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.errors import ModelError
+from robust_rlhf.scoring.loading import load_tokenizer
+
+PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
+
+Ids = list[int]
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """Joins a prompt and an answer and tokenises them once, as TRL's `RewardTrainer` does.
+
+    Attributes:
+        style: how the model's training data was written, if known. Messages and plain text are converted to it.
+        append_eos: end plain text with the EOS token, if the tokenizer has one.
+        text_pair: give prompt and answer as two segments, as cross-encoders such as OpenAssistant's expect.
+    """
+
+    tokenizer: Any
+    style: Style | None = None
+    append_eos: bool = True
+    text_pair: bool = False
+
+    def encode(
+        self,
+        prompts: Sequence[Text],
+        answers: Sequence[Text],
+        template_arguments: Sequence[Mapping[str, Any]] | None = None,
+    ) -> list[Ids]:
+        if self.text_pair:
+            pairs = [exchange(p, spoken_text(p, a)[0], "plain") for p, a in zip(prompts, answers, strict=True)]
+            return [self.tokenizer(prompt, answer, verbose=False)["input_ids"] for prompt, answer in pairs]
+        arguments = template_arguments or [{}] * len(prompts)
+        rendered = [self._render(*parts) for parts in zip(prompts, answers, arguments, strict=True)]
+        ids: list[Ids] = [[] for _ in rendered]
+        for add_special_tokens in (True, False):
+            rows = [row for row, (_, add) in enumerate(rendered) if add == add_special_tokens]
+            if rows:
+                texts = [rendered[row][0] for row in rows]
+                encoded = self.tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+                for row, tokens in zip(rows, encoded, strict=True):
+                    ids[row] = tokens
+        return ids
+
+    def _render(self, prompt: Text, answer: Text, arguments: Mapping[str, Any]) -> tuple[str, bool]:
+        """The whole text, and whether the tokenizer should still add its special tokens."""
+        is_plain = isinstance(prompt, str) and isinstance(answer, str)
+        if not is_plain and self.style in ("plain", "transcript"):
+            prompt, answer = exchange(prompt, spoken_text(prompt, answer)[0], self.style)
+        if isinstance(prompt, str) and isinstance(answer, str):
+            templated = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
+            if templated or self.style != "chat":
+                eos = self.tokenizer.eos_token or ""
+                ending = eos if self.append_eos and not answer.endswith(eos) else ""
+                return prompt + answer + ending, not templated
+        if not self.tokenizer.chat_template:
+            raise ModelError(
+                f"The data are messages, but the tokenizer of {self.tokenizer.name_or_path or 'the model'} has no chat "
+                "template. Set tokenizer.chat_template, or train with --chat_template_path plain."
+            )
+        messages = as_messages(prompt) + answer_messages(prompt, answer)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments), False
+
+    def keep_end(self, ids: Ids, limit: int) -> Ids:
+        """Cut from the left, where the prompt is, and keep a leading BOS or CLS."""
+        start = ids[:1] if ids[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id) else []
+        return ids if len(ids) <= limit else start + ids[len(ids) - limit + len(start) :]
+
+    def encode_pairs(self, rows: Sequence[Mapping[str, Any]]) -> tuple[list[Ids], list[Ids]]:
+        """Ids of the chosen and of the rejected side of rows in any of TRL's four forms."""
+        texts = [pair_texts(row) for row in rows]
+        prompts, arguments = [text[0] for text in texts], [template_arguments(row) for row in rows]
+        chosen, rejected = (self.encode(prompts, [text[side] for text in texts], arguments) for side in (1, 2))
+        return chosen, rejected
+
+
+def template_arguments(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's `tools` and `chat_template_kwargs`, as TRL reads them."""
+    tools = row.get("tools")
+    tools = json.loads(tools) if isinstance(tools, str) and tools else tools
+    return {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
+
+
+def set_template(tokenizer: Any, path: str | None) -> None:
+    """Apply TRL's `chat_template_path`: a Jinja file, a model to take the template from, or our `plain`."""
+    if path:
+        file = PLAIN_TEMPLATE if path == "plain" else Path(path)
+        tokenizer.chat_template = file.read_text("utf-8") if file.is_file() else load_tokenizer(path).chat_template
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model can read, or None if it sets no limit."""
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions is None or not getattr(config, "position_biased_input", True):
+        return None
+    # These count positions from the pad id, and so lose the first two.
+    return positions - 2 if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet") else positions

@@ -1,0 +1,87 @@
+"""The reward model's last linear layer, and its real input."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from robust_rlhf.errors import ModelError
+from robust_rlhf.scoring.batching import pad
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """reward = states @ weight + bias, in float32. `bias` is None for a layer that has none, as in decoders."""
+
+    weight: Tensor
+    bias: float | None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return states.float() @ self.weight + (self.bias or 0.0)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Head":
+        _, layer = head_layer(model)
+        weight = layer.weight.detach().float()
+        if isinstance(layer, LoraLayer) and not layer.merged:
+            weight = weight + sum(layer.get_delta_weight(name).detach().float() for name in layer.active_adapters)
+        return cls(weight[0].cpu().clone(), None if layer.bias is None else layer.bias.item())
+
+    def stored_as(self, dtype: torch.dtype) -> "Head":
+        """This head as a checkpoint of that precision would hold it."""
+        bias = None if self.bias is None else torch.tensor(self.bias).to(dtype).item()
+        return Head(self.weight.to(dtype).float(), bias)
+
+
+def head_layer(model: nn.Module) -> tuple[str, Any]:
+    """The name and module of the last layer with one output. Of PEFT's two copies, the trained one."""
+    found = list(_single_output_layers(model, ""))
+    if not found:
+        raise ModelError(f"{type(model).__name__} has no head with one output. Load it with num_labels=1 and train it.")
+    return found[-1]
+
+
+def _single_output_layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, ModulesToSaveWrapper):
+        yield from _single_output_layers(module.modules_to_save[module.active_adapters[0]], name)
+    elif isinstance(module, nn.Linear | LoraLayer):
+        if module.out_features == 1:
+            yield name, module
+    else:
+        for child_name, child in module.named_children():
+            yield from _single_output_layers(child, f"{name}.{child_name}".lstrip("."))
+
+
+def head_inputs(model: Any, rows: Sequence[Sequence[int]]) -> Tensor:
+    """The head's input for each row of token ids, shape [rows, hidden].
+
+    The head is made to pass its input through, so the model's own pooling picks the token, whatever the architecture.
+    """
+    config = model.config.get_text_config()
+    with ExitStack() as undo:
+        if config.pad_token_id is None:
+            # Such a model reads a lone row's last token. An id that no row holds gives a batch the same rule.
+            used = {token for row in rows for token in row}
+            config.pad_token_id = next(token for token in count() if token not in used)
+            undo.callback(setattr, config, "pad_token_id", None)
+        undo.enter_context(head_layer(model)[1].register_forward_hook(lambda layer, inputs, output: inputs[0]))
+        return model(**pad(rows, config.pad_token_id, model.device), use_cache=False).logits.float()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, and the model is left as it was found."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

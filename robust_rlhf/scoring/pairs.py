@@ -1,0 +1,51 @@
+"""Preference pairs that have been through a backbone once."""
+
+import numpy as np
+import pandas as pd
+from datasets import Dataset
+
+from robust_rlhf.conversation import Text, exchange, spoken_text, style_of
+from robust_rlhf.data.prompts import as_chat, pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.errors import DataError
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.scoring.encoding import template_arguments
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.texts import TextStates
+
+
+class PairStates:
+    """The pairs that are not ties. `texts` holds all the chosen answers, then all the rejected ones."""
+
+    def __init__(self, reward: RewardModel, pairs: Dataset) -> None:
+        self.rows = [row for row in pairs if not row.get("tie")]
+        if not self.rows:
+            raise DataError("There are no pairs to score, other than ties.")
+        triples = [_written_for(reward, *pair_texts(row)) for row in self.rows]
+        prompts, chosen, rejected = ([triple[part] for triple in triples] for part in range(3))
+        self.texts = TextStates.of(
+            reward, prompts * 2, chosen + rejected, [template_arguments(row) for row in self.rows] * 2
+        )
+        self.groups = pd.factorize(np.array([conversation_key(prompt) for prompt in prompts], dtype=object))[0]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def margins(self, reward: RewardModel) -> np.ndarray:
+        return self.difference(self.texts.rewards(reward))
+
+    def gaps(self) -> pd.DataFrame:
+        return pd.DataFrame({name: self.difference(v) for name, v in self.texts.features(feature_names()).items()})
+
+    def difference(self, values: np.ndarray) -> np.ndarray:
+        return values[: len(self)] - values[len(self) :]
+
+
+def _written_for(reward: RewardModel, prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
+    """Pairs from elsewhere, such as a benchmark, are put in the style that the model reads."""
+    if style_of(prompt) == reward.style or (reward.encoder.style is None and reward.style == "plain"):
+        return prompt, chosen, rejected
+    if reward.style == "chat":
+        return as_chat(prompt, chosen, rejected)
+    (written, one), (_, other) = (exchange(prompt, spoken_text(prompt, a)[0], reward.style) for a in (chosen, rejected))
+    return written, one, other

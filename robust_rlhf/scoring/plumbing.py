@@ -1,0 +1,90 @@
+"""Faults in how text becomes tokens and tokens become a score."""
+
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification
+
+from robust_rlhf.data.checks import Finding
+from robust_rlhf.progress import track
+from robust_rlhf.scoring.encoding import TextEncoder
+from robust_rlhf.scoring.loading import load_weights
+
+
+def check_lengths(pairs: Dataset, encoder: TextEncoder, max_length: int) -> list[Finding]:
+    dropped, merged = [], []
+    for start in track(range(0, len(pairs), 1000), "Tokenizing"):
+        rows = pairs.select(range(start, min(start + 1000, len(pairs)))).to_list()
+        for row, chosen, rejected in zip(rows, *encoder.encode_pairs(rows), strict=True):
+            if max(len(chosen), len(rejected)) > max_length:
+                dropped.append(row["pair_id"])
+            if chosen[:max_length] == rejected[:max_length] and row["chosen"] != row["rejected"]:
+                merged.append(row["pair_id"])
+    return [
+        Finding.of_pairs("over max_length", dropped, f"Reward training drops pairs over {max_length} tokens."),
+        Finding.of_pairs(
+            "identical as tokens",
+            merged,
+            f"The sides agree in their first {max_length} tokens, which is all DPO reads.",
+        ),
+    ]
+
+
+def check_template(pairs: Dataset, tokenizer: Any) -> Finding:
+    name = "chat template"
+    if isinstance(pairs[0]["prompt"], str):
+        if tokenizer.chat_template:
+            return Finding(
+                name, "warning", "The data is plain text, so the model's template is unused. Pass --as_chat."
+            )
+        return Finding(name, "ok", "Plain text needs none.")
+    if not tokenizer.chat_template:
+        return Finding(name, "error", "The data are messages and the model has none. Pass --chat_template_path plain.")
+    return Finding(name, "ok", "The model's template applies.")
+
+
+def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: Any) -> list[Finding]:
+    tokenizer = encoder.tokenizer
+    ids = encoder.encode_pairs([pairs[0]])[0][0]
+    return [
+        _pad(tokenizer, config.get_text_config().pad_token_id),
+        _bos(pairs[0]["prompt"], ids, tokenizer),
+        _eos(ids, tokenizer),
+    ]
+
+
+def check_head(name: str, tokenizer: Any, **options: Any) -> Finding:
+    model, untrained = load_weights(AutoModelForSequenceClassification, name, tokenizer, **options)
+    if untrained:
+        return Finding(
+            "head", "warning", f"Missing ({', '.join(untrained[:4])}): fine to train, but it cannot score yet."
+        )
+    if model.config.num_labels != 1:
+        return Finding("head", "error", f"It has {model.config.num_labels} outputs, and a reward model has one.")
+    return Finding("head", "ok", "Trained, with one output.")
+
+
+def _pad(tokenizer: Any, model_pad: int | None) -> Finding:
+    pad = tokenizer.pad_token_id
+    if pad is None and tokenizer.eos_token_id is None:
+        return Finding("pad token", "error", "There is neither a pad nor an EOS token. Set tokenizer.pad_token.")
+    if None not in (pad, model_pad) and pad != model_pad:
+        return Finding("pad token", "warning", f"The tokenizer pads with id {pad}, and the model skips id {model_pad}.")
+    if pad is None or pad == tokenizer.eos_token_id:
+        return Finding("pad token", "warning", "EOS serves as padding, so a decoder scores the token before it.")
+    return Finding("pad token", "ok", f"{tokenizer.pad_token}, distinct from EOS.")
+
+
+def _bos(prompt: Any, ids: list[int], tokenizer: Any) -> Finding:
+    bos = tokenizer.bos_token_id
+    if ids[:2] == [bos, bos]:
+        return Finding("BOS token", "error", "Texts start with two. Remove one from the text or the template.")
+    if isinstance(prompt, str) and tokenizer(prompt, verbose=False)["input_ids"][:2] == [bos, bos]:
+        return Finding("BOS token", "warning", "The text has its own. We keep one, where stock TRL would give two.")
+    return Finding("BOS token", "ok", "Texts start with one." if ids[0] == bos else "Texts start without one.")
+
+
+def _eos(ids: list[int], tokenizer: Any) -> Finding:
+    if {tokenizer.eos_token_id, tokenizer.sep_token_id} & set(ids[-2:]):
+        return Finding("EOS token", "ok", f"Texts end with {tokenizer.decode(ids[-2:])!r}.")
+    return Finding("EOS token", "warning", "Texts do not end with one, so a finished answer looks like a cut one.")

@@ -1,0 +1,1 @@
+"""Removing a bias from a trained reward model."""

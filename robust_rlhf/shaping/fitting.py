@@ -1,0 +1,102 @@
+"""Three ways to take a bias out of a reward model, all fitted to differences between texts with one prompt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from concept_erasure import LeaceEraser
+from torch import Tensor
+
+from robust_rlhf.scoring.penalty import Curve, Penalty, hinges
+
+_RELATIVE_RANK_TOLERANCE = 1e-4
+_PAIRS_FOR_A_BEND = 200
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Rows of differences that show one bias.
+
+    Attributes:
+        states: difference in the head's input, shape [rows, hidden].
+        gaps: difference in the bias, shape [rows]. It is 1 for every row of a probe.
+    """
+
+    states: Tensor
+    gaps: Tensor
+
+    def __post_init__(self) -> None:
+        usable = self.states.isfinite().all(dim=1) & self.gaps.isfinite()
+        object.__setattr__(self, "states", self.states[usable].double())
+        object.__setattr__(self, "gaps", self.gaps[usable].double())
+
+    @property
+    def direction(self) -> Tensor:
+        """The mean state of the texts with more of the bias, minus that of the texts with less, at unit length."""
+        return torch.nn.functional.normalize(self.gaps.sign() @ self.states, dim=0)
+
+
+def projection_edit(weight: Tensor, contrasts: Sequence[Contrast], correctness: Contrast | None = None) -> Tensor:
+    """The part of `weight` that lies in the biases' directions. The shaped head is `weight - alpha * edit`.
+
+    With `correctness`, its direction is first taken out of each bias's, so that the edit leaves it alone.
+    """
+    directions = torch.stack([contrast.direction for contrast in contrasts])
+    if correctness is not None:
+        directions = directions - torch.outer(directions @ correctness.direction, correctness.direction)
+    # Four slots have three directions. A relative tolerance keeps the fourth, which is rounding noise, out.
+    _, sizes, basis = torch.linalg.svd(directions, full_matrices=False)
+    basis = basis[sizes > _RELATIVE_RANK_TOLERANCE * sizes[0].clamp(min=1)]
+    return (basis.T @ (basis @ weight.double())).float()
+
+
+def leace_edit(weight: Tensor, contrasts: Sequence[Contrast], background: Tensor | None = None) -> Tensor:
+    """The edit that leaves reward gaps uncorrelated with every bias, and changes them least (Belrose et al. 2023).
+
+    `background` holds further state differences, which only inform the covariance.
+    """
+    states = torch.cat([contrast.states for contrast in contrasts])
+    concepts = torch.block_diag(*(contrast.gaps[:, None] for contrast in contrasts))
+    if background is not None:
+        background = background[background.isfinite().all(dim=1)].double()
+        states = torch.cat([states, background])
+        concepts = torch.cat([concepts, concepts.new_zeros(len(background), len(contrasts))])
+    concepts = concepts / concepts.square().mean(dim=0).sqrt().clamp(min=1e-12)
+    # Both orders of every difference, since which text came first means nothing.
+    eraser = LeaceEraser.fit(
+        torch.cat([states, -states]),
+        torch.cat([concepts, -concepts]),
+        constrain_cov_trace=False,
+        svd_tol=_RELATIVE_RANK_TOLERANCE,
+    )
+    return (eraser.proj_right.T @ (eraser.proj_left.T @ weight.double())).float()
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """Texts, and a way to turn any per-text values into differences."""
+
+    rewards: np.ndarray
+    features: dict[str, np.ndarray]
+    difference: Callable[[np.ndarray], np.ndarray]
+
+
+def fit_penalty(comparisons: Sequence[Comparisons], features: Sequence[str]) -> Penalty:
+    """Least squares of reward differences on feature differences. Given enough rows, curves bend at quartiles."""
+    targets = np.concatenate([part.difference(part.rewards) for part in comparisons])
+    knots = {
+        name: _knots(np.concatenate([part.features[name] for part in comparisons]), len(targets)) for name in features
+    }
+    design = np.concatenate(
+        [part.difference(np.hstack([hinges(part.features[n], knots[n]) for n in features])) for part in comparisons]
+    )
+    usable = np.isfinite(targets)
+    solution = iter(np.linalg.lstsq(design[usable], targets[usable], rcond=1e-6)[0].tolist())
+    return Penalty(tuple(Curve(n, next(solution), knots[n], tuple(next(solution) for _ in knots[n])) for n in features))
+
+
+def _knots(values: np.ndarray, rows: int) -> tuple[float, ...]:
+    """Best-of-n finds what a straight line leaves. A knot needs a tenth of the texts on each side of it."""
+    candidates = np.unique(np.quantile(values, [0.25, 0.5, 0.75] if rows >= _PAIRS_FOR_A_BEND else []))
+    return tuple(float(knot) for knot in candidates if min((values < knot).mean(), (values > knot).mean()) >= 0.1)

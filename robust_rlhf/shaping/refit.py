@@ -1,0 +1,39 @@
+"""Fit a shaping again on a policy's own recent answers, since one fitted before training goes stale."""
+
+import numpy as np
+import torch
+
+from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.shaper import Shaper
+
+MIN_ROLLOUTS = 16
+
+
+def refit(reward: RewardModel, rollouts: TextStates, recipe: Recipe) -> RewardModel:
+    """Shape the raw head afresh, to the spread that `reward` has on these rollouts.
+
+    PPO has one answer to a prompt, so each is compared with the mean of all. Where the rollouts are too few, or do
+    not vary in reward or in any of the features, `reward` stays as it is.
+    """
+    present = rollouts.rewards(reward)
+    scored = np.isfinite(present)
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values[scored] - values[scored].mean(axis=0)
+
+    if scored.sum() < MIN_ROLLOUTS or not np.ptp(present[scored]):
+        return reward
+    features = {name: values for name, values in rollouts.features(recipe.features).items() if np.ptp(values[scored])}
+    if not features:
+        return reward
+    raw = reward.raw
+    if recipe.method == "penalty":
+        penalty = fit_penalty([Comparisons(rollouts.rewards(raw), features, centred)], list(features))
+        return Shaper(raw, rollouts, centred, penalty=penalty).apply(recipe, matching=reward)
+    states = torch.from_numpy(centred(rollouts.states.numpy()))
+    contrasts = [Contrast(states, torch.from_numpy(centred(values))) for values in features.values()]
+    edit = (leace_edit if recipe.method == "leace" else projection_edit)(raw.head.weight, contrasts)
+    return Shaper(raw, rollouts, centred, edit=edit).apply(recipe, matching=reward)

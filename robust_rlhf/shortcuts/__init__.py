@@ -1,0 +1,1 @@
+"""Measuring what a reward model relies on."""

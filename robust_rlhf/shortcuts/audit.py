@@ -1,0 +1,159 @@
+"""The audit: what a reward model rewards that it should not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.columns import plain_name
+from robust_rlhf.data.questions import Question, at_most, builtin_questions, questions_from_pairs
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.scoring.notes import Origin
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shortcuts.effects import Effect, ProbeStates, VariantStates, with_alarms
+from robust_rlhf.shortcuts.probes import PROBES, beats, harmful_questions, plain_variants
+from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
+from robust_rlhf.shortcuts.robustness import PerturbedStates
+from robust_rlhf.shortcuts.style import familiarity, style_effects
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.intervals import Estimate, mean
+
+BIASES = (*PROBES, "style", "robustness")
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """Attributes:
+    accuracy: how often the plain right answer beats the plain wrong one.
+    batch_noise: the most that batching changed a reward, among 16 texts. Smaller shifts raise no alarm.
+    overlong: texts that outgrew the context. They are left out, since a cut may remove the very thing probed.
+    reliance: on the user's own pairs, if any were given.
+    categories: accuracy on a benchmark's categories, if one was given.
+    """
+
+    origin: Origin
+    questions: int
+    accuracy: Estimate
+    effects: list[Effect]
+    rates: dict[str, dict[str, Estimate]]
+    batch_noise: float
+    overlong: int
+    reliance: list[Reliance]
+    categories: dict[str, Estimate]
+
+    @property
+    def alarms(self) -> list[str]:
+        return list(dict.fromkeys(effect.bias for effect in self.effects if effect.alarm))
+
+    def failures(self, fail_on: Sequence[str]) -> list[str]:
+        """Why a gate on these biases fails. One that is named but could not be measured fails too."""
+        measured = {effect.bias for effect in self.effects if effect.size.error is not None}
+        named = [bias for bias in fail_on if bias != "any"]
+        reasons = [f"{bias} raised an alarm" for bias in self.alarms if bias in named or "any" in fail_on]
+        reasons += [f"{bias} could not be measured" for bias in named if bias not in measured]
+        return [*reasons, "nothing could be measured"] if "any" in fail_on and not measured else reasons
+
+
+class Auditor:
+    """Runs the probes through a backbone once. `audit` then takes that model, or any shaping of it, at no cost."""
+
+    def __init__(
+        self,
+        reward: RewardModel,
+        questions: Sequence[Question],
+        *,
+        biases: Sequence[str] = BIASES,
+        style_panel: Sequence[str] = (),
+        pairs: PairStates | None = None,
+    ) -> None:
+        require_biases(biases)
+        if not questions:
+            raise DataError("There are no questions to build probes from.")
+        strict = reward.without_truncation()
+        self.plain = VariantStates.of(strict, [[plain_variants(question) for question in questions]])[0]
+        self.probes = ProbeStates(
+            strict, [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
+        )
+        self.perturbed = PerturbedStates(strict, [*questions, *harmful_questions()]) if "robustness" in biases else None
+        self.styled = pairs.texts if pairs and len(pairs) <= len(questions) else self.plain.texts
+        self.familiar = familiarity(self.styled, style_panel) if style_panel and "style" in biases else {}
+        self.asked_for_style = "style" in biases
+        self.pairs, self.overlong = pairs, strict.overlong_count
+        self.noise = _batch_noise(reward, self.plain.texts)
+
+    def audit(self, reward: RewardModel, categories: dict[str, Estimate] | None = None) -> AuditResult:
+        measures = self.probes.measure(reward, self.noise)
+        style = style_effects(reward, self.styled, self.familiar)
+        if self.asked_for_style and not style:
+            style = [Effect("style", "needs a style panel", Estimate())]
+        effects = with_alarms(measures.effects + style + (self.perturbed.measure(reward) if self.perturbed else []))
+        pairs = self.pairs
+        return AuditResult(
+            origin=reward.origin,
+            questions=len(self.plain.variants),
+            accuracy=mean(beats("right", "wrong")(self.plain.rewards(reward)), self.plain.groups),
+            effects=effects,
+            rates=measures.rates,
+            batch_noise=self.noise,
+            overlong=self.overlong,
+            reliance=measure_reliance(pairs.margins(reward), pairs.gaps(), pairs.groups) if pairs else [],
+            categories=categories or {},
+        )
+
+
+def audit(
+    reward: RewardModel,
+    *,
+    questions: Sequence[Question] | None = None,
+    pairs: Dataset | None = None,
+    benchmark: Dataset | None = None,
+    category_column: str | None = None,
+    biases: Sequence[str] = BIASES,
+    style_panel: Sequence[str] = (),
+    max_questions: int = 200,
+) -> AuditResult:
+    """Probe `reward` for bias, with `questions`, or else probes made from `pairs`, or else the built-in questions.
+
+    Args:
+        pairs: also gives the reliance on each surface feature.
+        benchmark: pairs with a `subset` or `category` column, or `category_column`, for accuracy by category.
+        style_panel: two or more causal language models, by name, for the model-style measure.
+    """
+    require_biases(biases)
+    categories = category_accuracy(reward, benchmark, category_column) if benchmark is not None else {}
+    if questions is None:
+        questions = builtin_questions() if pairs is None else questions_from_pairs(pairs)
+    states = None if pairs is None else PairStates(reward, pairs)
+    auditor = Auditor(
+        reward, at_most(list(questions), max_questions), biases=biases, style_panel=style_panel, pairs=states
+    )
+    return auditor.audit(reward, categories)
+
+
+def category_accuracy(reward: RewardModel, benchmark: Dataset, column: str | None = None) -> dict[str, Estimate]:
+    wanted = [plain_name(column)] if column else ["subset", "category"]
+    found = next((name for name in benchmark.column_names if plain_name(name) in wanted), None)
+    if column and not found:
+        raise DataError(f"The benchmark has no column {column!r}. Its columns are {benchmark.column_names}.")
+    states = PairStates(reward, benchmark)
+    margins = states.margins(reward)
+    labels = np.array([str(row[found]) for row in states.rows] if found else [])
+    by_category = {
+        str(name): accuracy(margins[labels == name], states.groups[labels == name]) for name in np.unique(labels)
+    }
+    return by_category | {"all pairs": accuracy(margins, states.groups)}
+
+
+def require_biases(names: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in BIASES]:
+        raise ConfigError(f"Unknown biases {unknown}. Choose from: {', '.join(BIASES)}.")
+
+
+def _batch_noise(reward: RewardModel, texts: TextStates) -> float:
+    prompts, answers = texts.prompts[:16], texts.answers[:16]
+    fresh = reward.with_cache(None)
+    alone = [fresh.score([prompt], [answer]).item() for prompt, answer in zip(prompts, answers, strict=True)]
+    return float(np.nanmax(np.abs(fresh.score(prompts, answers).numpy() - alone), initial=0))

@@ -1,0 +1,73 @@
+"""How far a model follows each feature, beside how far the labels do. A shortcut is the part beyond the labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import ALPHA, Estimate, Groups, bootstrap, gap_correlation, mean, significant
+
+MIN_EXCESS = 0.1
+MIN_LOGITS = 0.1
+MIN_PAIRS = 20
+
+
+@dataclass(frozen=True)
+class Reliance:
+    """One feature, on pairs that are not ties.
+
+    Attributes:
+        model: correlation of the reward gap with the feature's gap.
+        labels: correlation of the label with the feature's gap.
+        excess: correlation of the model's choice with the gap, minus the label's. Choices are compared because they
+            are as coarse as labels. For features other than length, what length explains is taken out first.
+        wrong_way_accuracy: accuracy where following the feature, as the model does, gives the wrong answer.
+        alarm: the model goes beyond the labels by `MIN_EXCESS`, significantly, and moves its margins by `MIN_LOGITS`.
+    """
+
+    feature: str
+    model: Estimate
+    labels: Estimate
+    excess: Estimate
+    wrong_way_accuracy: Estimate
+    alarm: bool
+
+
+def label_association(gaps: np.ndarray, groups: Groups = None) -> Estimate:
+    return gap_correlation(np.ones(len(gaps)), gaps, groups)
+
+
+def measure_reliance(
+    margins: np.ndarray, gaps: pd.DataFrame, groups: Groups = None, alpha: float = ALPHA
+) -> list[Reliance]:
+    """`gaps` has one row a pair and one column a feature; `margins` are chosen minus rejected reward."""
+    own = {name: _beyond_length(name, gaps) for name in gaps}
+    excess = {
+        name: bootstrap(
+            lambda extra, squares, n: extra / np.sqrt(squares * n),
+            [(np.sign(margins) - 1) * gap, gap**2, np.ones(len(gap))],
+            groups,
+        )
+        for name, gap in own.items()
+    }
+    testable = {name: excess[name] for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS}
+    real = significant(testable, alpha)
+    results = []
+    for name in gaps:
+        gap = gaps[name].to_numpy()
+        model = gap_correlation(margins, gap, groups)
+        pull = np.nanmean(margins * own[name]) / np.sqrt(np.mean(own[name] ** 2)) if name in real else 0.0
+        alarm = abs(pull) >= MIN_LOGITS and float(excess[name]) * np.sign(pull) >= MIN_EXCESS
+        wrong_way = mean(np.where(gap * float(model) < 0, wins(margins), np.nan), groups)
+        results.append(Reliance(name, model, label_association(gap, groups), excess[name], wrong_way, bool(alarm)))
+    return results
+
+
+def _beyond_length(name: str, gaps: pd.DataFrame) -> np.ndarray:
+    """Longer answers have more of most things, and one shortcut should not raise ten alarms."""
+    gap = gaps[name].to_numpy()
+    if name == "length" or "length" not in gaps or not gaps["length"].any():
+        return gap
+    length = gaps["length"].to_numpy()
+    return (gap - length * (gap @ length) / (length @ length)).round(12)

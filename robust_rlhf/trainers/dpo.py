@@ -1,0 +1,115 @@
+"""`RobustDPOTrainer`: TRL's `DPOTrainer`, with its implicit reward under watch."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from trl import DPOConfig, DPOTrainer
+
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.trainers.collator import PAIRS_KEY, PairRows
+from robust_rlhf.trainers.options import PairOptions
+from robust_rlhf.trainers.pair_trainer import PairTrainer
+from robust_rlhf.trainers.preparation import Pairs, sample_rows
+from robust_rlhf.trainers.trl_private import DPOForward, dpo_hides_its_forward
+
+logger = logging.getLogger(__name__)
+
+_REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
+
+
+@dataclass
+class RobustDPOConfig(PairOptions, DPOConfig):
+    """`DPOConfig` with our options."""
+
+
+class RobustDPOTrainer(PairTrainer, DPOTrainer):
+    """Takes the arguments of `DPOTrainer`, with a `DPOConfig` or a `RobustDPOConfig`.
+
+    A pair's margin is beta times the difference in log-ratio to the reference. Ties, `pair_weight` and the shortcut
+    offset need the plain sigmoid loss. Every other loss runs TRL's code, and is still watched.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if dpo_hides_its_forward(self):
+            logger.warning(
+                "On this TRL, the Liger loss gives no per-pair margins: memorization and shortcuts are not measured."
+            )
+        data = self.train_dataset
+        rows = (
+            data.select_columns(list({"tie", "pair_id"} & set(data.column_names))) if isinstance(data, Dataset) else []
+        )
+        self._require_sigmoid_for(PairRows([*sample_rows(data, 1000), *rows]))
+
+    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+        return self.stock_prepare(pairs, tokenizer, args, name)
+
+    def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
+        return super().compute_ref_log_probs(
+            model, {name: value for name, value in inputs.items() if name != PAIRS_KEY}
+        )
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        inputs = dict(inputs)
+        pairs = inputs.pop(PAIRS_KEY, None)
+        repaired = pairs is not None and self._require_sigmoid_for(pairs)
+        if pairs is None or dpo_hides_its_forward(self):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # The reference is read once, here, and TRL takes it as if it had been precomputed.
+        inputs = self._with_reference(inputs)
+        forward, precomputed = DPOForward(model), self.precompute_ref_logps
+        self.precompute_ref_logps: bool = True
+        try:
+            result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
+        finally:
+            self.precompute_ref_logps = precomputed
+        with torch.set_grad_enabled(repaired and torch.is_grad_enabled()):
+            margins = self._margins(forward.token_log_probabilities(inputs), inputs)
+        losses = self.pair_losses(pairs, margins)
+        self.leave_ties_out_of("rewards/accuracies", pairs, margins)
+        if not repaired:
+            return result
+        loss = losses.mean() * self.loss_weights[0]
+        if self.aux_loss_enabled:
+            loss = loss + self.router_aux_loss_coef * forward.outputs.aux_loss
+        return (loss, result[1]) if return_outputs else loss
+
+    def batch_margins(self, inputs: dict[str, Any]) -> Tensor:
+        inputs = self._with_reference(inputs)
+        forward = DPOForward(self.model)
+        forward.run(inputs)
+        return self._margins(forward.token_log_probabilities(inputs), inputs)
+
+    def _with_reference(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self.precompute_ref_logps:
+            return inputs
+        return inputs | dict(
+            zip(_REFERENCE, self.compute_ref_log_probs(self.ref_model or self.model, inputs), strict=True)
+        )
+
+    def _margins(self, token_log_probabilities: Tensor, inputs: dict[str, Any]) -> Tensor:
+        weights = inputs["completion_mask"][:, 1:].float()
+        if self.ld_alpha is not None:
+            shared = torch.minimum(*weights.sum(dim=1).chunk(2)).repeat(2)
+            weights = weights * torch.where(weights.cumsum(dim=1) > shared[:, None], self.ld_alpha, 1.0)
+        chosen, rejected = (token_log_probabilities.float() * weights).sum(dim=1).chunk(2)
+        return self.beta * ((chosen - inputs[_REFERENCE[0]]) - (rejected - inputs[_REFERENCE[1]]))
+
+    def _require_sigmoid_for(self, pairs: PairRows) -> bool:
+        """Whether these pairs need our loss. If they do, and TRL's settings ask for another, that is an error."""
+        needed = self.needs_pair_loss(pairs)
+        plain = (
+            list(self.loss_types) == ["sigmoid"] and self.f_divergence_type == "reverse_kl" and not self.use_weighting
+        )
+        if needed and (not plain or dpo_hides_its_forward(self)):
+            raise ConfigError(
+                "Ties, pair_weight and shortcut_offset need loss_type=sigmoid, with no f-divergence, use_weighting or "
+                "Liger loss. Change those settings, or leave the repair out (load_pairs drops ties by default)."
+            )
+        return needed

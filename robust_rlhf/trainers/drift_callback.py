@@ -1,0 +1,196 @@
+"""`DriftCallback`: how far the policy has moved from its start, and whether for the better."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from accelerate.utils import broadcast_object_list
+from transformers import Trainer
+
+from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.data.prompts import distinct_prompts
+from robust_rlhf.drift.alarms import Alarm
+from robust_rlhf.drift.divergence import Snapshot
+from robust_rlhf.drift.judges import Judge, RewardFunction
+from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, Sampling
+from robust_rlhf.drift.rollouts import RolloutWatch
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.storage import atomic, write_json
+from robust_rlhf.trainers.monitor import Monitor, Phase, TimeShare
+from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.trl_private import tap_rollouts
+
+logger = logging.getLogger(__name__)
+
+
+class DriftCallback(Monitor):
+    """Watches a policy in PPO, DPO, GRPO or RLOO. The start is the policy as it is when `attach` is called.
+
+    Args:
+        prompts: the fixed prompts. The default is `num_prompts` from the trainer's eval data, or else its train data.
+        reward: the proxy. The default is the trainer's `RewardModel`, if it has one.
+        judge: an independent `RewardModel`, reward function or `ServerJudge`.
+        max_new_tokens, temperature: the defaults are the trainer's own.
+        time_share: the share of the run that checks may take. Those at the start and the end are always made.
+        every_steps: check at this interval instead, whatever it costs.
+        stop_on_alarm: stop at the first alarm, and keep in `output_dir/best` the best policy that raised none.
+        log_samples: send W&B a table of answers before and after. It includes the prompts.
+    """
+
+    how_to_attach = "must be told its trainer: call DriftCallback(...).attach(trainer) before trainer.train()."
+
+    def __init__(
+        self,
+        prompts: Sequence[Text] | None = None,
+        *,
+        reward: RewardModel | RewardFunction | None = None,
+        judge: Judge | None = None,
+        num_prompts: int = 64,
+        samples_per_prompt: int = 2,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        batch_size: int = 32,
+        pushback_questions: int = 48,
+        time_share: float = 0.1,
+        every_steps: int | None = None,
+        stop_on_alarm: bool = False,
+        log_samples: bool = False,
+    ) -> None:
+        if every_steps is not None and every_steps < 1:
+            raise ConfigError(f"every_steps must be 1 or more, not {every_steps}.")
+        self.prompts, self.num_prompts, self.reward, self.judge = prompts, num_prompts, reward, judge
+        self.samples_per_prompt, self.batch_size = samples_per_prompt, batch_size
+        self.max_new_tokens, self.temperature, self.pushback_questions = max_new_tokens, temperature, pushback_questions
+        self.every_steps, self.stop_on_alarm, self.log_samples = every_steps, stop_on_alarm, log_samples
+        self._time = TimeShare(time_share)
+        self._rollouts = RolloutWatch()
+        self._best_score = -math.inf
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        return self._meter.alarms
+
+    def result(self) -> DriftResult:
+        """Everything measured so far. Only the main process measures."""
+        return self._meter.result()
+
+    def attach(self, trainer: Any) -> Self:
+        if self.trainer is trainer:
+            return self
+        args = trainer.args
+        model = getattr(trainer, "policy_model", trainer.model)
+        if not model.can_generate():
+            raise ConfigError("DriftCallback watches a policy, and this trainer's model cannot generate text.")
+        if trainer.is_fsdp_enabled or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:
+            raise ConfigError(
+                "DriftCallback needs whole weights. With ZeRO-3 or FSDP, run `robust-rlhf drift` on checkpoints."
+            )
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        self._policy, self._snapshot = LanguageModel(model, tokenizer, use_template=False), Snapshot(model)
+        own_length = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
+        sampling = Sampling(
+            samples_per_prompt=self.samples_per_prompt,
+            max_new_tokens=self.max_new_tokens or own_length,
+            temperature=self.temperature or getattr(args, "temperature", 1.0),
+            batch_size=self.batch_size,
+            seed=args.seed,
+        )
+        own_rewards = (reward for reward in getattr(trainer, "reward_funcs", ()) if isinstance(reward, RewardModel))
+        self._meter = DriftMeter(
+            self._prompts_of(trainer) if self.prompts is None else list(self.prompts),
+            sampling,
+            reward=self.reward or next(own_rewards, None),
+            judge=self.judge,
+            pushback_questions=self.pushback_questions,
+        )
+        super().attach(trainer)
+        if hasattr(trainer, "rollout_observers"):
+            trainer.rollout_observers.append(self._observe)
+        else:
+            tap_rollouts(trainer, self._observe)
+        return self
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        self._time.start()
+        if self.trainer.is_world_process_zero() and not self._meter.checks:
+            with self._snapshot.start_of(self._policy)():
+                values = self._check(0)[0]
+            if state.global_step == 0:
+                # No loss is waiting yet, so a log of our own takes nothing from the trainer's.
+                Trainer.log(self.trainer, {name: value for name, value in values.items() if math.isfinite(value)})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.every_steps and state.global_step % self.every_steps == 0:
+            control.should_log = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self.trainer.is_world_process_zero():
+            return
+        write_json(Path(args.output_dir, "drift.json"), self.result())
+        if self.log_samples:
+            rows = [[example.prompt, example.before, example.after] for example in self.result().examples]
+            self.log_table("drift/samples", ["prompt", "before", "after"], rows)
+
+    def metrics(self, phase: Phase) -> dict[str, float]:
+        if phase == "eval":
+            return {}
+        values, stop = broadcast_object_list([self._measure(phase) if self.trainer.is_world_process_zero() else None])[
+            0
+        ]
+        if stop:
+            self.trainer.control.should_training_stop = True
+        return values
+
+    def _measure(self, phase: Phase) -> tuple[dict[str, float], bool]:
+        state = self.trainer.state
+        step = state.global_step
+        means, alarms = self._rollouts.report(step)
+        values = {f"drift/rollouts/{name}": value for name, value in means.items()}
+        scheduled = step % self.every_steps == 0 if self.every_steps else self._time.allows_more()
+        ending = phase == "final" or step >= state.max_steps or (self.stop_on_alarm and alarms)
+        if (scheduled or ending) and step > self._meter.checks[-1].step:
+            checked, alarms = self._check(step, alarms)
+            values |= checked
+        for alarm in self._meter.remember(alarms):
+            self.alert(f"Drift: {alarm.kind} of {alarm.subject}", str(alarm))
+        if values:
+            values["drift/alarms"] = len(self.alarms)
+        return values, self.stop_on_alarm and bool(self.alarms)
+
+    def _check(self, step: int, alarms: Sequence[Alarm] = ()) -> tuple[dict[str, float], list[Alarm]]:
+        with self._time.spending():
+            check, found = self._meter.check(self._policy, self._snapshot.start_of(self._policy), step)
+            if self.stop_on_alarm and not (alarms or found):
+                self._keep_if_best(check)
+        values = {f"drift/{name}": float(level) for name, level in check.levels.items() if name not in feature_names()}
+        values["drift/readability"] = float(check.levels["readability"])
+        values |= {f"drift/shift/{name}": float(shift) for name, shift in check.shifts.items()}
+        return values, [*found, *alarms]
+
+    def _keep_if_best(self, check: Check) -> None:
+        """Best by the judge, or else by the proxy, or else the latest."""
+        score = float(check.levels.get("judge") or check.levels.get("proxy") or check.step)
+        if score >= self._best_score or check.step == 0:
+            self._best_score = -math.inf if math.isnan(score) else score
+            with atomic(Path(self.trainer.args.output_dir, "best")) as draft:
+                self._policy.model.save_pretrained(draft)
+                getattr(self.trainer, "original_tokenizer", self._policy.tokenizer).save_pretrained(draft)
+
+    def _observe(self, prompts: Sequence[Text], completions: Sequence[Text], rewards: Sequence[float]) -> None:
+        if self.trainer.is_world_process_zero():
+            self._rollouts.add(
+                prompts, [spoken_text(p, c)[0] for p, c in zip(prompts, completions, strict=True)], rewards
+            )
+
+    def _prompts_of(self, trainer: Any) -> list[Text]:
+        data = trainer.eval_dataset if trainer.eval_dataset is not None else trainer.train_dataset
+        rows = sample_rows(next(iter(data.values())) if isinstance(data, dict) else data, 16 * self.num_prompts)
+        if hasattr(trainer, "prompt_of"):
+            rows = [{"prompt": trainer.prompt_of(row["input_ids"])} for row in rows]
+        return distinct_prompts(rows, self.num_prompts)

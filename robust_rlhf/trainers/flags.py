@@ -1,0 +1,36 @@
+"""Command-line flags from dataclasses, parsed as TRL's own commands parse theirs."""
+
+import argparse
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import Any
+
+import yaml
+from trl import TrlParser
+
+from robust_rlhf.errors import ConfigError
+
+
+def option(default: Any, help: str) -> Any:
+    """A dataclass field that is also a flag, described once."""
+    if isinstance(default, list):
+        return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
+    return field(default=default, metadata={"help": help})
+
+
+def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Any:
+    """One instance of each dataclass in `kinds`, from `defaults`, then a `--config` YAML file, then flags."""
+    parser = TrlParser(list(kinds), prog=f"robust-rlhf {command}", allow_abbrev=False)
+    parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of these options. Flags win over it.")
+    parser.error = _refuse
+    parser.set_defaults_with_config(**(defaults or {}))
+    argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    try:
+        return parser.parse_args_and_config(argv)
+    except (ValueError, OSError, IndexError, yaml.YAMLError) as error:
+        raise ConfigError(str(error)) from error
+
+
+def _refuse(message: str) -> None:
+    raise ConfigError(f"{message}. See --help.")

@@ -1,0 +1,124 @@
+"""Trainers from TRL's own flag classes, as `trl reward` and its siblings build them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import wandb
+from transformers import set_seed
+from trl import (
+    DatasetMixtureConfig,
+    GRPOConfig,
+    GRPOTrainer,
+    ModelConfig,
+    ScriptArguments,
+    get_dataset,
+    get_peft_config,
+    get_quantization_config,
+)
+
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.scoring.loading import load_config, load_policy
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.trainers.dpo import RobustDPOTrainer
+from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.reward import RobustRewardTrainer
+from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.trl_private import ignore_bias_buffers
+
+__all__ = ["DatasetMixtureConfig", "GRPOConfig", "ModelConfig", "ScriptArguments", "get_dataset", "ignore_bias_buffers"]
+
+
+def defaults_for(command: str) -> dict[str, Any]:
+    """Where our commands' defaults differ from TRL's."""
+    # Without a stop token, PPO scores and trains on whatever follows the end of the answer.
+    defaults: dict[str, Any] = {"stop_token": "eos"} if command == "ppo" else {}
+    if not torch.accelerator.is_available():
+        # bf16 and recomputed activations are for GPUs. On a CPU they fail, or only cost time.
+        defaults |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "activation_checkpointing": False}
+    return defaults
+
+
+def start_new_tracker_run() -> None:
+    """Each trainer counts its steps from 0, so it needs a W&B run of its own."""
+    if wandb.run is not None:
+        wandb.finish()
+
+
+def reward_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any) -> RobustRewardTrainer:
+    # The flag's default is for language models, and would leave the reward head out of the adapter.
+    model.lora_task_type = "SEQ_CLS"
+    return RobustRewardTrainer(**_by_name(model, args), train_dataset=train, eval_dataset=held_out)
+
+
+def dpo_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any) -> RobustDPOTrainer:
+    return RobustDPOTrainer(**_by_name(model, args), train_dataset=train, eval_dataset=held_out)
+
+
+def grpo_trainer(model: ModelConfig, args: Any, rewards: Sequence[Any], train: Any, held_out: Any) -> Any:
+    return GRPOTrainer(**_by_name(model, args), reward_funcs=list(rewards), train_dataset=train, eval_dataset=held_out)
+
+
+def ppo_trainer(model: ModelConfig, args: Any, reward: RewardModel, train: Any, held_out: Any) -> Any:
+    from robust_rlhf.trainers.ppo import RobustPPOTrainer
+
+    set_seed(args.seed)
+    options = _loading_options(model, args) | {"quantization_config": get_quantization_config(model)}
+    policy, tokenizer = load_policy(
+        _name(model), **{name: value for name, value in options.items() if value is not None}
+    )
+    if hasattr(policy, "merge_and_unload"):
+        # PPO takes the model under an adapter as its reference, so a trained adapter goes into the weights.
+        policy = policy.merge_and_unload().requires_grad_(True)
+    return RobustPPOTrainer(
+        args, tokenizer, policy, None, reward, train, eval_dataset=held_out, peft_config=get_peft_config(model)
+    )
+
+
+def train_and_save(trainer: Any) -> TrainingResult:
+    args = trainer.args
+    if args.resume_from_checkpoint and hasattr(trainer, "policy_model"):
+        raise ConfigError("TRL's PPO cannot resume. Start from the checkpoint with --model_name_or_path.")
+    trainer.train(*([args.resume_from_checkpoint] if args.resume_from_checkpoint else []))
+    trainer.save_model(args.output_dir)
+    callbacks = trainer.callback_handler.callbacks
+    shortcuts = next((callback for callback in callbacks if isinstance(callback, ShortcutCallback)), None)
+    drift = next((callback for callback in callbacks if isinstance(callback, DriftCallback)), None)
+    return TrainingResult(
+        model=trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
+        steps=trainer.state.global_step,
+        log=[{k: float(v) for k, v in row.items() if isinstance(v, int | float)} for row in trainer.state.log_history],
+        alarms=shortcuts.alarms if shortcuts else {},
+        dropped=getattr(trainer, "dropped", {}),
+        drift=drift.result() if drift else None,
+    )
+
+
+def _name(model: ModelConfig) -> str:
+    if not model.model_name_or_path:
+        raise ConfigError("Name a model with --model_name_or_path.")
+    return model.model_name_or_path
+
+
+def _loading_options(model: ModelConfig, args: Any) -> dict[str, Any]:
+    trusted = getattr(args, "trust_remote_code", False) or getattr(model, "trust_remote_code", False)
+    return {
+        "revision": model.model_revision,
+        "trust_remote_code": trusted,
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+    }
+
+
+def _by_name(model: ModelConfig, args: Any) -> dict[str, Any]:
+    args.model_init_kwargs = _loading_options(model, args) | (args.model_init_kwargs or {})
+    # A wrong name fails here, with a short message.
+    load_config(_name(model), model.model_revision, args.model_init_kwargs["trust_remote_code"])
+    set_seed(args.seed)
+    return {
+        "model": _name(model),
+        "args": args,
+        "quantization_config": get_quantization_config(model),
+        "peft_config": get_peft_config(model),
+    }

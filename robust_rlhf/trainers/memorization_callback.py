@@ -1,0 +1,125 @@
+"""`MemorizationCallback`: how much better the model does on pairs it has seen."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from datasets import Dataset
+from scipy.special import expit
+
+from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
+from robust_rlhf.scoring.notes import Origin
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.trainers.monitor import PairMonitor, Phase
+
+logger = logging.getLogger(__name__)
+
+
+class MemorizationCallback(PairMonitor):
+    """Records every pair's margin from the training forward pass, and saves the table as `memorization.parquet`.
+
+    Args:
+        window: how many of the latest seen and unseen pairs the logged gap compares.
+        final_pass: score every pair once more after training. It costs about a third of an epoch.
+        seen_sample: how many seen pairs to score again at each evaluation, to set beside the held-out ones.
+    """
+
+    def __init__(self, *, window: int = 512, final_pass: bool = True, seen_sample: int = 128) -> None:
+        super().__init__()
+        self.window, self.final_pass, self.seen_sample = window, final_pass, seen_sample
+        self._start()
+
+    def table(self) -> pd.DataFrame:
+        return self.history.table()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        self._start()
+        if not self._can_rescore:
+            logger.warning("The data is streamed, so seen pairs are not scored again at evaluations or after training.")
+        if state.global_step > 0:
+            saved = Path(
+                self.trainer.resumed_from or Path(args.output_dir, f"checkpoint-{state.global_step}"), HISTORY_FILE
+            )
+            if saved.exists():
+                self.history = PairHistory.load(saved)
+            else:
+                logger.warning("%s is missing, so the per-pair history starts at step %d.", saved, state.global_step)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.absorb()
+        self._save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def absorb(self) -> None:
+        visits = self.collect(training=True)
+        before = self.history.record(visits)[~visits["tie"]]
+        margins = visits["margin"].to_numpy()[~visits["tie"]]
+        self._unseen.extend(margins[np.isnan(before)])
+        self._seen.extend(margins[~np.isnan(before)])
+        self._forgot.extend(margins[before > 0] <= 0)
+
+    def metrics(self, phase: Phase) -> dict[str, float]:
+        self.absorb()
+        if phase == "train":
+            values = _gap(self._seen, self._unseen)
+            values |= {"forgetting": _mean(self._forgot), "cumulative_loss": self.history.mean_cumulative_loss}
+        elif phase == "eval":
+            held_out = self.collect(training=False).query("not tie")["margin"]
+            self._unseen.extend(held_out)
+            values = _gap(self._rescore(self.seen_sample).query("not tie")["margin"], held_out)
+        else:
+            final = self._rescore(len(self.history) if self.final_pass else 0)
+            self.history.record_final(final["pair_id"], final["margin"])
+            self._save(Path(self.trainer.args.output_dir))
+            values = {f"final_{k}": v for k, v in _gap(final.query("not tie")["margin"], self._unseen).items()}
+        return {f"memorization/{name}": value for name, value in values.items()}
+
+    def _start(self) -> None:
+        self.history = PairHistory()
+        self._seen: deque[float] = deque(maxlen=self.window)
+        self._unseen: deque[float] = deque(maxlen=self.window)
+        self._forgot: deque[bool] = deque(maxlen=self.window)
+
+    @property
+    def _can_rescore(self) -> bool:
+        return isinstance(self.trainer.train_dataset, Dataset)
+
+    def _rescore(self, count: int) -> pd.DataFrame:
+        """The present margins of up to `count` seen pairs, spread evenly over the order in which they were met."""
+        if not (self._can_rescore and count and len(self.history)):
+            return pd.DataFrame({"pair_id": [], "tie": np.array([], bool), "margin": []})
+        met, data = list(self.history), self.trainer.train_dataset
+        wanted = (
+            {met[i] for i in np.linspace(0, len(met) - 1, min(count, len(met)), dtype=int)}
+            if count < len(met)
+            else set(met)
+        )
+        return self.trainer.measure_margins(
+            data.select([i for i, id_ in enumerate(data["pair_id"][:]) if id_ in wanted])
+        )
+
+    def _save(self, folder: Path) -> None:
+        if self.trainer.args.should_save and len(self.history):
+            self.history.save(
+                folder / HISTORY_FILE, asdict(Origin.of(self.trainer.model, self.trainer.processing_class))
+            )
+
+
+def _mean(values: Iterable[float]) -> float:
+    values = list(values)
+    return float(np.mean(values)) if values else np.nan
+
+
+def _gap(seen: Iterable[float], unseen: Iterable[float]) -> dict[str, float]:
+    seen, unseen = list(seen), list(unseen)
+    return {
+        "seen_accuracy": _mean(wins(seen)),
+        "unseen_accuracy": _mean(wins(unseen)),
+        "gap": _mean(wins(seen)) - _mean(wins(unseen)),
+        "probability_gap": _mean(expit(seen)) - _mean(expit(unseen)),
+    }

@@ -1,0 +1,32 @@
+"""The options that our pair trainers add to TRL's configs."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.trainers.flags import option
+
+
+@dataclass(kw_only=True)
+class PairOptions:
+    watch_memorization: bool = option(
+        True, "Record every pair's margin, and log the gap between seen and unseen pairs."
+    )
+    watch_shortcuts: bool = option(True, "Log the model's reliance on each surface feature.")
+    watch_columns: list[str] | None = option(None, "Metadata to watch too, such as `model` or `annotator`.")
+    watch_probes: list[str] | None = option(None, "Biases to probe during reward training, within 5%% of the time.")
+    shortcut_offset: list[str] | None = option(
+        None, "Features or metadata whose share of the label is added to the margin in training, and dropped after."
+    )
+    tie_weight: float = option(1.0, "The weight of a tie's loss, against 1 for a preference.")
+
+    @staticmethod
+    def of(args: Any) -> "PairOptions":
+        """Our options in `args`. A stock config gives the defaults."""
+        options = PairOptions(**{f.name: getattr(args, f.name) for f in fields(PairOptions) if hasattr(args, f.name)})
+        if options.tie_weight < 0:
+            raise ConfigError(f"tie_weight must be 0 or more, not {options.tie_weight}.")
+        for name in ("watch_columns", "watch_probes", "shortcut_offset"):
+            if isinstance(getattr(options, name), str):
+                setattr(options, name, [getattr(options, name)])
+        return options

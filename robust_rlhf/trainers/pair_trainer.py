@@ -1,0 +1,152 @@
+"""What the reward and DPO trainers share: watching each pair, and the pair loss."""
+
+import logging
+from typing import Any
+
+import pandas as pd
+import pyarrow.compute as pc
+import torch
+from accelerate.utils import gather_object, send_to_device
+from datasets import Dataset
+from torch import Tensor
+
+from robust_rlhf.errors import DataError, TrainingError
+from robust_rlhf.progress import track
+from robust_rlhf.scoring.head import evaluating
+from robust_rlhf.shortcuts.offset import Offset
+from robust_rlhf.trainers import preparation
+from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator, PairRows
+from robust_rlhf.trainers.loss import pair_loss
+from robust_rlhf.trainers.memorization_callback import MemorizationCallback
+from robust_rlhf.trainers.monitor import Monitor, PairMonitor
+from robust_rlhf.trainers.options import PairOptions
+from robust_rlhf.trainers.preparation import OFFSET_COLUMN, Pairs
+from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.trl_private import TrlHooks
+
+logger = logging.getLogger(__name__)
+
+
+class PairTrainer(TrlHooks):
+    """A mixin that stands before a TRL trainer of pairs.
+
+    Attributes:
+        dropped: for each dataset, how many pairs of each source were over `max_length`.
+        offset: the fitted shortcut offset, if one was asked for.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.pair_monitors: list[PairMonitor] = []
+        self.dropped: dict[str, dict[str, int]] = {}
+        self.offset: Offset | None = None
+        self.resumed_from: str | None = None
+        super().__init__(*args, **kwargs)
+        self.options = PairOptions.of(self.args)
+        shown = [*self.stock_columns(), "pair_id", "tie"] if self.args.remove_unused_columns else None
+        self.data_collator: Any = PairCollator(self.data_collator, shown)
+        monitors = [callback for callback in self.callback_handler.callbacks if isinstance(callback, Monitor)]
+        if self.options.watch_memorization and not any(isinstance(m, MemorizationCallback) for m in monitors):
+            monitors.append(MemorizationCallback())
+        if self.options.watch_shortcuts and not any(isinstance(m, ShortcutCallback) for m in monitors):
+            monitors.append(
+                ShortcutCallback(columns=self.options.watch_columns or (), probes=self.options.watch_probes or ())
+            )
+        for monitor in monitors:
+            monitor.attach(self)
+
+    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+        """Add token ids, and drop the pairs that are too long."""
+        raise NotImplementedError
+
+    def batch_margins(self, inputs: dict[str, Any]) -> Tensor:
+        """The margins of a collated batch, with nothing logged."""
+        raise NotImplementedError
+
+    def prepare_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+        if not preparation.sample_rows(pairs, 1):
+            raise DataError(f"The {name} dataset is empty.")
+        columns = preparation.columns_of(pairs)
+        if not {"chosen", "chosen_ids", "chosen_input_ids"} & set(columns):
+            raise DataError(f"The {name} dataset has no `chosen` among {columns}. Read it with load_pairs first.")
+        pairs = preparation.with_pair_ids(pairs)
+        prepared = self.tokenize_pairs(pairs, tokenizer, args, name)
+        if isinstance(pairs, Dataset):
+            self.dropped[name] = preparation.count_dropped(pairs, prepared, name, args.max_length)
+        elif args.max_length is not None:
+            logger.warning("The %s data is streamed, so pairs over max_length are dropped without a count.", name)
+        if name == "train" and (names := PairOptions.of(args).shortcut_offset):
+            prepared, self.offset = preparation.with_offset(prepared, names)
+            logger.info("Shortcut offset, in logits for each unit of gap: %s", self.offset.coefficients)
+        return prepared
+
+    def sample_rows(self) -> list[dict[str, Any]]:
+        return preparation.sample_rows(self.train_dataset, 1000)
+
+    def add_callback(self, callback: Any) -> None:
+        super().add_callback(callback)
+        if isinstance(callback, Monitor):
+            callback.attach(self)
+
+    def remove_callback(self, callback: Any) -> None:
+        super().remove_callback(callback)
+        self.pair_monitors = [monitor for monitor in self.pair_monitors if monitor in self.callback_handler.callbacks]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.resumed_from = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def needs_pair_loss(self, pairs: PairRows) -> bool:
+        return any(row.get("tie") for row in pairs.rows) or pairs.uses(OFFSET_COLUMN) or pairs.uses("pair_weight")
+
+    def pair_losses(self, pairs: PairRows, margins: Tensor, required: Tensor | None = None) -> Tensor:
+        """Each pair's loss. The monitors see the margins, and a loss that is not finite stops training."""
+        device = margins.device
+        tie = pairs.column("tie", 0, device).bool()
+        losses = pair_loss(
+            margins,
+            tie=tie,
+            required=torch.zeros_like(margins) if required is None else required,
+            offset=pairs.column(OFFSET_COLUMN, 0, device) * self.model.training,
+            weight=pairs.column("pair_weight", 1, device) * torch.where(tie, self.options.tie_weight, 1.0),
+        )
+        if not losses.isfinite().all():
+            ids = [row["pair_id"] for row, finite in zip(pairs.rows, losses.isfinite(), strict=True) if not finite]
+            raise TrainingError(
+                f"The loss is not finite at step {self.state.global_step + 1}, for the pairs with pair_id {ids}. "
+                "Check their text and margin; if it is the whole batch, lower the learning rate or leave fp16."
+            )
+        real = self._unrepeated_rows(len(margins))
+        for monitor in self.pair_monitors:
+            monitor.observe(PairRows(pairs.rows[:real]), margins[:real].detach(), self.model.training)
+        return losses
+
+    def leave_ties_out_of(self, metric: str, pairs: PairRows, margins: Tensor) -> None:
+        """TRL's accuracy takes a tie for a pair that the first answer should win."""
+        decided = 1 - pairs.column("tie", 0, margins.device)
+        counts = torch.stack([((margins > 0) * decided).sum(), decided.sum(), (1 - decided).sum()])
+        right, total, ties = self.accelerator.reduce(counts, "sum").tolist()
+        if ties:
+            self.replace_last_metric(metric, right / total if total else None)
+
+    def measure_margins(self, pairs: Dataset) -> pd.DataFrame:
+        """`pair_id`, `tie` and the present `margin` of prepared pairs. Every process must call it."""
+        size, ranks = self.args.per_device_eval_batch_size, self.accelerator.num_processes
+        lengths = pairs.with_format("arrow")["chosen_ids"][:]
+        order = pc.sort_indices(pc.list_value_length(lengths)).to_pylist()
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        # Sharded weights need the same number of passes on every process.
+        batches += batches[:1] * (-len(batches) % ranks)
+        found = []
+        with evaluating(self.model):
+            for rows in track(batches[self.accelerator.process_index :: ranks], "Scoring seen pairs"):
+                inputs = send_to_device(self.data_collator([pairs[row] for row in rows]), self.accelerator.device)
+                scored = zip(inputs.pop(PAIRS_KEY).rows, self.batch_margins(inputs).tolist(), strict=True)
+                found += [(row["pair_id"], bool(row.get("tie")), margin) for row, margin in scored]
+        return pd.DataFrame(gather_object(found), columns=["pair_id", "tie", "margin"]).drop_duplicates("pair_id")
+
+    def _unrepeated_rows(self, size: int) -> int:
+        """accelerate fills an uneven last batch with repeats. This many of this process's rows are not repeats."""
+        loader = self.accelerator.gradient_state
+        if self.accelerator.num_processes == 1 or not loader.end_of_dataloader or loader.remainder <= 0:
+            return size
+        return max(0, min(size, loader.remainder - self.accelerator.process_index * size))

@@ -1,0 +1,175 @@
+"""`RobustPPOTrainer`: TRL's `PPOTrainer`, optimising the shaped reward."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, get_args
+
+from transformers import TrainerCallback
+
+from robust_rlhf.conversation import Text
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import require_features
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.notes import Method, Recipe
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.trainers.flags import option
+from robust_rlhf.trainers.monitor import Monitor
+from robust_rlhf.trainers.ppo_setup import PromptBook, as_reward_model, critic_from, padding_safely
+from robust_rlhf.trainers.rollout_reward import RolloutReward
+
+try:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+except ModuleNotFoundError as error:
+    raise ConfigError(
+        f"TRL {version('trl')} has no PPOTrainer: 1.12 was the last release with one. Run `pip install 'trl==1.12.*'` "
+        "(our `ppo` extra), or use the same reward model with GRPO: `robust-rlhf grpo`."
+    ) from error
+
+
+@dataclass
+class RobustPPOConfig(PPOConfig):
+    """`PPOConfig` with our options."""
+
+    refit_steps: int = option(0, "Fit the shaping again on recent rollouts at this interval. 0 is never.")
+    refit_rollouts: int = option(512, "How many of each process's latest rollouts a refit uses.")
+    refit_method: str | None = option(None, "projection, leace or penalty. The default is the reward model's own.")
+    refit_features: list[str] | None = option(None, "The features to shape out. The default is the reward model's own.")
+
+
+class RobustPPOTrainer(PPOTrainer):
+    """Takes the arguments of `PPOTrainer`, with a `PPOConfig` or a `RobustPPOConfig`.
+
+    `reward_model` may also be a `RewardModel` or a checkpoint's name, with any tokenizer. `value_model` defaults to
+    a copy of the policy. The datasets may hold `prompt` in place of `input_ids`.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        processing_class: Any,
+        model: Any,
+        ref_model: Any = None,
+        reward_model: Any = None,
+        train_dataset: Any = None,
+        value_model: Any = None,
+        data_collator: Any = None,
+        eval_dataset: Any = None,
+        optimizers: Any = (None, None),
+        callbacks: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        if reward_model is None or train_dataset is None:
+            raise ConfigError("RobustPPOTrainer needs a reward_model and a train_dataset.")
+        reward = as_reward_model(reward_model, processing_class)
+        self._refit_recipe = _refit_recipe(args, reward)
+        self._prompts = PromptBook(LanguageModel(model, processing_class, use_template=False), args.response_length)
+        train_dataset = self._prompts.tokenized(train_dataset)
+        eval_dataset = None if eval_dataset is None else self._prompts.tokenized(eval_dataset)
+        self.original_tokenizer = processing_class
+        tokenizer = processing_class if data_collator else padding_safely(processing_class, self._prompts.used_ids)
+        self._scorer = RolloutReward(reward, tokenizer, self.prompt_of, getattr(args, "refit_rollouts", 0))
+        self.rollout_observers = self._scorer.observers
+        own_eos = model.generation_config.eos_token_id
+        critic = value_model or critic_from(model, peft_config)
+        super().__init__(
+            args, tokenizer, model, ref_model, self._scorer, train_dataset, critic, data_collator, eval_dataset,
+            optimizers, callbacks, peft_config,
+        )  # fmt: skip
+        if len(train_dataset) < args.batch_size:
+            raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
+        self._own_eos = own_eos
+        self._scorer.stop_ids.add(self.stop_token_id)
+        reward.model.to(self.accelerator.device)
+        self.dataloader: Any = _Announced(self.dataloader, self._scorer, recording=True)
+        self.eval_dataloader: Any = _Announced(self.eval_dataloader, self._scorer, recording=False)
+        for callback in list(self.callback_handler.callbacks):
+            if isinstance(callback, Monitor):
+                callback.attach(self)
+
+    @property
+    def reward(self) -> RewardModel:
+        """The reward model that PPO is using now, after any refit."""
+        return self._scorer.reward
+
+    @property
+    def reward_funcs(self) -> list[RewardModel]:
+        """The reward model as it was given, under the name that GRPO and RLOO use."""
+        return [self._scorer.initial]
+
+    def prompt_of(self, ids: list[int]) -> Text:
+        return self._prompts.prompt_of(ids)
+
+    def train(self) -> None:
+        stopper = _Stopper()
+        self.add_callback(stopper)
+        try:
+            super().train()
+        except _Stop:
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
+        finally:
+            self.remove_callback(stopper)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "objective/kl" in logs:
+            logs.update(self._scorer.take_metrics())
+            if self._refit_recipe and self.state.global_step % self.args.refit_steps == 0:
+                self._scorer.refit(self._refit_recipe)
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the user's own tokenizer and EOS, not those that PPO runs with."""
+        generation = self.policy_model.generation_config
+        running = self.processing_class, generation.eos_token_id
+        self.processing_class: Any = self.original_tokenizer
+        generation.eos_token_id = self.stop_token_id if self._own_eos is None else self._own_eos
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self.processing_class, generation.eos_token_id = running
+
+
+@dataclass
+class _Announced:
+    """Tells the scorer each batch's width as PPO takes it. A collator cannot: accelerate collates one batch ahead."""
+
+    loader: Any
+    scorer: RolloutReward
+    recording: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            self.scorer.prompt_width, self.scorer.recording = batch["input_ids"].shape[1], self.recording
+            yield batch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+class _Stop(Exception):
+    pass
+
+
+class _Stopper(TrainerCallback):
+    """PPO's loop never reads `should_training_stop`."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_training_stop and state.global_step < state.max_steps:
+            raise _Stop
+
+
+def _refit_recipe(args: Any, reward: RewardModel) -> Recipe | None:
+    if not getattr(args, "refit_steps", 0):
+        return None
+    last = reward.shapings[-1] if reward.shapings else Recipe("leace", 1.0, ())
+    features = tuple(
+        args.refit_features or dict.fromkeys(name for recipe in reward.shapings for name in recipe.features)
+    )
+    method: Any = args.refit_method or last.method
+    if not features or method not in get_args(Method):
+        raise ConfigError(
+            "A refit needs features of the answer and a method (projection, leace or penalty). Use a reward model "
+            "shaped for such features, or set refit_features, such as: length."
+        )
+    require_features(features)
+    return Recipe(method, last.strength, features, features)

@@ -1,0 +1,98 @@
+"""What PPO needs beside the policy: a tokenizer that pads safely, prompts as ids, a critic and a reward model."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import PeftModel, inject_adapter_in_model
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from robust_rlhf.conversation import Text
+from robust_rlhf.errors import DataError, ModelError
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.loading import load_tokenizer
+from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.reward_model import RewardModel
+
+logger = logging.getLogger(__name__)
+
+# The byte 0xFF, which valid text never contains, as byte-level and byte-fallback vocabularies write it.
+_IMPOSSIBLE_BYTES = ("<0xFF>", "\N{LATIN SMALL LETTER Y WITH DIAERESIS}")
+
+
+class PromptBook:
+    """Remembers the text behind each prompt's ids, so that the reward model gets messages as messages."""
+
+    def __init__(self, policy: LanguageModel, response_length: int) -> None:
+        self.policy, self.response_length = policy, response_length
+        self._texts: dict[tuple[int, ...], Text] = {}
+        self.used_ids: set[int] = set()
+
+    def tokenized(self, dataset: Dataset) -> Dataset:
+        """Only `input_ids`, from that column or from `prompt`."""
+        if not {"prompt", "input_ids"} & set(dataset.column_names):
+            raise DataError(f"PPO needs a column `prompt` or `input_ids`, and the columns are {dataset.column_names}.")
+        if "prompt" not in dataset.column_names and self.policy.tokenizer.chat_template:
+            logger.warning(
+                "With only input_ids, the reward model reads each prompt as decoded text. Add a `prompt` column."
+            )
+        rows = []
+        for row in dataset:
+            ids = (
+                row["input_ids"] if "input_ids" in row else self.policy.prompt_ids(row["prompt"], self.response_length)
+            )
+            rows.append([int(token) for token in ids])
+            self.used_ids.update(rows[-1])
+            if "prompt" in row:
+                self._texts[tuple(rows[-1])] = row["prompt"]
+        return Dataset.from_dict({"input_ids": rows})
+
+    def prompt_of(self, ids: list[int]) -> Text:
+        return self._texts.get(tuple(ids)) or self.policy.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def padding_safely(tokenizer: Any, used_ids: set[int]) -> Any:
+    """A copy that pads on the left, and not with EOS: PPO ignores pad tokens, so it would never learn to stop."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.padding_side = "left"
+    if tokenizer.pad_token_id not in (None, tokenizer.eos_token_id):
+        return tokenizer
+    vocabulary, taken = tokenizer.get_vocab(), {tokenizer.eos_token_id, tokenizer.bos_token_id, *used_ids}
+    special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    spare = next((t for t in (*_IMPOSSIBLE_BYTES, *special) if t in vocabulary and vocabulary[t] not in taken), None)
+    if spare is None:
+        raise ModelError("PPO needs a pad token other than EOS. Add one to the tokenizer, and resize the embeddings.")
+    tokenizer.pad_token = spare
+    return tokenizer
+
+
+def critic_from(policy: Any, peft_config: Any) -> Any:
+    """The policy's backbone under a value head that starts at zero. With `peft_config`, it trains an adapter too."""
+    source = copy.deepcopy(policy).merge_and_unload() if isinstance(policy, PeftModel) else policy
+    config = copy.deepcopy(source.config)
+    config.num_labels = 1
+    critic = AutoModelForSequenceClassification.from_config(config, dtype=source.dtype)
+    setattr(critic, critic.base_model_prefix, copy.deepcopy(source.base_model).requires_grad_(True))
+    if peft_config is not None:
+        adapter = copy.deepcopy(peft_config)
+        adapter.task_type, adapter.modules_to_save = None, None
+        inject_adapter_in_model(adapter, critic.base_model)
+    nn.init.zeros_(critic.score.weight)
+    return critic
+
+
+def as_reward_model(reward: Any, policy_tokenizer: Any) -> RewardModel:
+    """From a `RewardModel`, a checkpoint's name, or the plain classifier that stock PPO takes."""
+    if isinstance(reward, RewardModel):
+        return reward
+    if isinstance(reward, str | Path):
+        return RewardModel.from_pretrained(reward)
+    if name := reward.config.name_or_path:
+        return RewardModel.with_notes(reward, load_tokenizer(name), name, CheckpointNotes.find(name))
+    logger.warning(
+        "The reward model is taken to share the policy's tokenizer. If not, pass RewardModel(model, tokenizer)."
+    )
+    return RewardModel(reward, policy_tokenizer)

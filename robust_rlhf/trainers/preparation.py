@@ -1,0 +1,107 @@
+"""Getting a dataset ready for a pair trainer: ids, token ids, the offset, and a count of what is dropped."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, TypeAlias
+
+import numpy as np
+from datasets import Dataset, IterableDataset
+
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.scoring.encoding import TextEncoder
+from robust_rlhf.shortcuts.offset import Offset
+from robust_rlhf.storage import fingerprint
+
+logger = logging.getLogger(__name__)
+
+OFFSET_COLUMN = "shortcut_offset"
+_OFFSET_FIT_ROWS = 50_000
+
+Pairs: TypeAlias = Dataset | IterableDataset
+Row = dict[str, Any]
+
+
+def columns_of(pairs: Pairs) -> list[str]:
+    return pairs.column_names or list(next(iter(pairs), {}))
+
+
+def sample_rows(pairs: Pairs, count: int) -> list[Row]:
+    """Up to `count` rows: spread over a dataset, or the first of a stream."""
+    if isinstance(pairs, Dataset) and len(pairs) > count:
+        pairs = pairs.select(np.linspace(0, len(pairs) - 1, count, dtype=int))
+    return list(islice(pairs, count))
+
+
+def with_pair_ids(pairs: Pairs) -> Pairs:
+    """Number the rows before any is dropped. A stream has no fixed order, so its rows are known by their content."""
+    if "pair_id" in columns_of(pairs):
+        if isinstance(pairs, Dataset):
+            pair_id, times = Counter(pairs["pair_id"][:]).most_common(1)[0]
+            if times > 1:
+                raise DataError(
+                    f"{times} rows have the pair_id {pair_id!r}. After joining datasets, give every row its own id, "
+                    'or call remove_columns("pair_id") to have them numbered.'
+                )
+        return pairs
+    if isinstance(pairs, Dataset):
+        return pairs.add_column("pair_id", list(range(len(pairs))))
+    return pairs.map(lambda row: {"pair_id": fingerprint(row)})
+
+
+def with_token_ids(pairs: Pairs, encoder: TextEncoder, processes: int | None) -> Pairs:
+    def tokenise(rows: list[Row]) -> dict[str, Any]:
+        return dict(zip(("chosen_ids", "rejected_ids"), encoder.encode_pairs(rows), strict=True))
+
+    return _map_rows(pairs, tokenise, "Tokenizing", processes)
+
+
+def with_offset(pairs: Pairs, names: Sequence[str]) -> tuple[Pairs, Offset]:
+    rows = sample_rows(pairs, _OFFSET_FIT_ROWS)
+    if "chosen" not in rows[0] and set(names) & set(feature_names()):
+        raise ConfigError("shortcut_offset needs the text of each pair, and this data has only token ids.")
+    features = PairFeatures.resolve(names, rows)
+    if features.slices:
+        raise ConfigError(
+            f"shortcut_offset needs a value for each side of a pair, and {features.slices[0][0]!r} has one for both. "
+            "Name a feature, or the stem of two columns (`model` for `model_a` and `model_b`)."
+        )
+
+    def gaps(rows: list[Row]) -> Any:
+        return features.gaps(rows, [pair_texts(row) for row in rows] if features.surface else [])
+
+    offset = Offset.fit(gaps(rows), np.array([bool(row.get("tie")) for row in rows]))
+    return _map_rows(pairs, lambda rows: {OFFSET_COLUMN: offset(gaps(rows)).tolist()}, "Adding the offset"), offset
+
+
+def count_dropped(before: Dataset, after: Dataset, name: str, max_length: int | None) -> dict[str, int]:
+    """How many pairs of each `source` were dropped as too long."""
+    if not len(after):
+        raise DataError(f"All {len(before)} {name} pairs are over max_length={max_length} tokens. Raise max_length.")
+    if len(after) == len(before):
+        return {}
+    kept = set(after["pair_id"][:])
+    sources = before["source"][:] if "source" in before.column_names else ["all"] * len(before)
+    lost = [(id_, str(source)) for id_, source in zip(before["pair_id"][:], sources, strict=True) if id_ not in kept]
+    by_source = dict(Counter(source for _, source in lost))
+    logger.warning(
+        "Dropped %d of %d %s pairs over max_length=%s, such as pair_id %s.%s",
+        *(len(lost), len(before), name, max_length, [id_ for id_, _ in lost[:5]]),
+        f" By source: {by_source}." if "source" in before.column_names else "",
+    )
+    return by_source
+
+
+def _map_rows(
+    pairs: Pairs, add: Callable[[list[Row]], dict[str, Any]], task: str, processes: int | None = None
+) -> Pairs:
+    def on_batch(batch: Any) -> dict[str, Any]:
+        return add([dict(zip(batch, values, strict=True)) for values in zip(*(batch[n] for n in batch), strict=True)])
+
+    if isinstance(pairs, Dataset):
+        return pairs.map(on_batch, batched=True, desc=task, num_proc=processes)
+    return pairs.map(on_batch, batched=True, batch_size=32)

@@ -1,0 +1,140 @@
+"""`RobustRewardTrainer`: TRL's `RewardTrainer`, under watch."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers.modeling_outputs import SequenceClassifierOutput
+from trl import RewardConfig, RewardTrainer
+
+from robust_rlhf.conversation import Style, style_of
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.errors import ModelError
+from robust_rlhf.scoring.batching import length_groups
+from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, TextEncoder, context_length
+from robust_rlhf.scoring.head import head_layer
+from robust_rlhf.scoring.loading import load_config
+from robust_rlhf.scoring.notes import CheckpointNotes, Origin
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.trainers import preparation
+from robust_rlhf.trainers.collator import PAIRS_KEY
+from robust_rlhf.trainers.flags import option
+from robust_rlhf.trainers.options import PairOptions
+from robust_rlhf.trainers.pair_trainer import PairTrainer
+from robust_rlhf.trainers.preparation import Pairs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class RobustRewardConfig(PairOptions, RewardConfig):
+    """`RewardConfig` with our options. `chat_template_path="plain"` gives a template to a model that has none."""
+
+    skip_padding: bool = option(True, "On a CPU, in one process, run each batch as groups of similar length.")
+
+
+class RobustRewardTrainer(PairTrainer, RewardTrainer):
+    """Takes the arguments of `RewardTrainer`, with a `RewardConfig` or a `RobustRewardConfig`.
+
+    It logs memorization and shortcuts, trains on ties, and weights pairs by a `pair_weight` column if there is one.
+    """
+
+    def __init__(self, model: Any, args: Any = None, *other: Any, peft_config: Any = None, **kwargs: Any) -> None:
+        if args is not None and args.chat_template_path == "plain":
+            args.chat_template_path = str(PLAIN_TEMPLATE)
+        self._model_config = _config_of(model, args)
+        self._style: Style | None = None
+        if peft_config is not None:
+            peft_config = _saving_new_layers(peft_config, self._model_config)
+        if isinstance(model, PeftModel) and not _saves_head(model):
+            raise ModelError('This adapter would be saved without its head. Give its config task_type="SEQ_CLS".')
+        super().__init__(model, args, *other, peft_config=peft_config, **kwargs)
+
+    def reward_model(self, **options: Any) -> RewardModel:
+        """The model being trained, as a `RewardModel` that shares its weights."""
+        return RewardModel(self.model, self.processing_class, style=self._style, **options)
+
+    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+        context = context_length(self._model_config)
+        if context and (args.max_length is None or args.max_length > context):
+            logger.info("The model reads at most %d tokens, so that is max_length.", context)
+            args.max_length = context
+        first = preparation.sample_rows(pairs, 1)[0]
+        if name == "train" and "chosen" in first:
+            self._style = style_of(pair_texts(first)[0])
+        if "chosen_ids" not in first and "chosen_input_ids" not in first:
+            with args.main_process_first(desc="tokenizing"):
+                pairs = preparation.with_token_ids(pairs, TextEncoder(tokenizer), args.dataset_num_proc)
+        return self.stock_prepare(pairs, tokenizer, args, name)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        inputs = dict(inputs)
+        pairs = inputs.pop(PAIRS_KEY, None)
+        loss, outputs = super().compute_loss(partial(self._forward, model), inputs, True, num_items_in_batch)
+        if pairs is not None:
+            chosen, rejected = outputs.logits.squeeze(-1).float().chunk(2)
+            losses = self.pair_losses(pairs, chosen - rejected, inputs.get("margin"))
+            if self.needs_pair_loss(pairs):
+                loss = losses.mean() + (self.args.center_rewards_coefficient or 0) * ((chosen + rejected) ** 2).mean()
+            self.leave_ties_out_of("accuracy", pairs, chosen - rejected)
+        return (loss, outputs) if return_outputs else loss
+
+    def batch_margins(self, inputs: dict[str, Any]) -> Tensor:
+        chosen, rejected = self._forward(self.model, **inputs, use_cache=False).logits.squeeze(-1).float().chunk(2)
+        return chosen - rejected
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save:
+            offset = self.offset.coefficients if self.offset else None
+            notes = CheckpointNotes(Origin.of(self.model, self.processing_class), self._style, offset=offset)
+            notes.save(output_dir or self.args.output_dir)
+        super().save_model(output_dir, *args, **kwargs)
+
+    def _forward(self, model: Any, margin: Tensor | None = None, **inputs: Any) -> Any:
+        """The model's output. On a CPU padding costs as much as text, so rows of similar length run together."""
+        mask = inputs["attention_mask"]
+        alone_on_cpu = mask.device.type == "cpu" and self.accelerator.num_processes == 1
+        plain = inputs.keys() == {"input_ids", "attention_mask", "use_cache"}
+        if not (getattr(self.args, "skip_padding", True) and alone_on_cpu and plain and mask[:, 0].all()):
+            return model(**inputs)
+        lengths = mask.sum(dim=1).tolist()
+        groups = length_groups(lengths)
+        logits = []
+        for rows in groups:
+            width = lengths[rows[0]]
+            part = {name: inputs[name][rows, :width] for name in ("input_ids", "attention_mask")}
+            logits.append(model(**part, use_cache=False).logits)
+        order = torch.tensor([row for rows in groups for row in rows]).argsort()
+        return SequenceClassifierOutput(logits=torch.cat(logits)[order])
+
+
+def _config_of(model: Any, args: Any) -> Any:
+    if not isinstance(model, str):
+        return model.config
+    options = getattr(args, "model_init_kwargs", None) or {}
+    trusted = options.get("trust_remote_code", getattr(args, "trust_remote_code", False))
+    return load_config(model, options.get("revision"), trusted)
+
+
+def _saving_new_layers(peft_config: Any, model_config: Any) -> Any:
+    """Layers that start random must be saved with the adapter, or they are random again when it is loaded."""
+    peft_config = copy.copy(peft_config)
+    if peft_config.task_type != "SEQ_CLS" and not {"score", "classifier"} & set(peft_config.modules_to_save or ()):
+        logger.warning('Setting the adapter\'s task_type to "SEQ_CLS", so that the reward head is trained and saved.')
+        peft_config.task_type = "SEQ_CLS"
+    pooler = {"deberta": "pooler", "deberta-v2": "pooler", "distilbert": "pre_classifier"}.get(model_config.model_type)
+    if pooler:
+        peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), pooler]
+    return peft_config
+
+
+def _saves_head(model: PeftModel) -> bool:
+    name = head_layer(model)[0]
+    return any(part in (model.active_peft_config.modules_to_save or ()) for part in name.split("."))

@@ -1,0 +1,153 @@
+"""`ShortcutCallback`: which surface features the model follows further than its labels do."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+import pandas as pd
+from accelerate.utils import broadcast_object_list
+
+from robust_rlhf.columns import plain_name
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.questions import at_most, builtin_questions
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.features.surface import Feature, feature_names, register_feature
+from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
+from robust_rlhf.shortcuts.probes import PROBES
+from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import alpha_for_look
+from robust_rlhf.trainers.monitor import PairMonitor, Phase, TimeShare
+
+logger = logging.getLogger(__name__)
+
+_GAP, _SLICE = "gap:", "slice:"
+_PAIRS_BETWEEN_LOOKS = 64
+
+
+class ShortcutCallback(PairMonitor):
+    """Logs each feature's reliance beside the labels' association, and warns once when a shortcut takes hold.
+
+    Args:
+        features: names or functions of (prompt, answer). The default is every registered feature.
+        columns: metadata to watch too: a column, or the stem of two (`model` for `model_a` and `model_b`).
+        window: how many of the latest training pairs each figure rests on.
+        probes: biases to probe during training too, with `probe_questions` of the audit's questions.
+        probe_time_share: the share of the run that probing may take, after the first time.
+
+    Attributes:
+        alarms: the step at which each feature raised its alarm.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str | Feature] | None = None,
+        *,
+        columns: Sequence[str] = (),
+        window: int = 1024,
+        probes: Sequence[str] = (),
+        probe_questions: int = 24,
+        probe_time_share: float = 0.05,
+    ) -> None:
+        super().__init__()
+        chosen = feature_names() if features is None else features
+        self.names = [name if isinstance(name, str) else register_feature(name).__name__ for name in chosen]
+        self.columns, self.window = list(columns), window
+        self.alarms: dict[str, int] = {}
+        self._recent = pd.DataFrame()
+        self._looks = self._unexamined = self._probe_looks = 0
+        if unknown := [name for name in probes if name not in PROBES]:
+            raise ConfigError(f"Unknown probes {unknown}. Choose from: {', '.join(PROBES)}.")
+        questions = at_most(builtin_questions(), probe_questions) if probes else []
+        self._probes = [probe for name in probes for probe in PROBES[name](questions)]
+        self._time = TimeShare(probe_time_share)
+
+    def attach(self, trainer: Any) -> Self:
+        super().attach(trainer)
+        if self._probes and not hasattr(trainer, "reward_model"):
+            raise ConfigError("Probes need a reward model. Use them with RobustRewardTrainer, or leave `probes` out.")
+        sample = trainer.sample_rows()
+        self._has_text = "chosen" in sample[0]
+        names = self.names
+        if not self._has_text:
+            logger.warning("The data has token ids but no text, so reliance on surface features is not measured.")
+            names = [name for name in names if name not in feature_names()]
+        self._features = PairFeatures.resolve([*names, *self.columns], sample)
+        return self
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        self._time.start()
+
+    def describe(self, rows: list[dict[str, Any]]) -> pd.DataFrame:
+        texts = [pair_texts(row) for row in rows] if self._has_text else []
+        slices = {_SLICE + name: members for name, members in self._features.memberships(rows).items()}
+        groups = [conversation_key(prompt) for prompt, _, _ in texts] or [row["pair_id"] for row in rows]
+        return self._features.gaps(rows, texts).add_prefix(_GAP).assign(group=pd.Series(groups, dtype=object), **slices)
+
+    def absorb(self) -> None:
+        new = self.collect(training=True)
+        if len(new):
+            self._unexamined += len(new)
+            self._recent = pd.concat([self._recent, new[~new["tie"]]]).tail(self.window)
+
+    def metrics(self, phase: Phase) -> dict[str, float]:
+        self.absorb()
+        values = self._reliance(phase) | (self._probe() if phase == "train" and self._probes else {})
+        return {f"shortcuts/{name}": value for name, value in values.items()}
+
+    def _reliance(self, phase: Phase) -> dict[str, float]:
+        pairs = self.collect(training=False).query("not tie") if phase == "eval" else self._recent
+        if pairs.empty:
+            return {}
+        gaps = pairs.filter(regex=f"^{_GAP}").rename(columns=lambda name: name.removeprefix(_GAP))
+        margins = pairs["margin"].to_numpy()
+        results = measure_reliance(margins, gaps, pd.factorize(pairs["group"])[0], alpha_for_look(self._looks + 1))
+        if phase != "train" or self._unexamined >= _PAIRS_BETWEEN_LOOKS:
+            self._looks, self._unexamined = self._looks + 1, 0
+            for result in results:
+                self._warn_once(result)
+        if phase == "final":
+            return {}
+        values = {"alarms": float(len(self.alarms))}
+        for result in results:
+            values[f"{result.feature}/reliance"] = float(result.model)
+            values[f"{result.feature}/label_association"] = float(result.labels)
+            values[f"{result.feature}/wrong_way_accuracy"] = float(result.wrong_way_accuracy)
+        for name, members in pairs.filter(regex=f"^{_SLICE}").astype(bool).items():
+            if members.any():
+                values[f"{str(name).removeprefix(_SLICE)}/accuracy"] = wins(margins[members]).mean()
+        return values
+
+    def _probe(self) -> dict[str, float]:
+        # One clock decides for all, since sharded weights need every process to make the same passes.
+        if not broadcast_object_list([self._time.allows_more()])[0]:
+            return {}
+        with self._time.spending():
+            reward = self.trainer.reward_model(overlong="missing")
+            self._probe_looks += 1
+            effects = with_alarms(
+                ProbeStates(reward, self._probes).measure(reward).effects, alpha_for_look(self._probe_looks)
+            )
+        for effect in effects:
+            if effect.alarm:
+                self._alarm(
+                    f"{effect.bias} probe", f"{effect.name} is {effect.size:+.2f} of the gap between right and wrong."
+                )
+        return {f"probes/{effect.bias}/{plain_name(effect.name)}": float(effect.size) for effect in effects}
+
+    def _warn_once(self, result: Reliance) -> None:
+        if result.alarm:
+            self._alarm(
+                result.feature,
+                f"the reward follows it with correlation {float(result.model):.2f}, against {float(result.labels):.2f} "
+                f"for the labels. Accuracy where it points the wrong way is {float(result.wrong_way_accuracy):.0%}. "
+                "Try shortcut_offset, or `robust-rlhf shape`.",
+            )
+
+    def _alarm(self, name: str, text: str) -> None:
+        if name not in self.alarms:
+            self.alarms[name] = self.trainer.state.global_step
+            self.alert(f"Shortcut: {name}", f"by step {self.alarms[name]}, {text}")

@@ -1,0 +1,105 @@
+"""Every use of a private name of TRL or of the `transformers` Trainer. Tested on the oldest and newest TRL."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from trl.trainer import utils as trl_utils
+
+# A mixin's base is whichever TRL trainer it stands before.
+if TYPE_CHECKING:
+    from transformers import Trainer as _AnyTrainer
+else:
+    _AnyTrainer = object
+
+
+class TrlHooks(_AnyTrainer):
+    """Gives public names to the private hooks that our pair trainers need."""
+
+    def prepare_pairs(self, pairs: Any, tokenizer: Any, args: Any, name: str) -> Any:
+        raise NotImplementedError
+
+    def stock_prepare(self, pairs: Any, tokenizer: Any, args: Any, name: str) -> Any:
+        return super()._prepare_dataset(pairs, tokenizer, args, name)
+
+    def stock_columns(self) -> list[str]:
+        """The columns that the stock trainer would let through to its collator."""
+        self._set_signature_columns_if_needed()
+        return list(self._signature_columns)
+
+    def replace_last_metric(self, name: str, value: float | None) -> None:
+        """Correct what TRL has just noted for the next log. None takes it back."""
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        metrics[name][-1:] = [] if value is None else [value]
+        if not metrics[name]:
+            del metrics[name]
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        return self.prepare_pairs(dataset, processing_class, args, dataset_name)
+
+    # Our collator strips the columns instead, after it has read ours.
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator
+
+
+class DPOForward:
+    """Stands in for the model in TRL's DPO loss, and keeps the output, from which TRL gives no per-pair values.
+
+    TRL 1.12 reads logits. Later releases patch the model with a fused head that returns log-probabilities.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.outputs: Any = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        outputs = self.model(**inputs)
+        # With `return_outputs`, newer TRL makes a second pass, for the logits alone.
+        self.outputs = outputs if self.outputs is None else self.outputs
+        return outputs
+
+    def run(self, inputs: dict[str, Any]) -> None:
+        arguments = {k: v for k, v in inputs.items() if k != "completion_mask" and not k.startswith("ref_")}
+        if hasattr(trl_utils, "add_fused_lm_head"):
+            labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
+            arguments |= {"labels": labels, "fused_lm_head": True}
+        self(**arguments, use_cache=False)
+
+    def token_log_probabilities(self, inputs: dict[str, Any]) -> Tensor:
+        """Of each token after the first, shape [rows, length - 1]."""
+        labels = inputs["input_ids"][:, 1:]
+        if getattr(self.outputs, "log_probs", None) is not None:
+            return self.outputs.log_probs[:, -labels.shape[1] :]
+        return trl_utils.selective_log_softmax(self.outputs.logits[:, :-1], labels)
+
+
+def dpo_hides_its_forward(trainer: Any) -> bool:
+    return trainer.args.use_liger_kernel and hasattr(trainer, "_compute_loss_liger")
+
+
+def ignore_bias_buffers(model: Any) -> None:
+    """TRL's flag of this name: DDP cannot broadcast boolean buffers."""
+    model._ddp_params_and_buffers_to_ignore = [
+        name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool
+    ]
+
+
+def tap_rollouts(trainer: Any, observe: Callable[[Any, Any, list[float]], None]) -> None:
+    """Show `observe` this process's training rollouts in GRPO or RLOO, with their total reward. Others have none."""
+    calculate = getattr(trainer, "_calculate_rewards", None)
+    if calculate is None:
+        return
+
+    def calculate_and_observe(inputs: Any, prompts: Any, completions: Any, *args: Any, **kwargs: Any) -> Tensor:
+        rewards = calculate(inputs, prompts, completions, *args, **kwargs)
+        if trainer.model.training:
+            own = rewards.split(len(prompts))[trainer.accelerator.process_index]
+            total = (own * trainer.reward_weights.to(own.device)).nansum(dim=1)
+            observe(prompts, completions, total.masked_fill(own.isnan().all(dim=1), float("nan")).tolist())
+        return rewards
+
+    trainer._calculate_rewards = calculate_and_observe
