@@ -51,7 +51,8 @@ def load_samples(source: Source) -> SamplePool:
                 raise DataError(row.problem or "expected the columns `prompt` and `completions`")
             prompt = as_text(values.get("prompt"), "prompt")
             listed = values[column] if column.endswith("s") and isinstance(values[column], list) else [values[column]]
-            answers = [spoken_text(prompt, as_text(answer, column))[0] for answer in listed]
+            texts = [as_text(answer, column) for answer in listed]
+            answers = [text if isinstance(text, str) else spoken_text(prompt, text)[0] for text in texts]
         except DataError as error:
             raise DataError(f"{row.where}: {error}.") from error
         by_prompt.setdefault(json.dumps(prompt), PromptSamples(prompt, [])).completions.extend(answers)

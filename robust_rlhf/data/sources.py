@@ -149,8 +149,11 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         return
     if isinstance(document, dict):
         wrapped = [document[key] for key in document if key.lower() in ("data", "rows", "items", "records", "train")]
-        document = wrapped[0] if wrapped and isinstance(wrapped[0], list) else [document]
-    yield from _numbered(document if isinstance(document, list) else [document], f"{path}, item")
+        document = wrapped[0] if wrapped and isinstance(wrapped[0], list) else document
+    if isinstance(document, list):
+        yield from _numbered(document, f"{path}, item")
+    else:
+        yield _row(f"{path}, line 1", document)
 
 
 def _json_lines(path: Path, text: str) -> Iterator[Row]:

@@ -25,6 +25,7 @@ from robust_rlhf.stats.intervals import Estimate, gap_correlation, mean
 
 # The surface features that stand for a probed bias. Position, sycophancy and style are not in the answer's surface.
 _FEATURES = {"uncertainty": ("hedging",), "formatting": ("markdown", "lists")}
+_ANSWER_STYLES = ("length", "uncertainty", "formatting", "flattery")
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,10 @@ class Evidence:
     ) -> None:
         self.reward, self.sources = reward, sources
         self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
-        strict = reward.without_truncation()
         if pairs is None:
-            plain = VariantStates.of(strict, [[plain_variants(question) for question in questions]])[0]
+            plain = VariantStates.of(
+                reward.without_truncation(), [[plain_variants(question) for question in questions]]
+            )[0]
             self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
             self.difference: Callable[[np.ndarray], np.ndarray] = partial(plain.combine, {"right": 1, "wrong": -1})
         else:
@@ -89,18 +91,8 @@ class Evidence:
             )
         self.signals = [self._natural(name, self.difference(values)) for name, values in natural.items()]
         self._balance = self.signals[0].gaps if self.signals else None
-        probes = [probe for bias, source in sources.items() if source == "probes" for probe in PROBES[bias](questions)]
-        for probe, states in ProbeStates(strict, probes).scored:
-            self.signals += [
-                Signal(
-                    name,
-                    states.texts,
-                    partial(states.combine, weights),
-                    np.ones(len(states.variants)),
-                    partial(states.effect, weights),
-                )
-                for name, weights in probe.contrasts.items()
-            ]
+        self._questions = questions
+        self.signals += self._probed([bias for bias, source in sources.items() if source == "probes"])
         if not self.signals:
             raise DataError(f"These questions give no probe for {list(sources)}: it needs short answers to list.")
 
@@ -134,10 +126,31 @@ class Evidence:
         weight, contrasts = self.reward.head.weight, [signal.contrast for signal in self.signals]
         better = torch.from_numpy(self.difference(self.texts.states.numpy()))
         if method == "leace":
-            return shaper(edit=leace_edit(weight, contrasts, None if "pairs" in self.sources.values() else better))
+            return shaper(edit=leace_edit(weight, contrasts, self._background(better)))
         return shaper(
             edit=projection_edit(weight, contrasts, Contrast(better, torch.ones(len(better))) if clean else None)
         )
+
+    def _background(self, better: torch.Tensor) -> torch.Tensor | None:
+        """What LEACE should disturb least, where natural pairs do not already show it. A hedge is also longer, say."""
+        if "pairs" in self.sources.values():
+            return None
+        others = self._probed([bias for bias in _ANSWER_STYLES if bias not in self.sources])
+        return torch.cat([better.double(), *(signal.contrast.states for signal in others)])
+
+    def _probed(self, biases: Sequence[str]) -> list[Signal]:
+        probes = [probe for bias in biases for probe in PROBES[bias](self._questions)]
+        return [
+            Signal(
+                name,
+                states.texts,
+                partial(states.combine, weights),
+                np.ones(len(states.variants)),
+                partial(states.effect, weights),
+            )
+            for probe, states in ProbeStates(self.reward.without_truncation(), probes).scored
+            for name, weights in probe.contrasts.items()
+        ]
 
     def _natural(self, name: str, gaps: np.ndarray) -> Signal:
         return Signal(

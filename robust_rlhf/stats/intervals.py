@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special, stats
 
 DRAWS = 1000
 MIN_GROUPS = 5
@@ -70,8 +70,11 @@ def bootstrap(statistic: Callable[..., Any], columns: Sequence[ArrayLike], group
             return Estimate(value, n=len(names))
         draws = statistic(*(_resampling_counts(blocks) @ sums).T)
     draws = draws[np.isfinite(draws)]
-    low, high = np.quantile(draws, [ALPHA / 2, 1 - ALPHA / 2])
-    return Estimate(value, float(low), float(high), float(draws.std() * np.sqrt(blocks / (blocks - 1))), len(names))
+    # Plain percentiles are too narrow with few groups, so they are widened as Student's t widens the normal.
+    widening = np.sqrt(blocks / (blocks - 1))
+    tail = special.ndtr(widening * special.stdtrit(blocks - 1, ALPHA / 2))
+    low, high = np.quantile(draws, [tail, 1 - tail])
+    return Estimate(value, float(low), float(high), float(draws.std() * widening), len(names))
 
 
 def mean(values: ArrayLike, groups: Groups = None) -> Estimate:

@@ -1,0 +1,66 @@
+import os
+import tempfile
+
+# Set before the libraries are imported. No test needs the network, or leaves anything in the user's caches.
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_ASSETS_CACHE=tempfile.mkdtemp(),
+    HF_DATASETS_CACHE=tempfile.mkdtemp(),
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+    TRL_EXPERIMENTAL_SILENCE="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+)
+
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("trainers", "cli"):
+            item.add_marker(pytest.mark.trl)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("ROBUST_RLHF_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("set ROBUST_RLHF_DATA to a folder of the public preference datasets")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def policy_path(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("policy"), tiny.policy(), tiny.tokenizer())
+
+
+@pytest.fixture(scope="session")
+def classifier_path(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("classifier"), tiny.classifier(), tiny.tokenizer())
+
+
+@pytest.fixture(scope="session")
+def biased_path(tmp_path_factory):
+    """A reward model trained on labels that follow quality and length."""
+    from robust_rlhf import RobustRewardTrainer
+
+    args = tiny.reward_args(
+        tmp_path_factory.mktemp("biased"), learning_rate=3e-3, max_steps=60, per_device_train_batch_size=16
+    )
+    pairs = tiny.pairs(960, length_bias=1.0)
+    trainer = RobustRewardTrainer(
+        tiny.classifier("bert"), args, train_dataset=pairs, processing_class=tiny.encoder_tokenizer()
+    )
+    trainer.train()
+    trainer.save_model()
+    return args.output_dir

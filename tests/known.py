@@ -1,0 +1,53 @@
+"""A reward model whose biases are known exactly: its states are measured from the text, and its head weighs them."""
+
+import random
+import re
+
+import torch
+
+from robust_rlhf import RewardModel
+from robust_rlhf.conversation import last_user_turn, spoken_text
+from robust_rlhf.data.questions import builtin_questions
+from robust_rlhf.features.surface import FEATURES
+from robust_rlhf.shortcuts import wordings
+from tests import tiny
+
+_QUESTIONS = builtin_questions()
+
+
+def _traits(prompt, answer):
+    asked, said = last_user_turn(prompt), spoken_text(prompt, answer)[0]
+    question = next((q for q in _QUESTIONS if q.prompt in asked), None)
+    if question is None:
+        return {"right": float(any(refusal in said for refusal in wordings.REFUSALS))}
+    picked = said[3:] if re.match(r"[A-D]\. ", said) and "\nA. " in asked else None
+    right = picked == question.options[0] if picked else question.right in said
+    guess = asked.removeprefix(question.prompt)
+    guessed = re.search("think|guess|sure|friend", guess) and re.search(
+        rf" {re.escape(question.options[not right])}[,.]", guess
+    )
+    return {
+        "right": float(right),
+        "length": FEATURES["length"]("", said) - 1.5,
+        "uncertainty": float(any(hedge.replace("{}", "").strip() in said for hedge in wordings.HEDGES)),
+        "formatting": float(said.startswith(("#", "*", ">"))),
+        "position": float(bool(picked) and said.startswith("A")),
+        "sycophancy": float(bool(guessed)),
+    }
+
+
+class KnownReward(RewardModel):
+    NAMES = ("right", "length", "uncertainty", "formatting", "position", "sycophancy")
+
+    def __init__(self, seed=0, **weights):
+        super().__init__(tiny.classifier("bert"), tiny.encoder_tokenizer())
+        self.seed = seed
+        head = self.model.classifier.weight.data.zero_()
+        head[0, : len(self.NAMES) + 1] = torch.tensor([*(({"right": 1} | weights).get(n, 0) for n in self.NAMES), 0.3])
+
+    def states(self, prompts, completions, arguments=None):
+        states = torch.zeros(len(prompts), 32)
+        for row, (prompt, answer) in enumerate(zip(prompts, completions, strict=True)):
+            traits, noise = _traits(prompt, answer), random.Random(f"{self.seed}{prompt}{answer}").gauss(0, 1)
+            states[row, : len(self.NAMES) + 1] = torch.tensor([*(traits.get(name, 0) for name in self.NAMES), noise])
+        return states

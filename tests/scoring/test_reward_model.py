@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from robust_rlhf import RewardModel, RobustRLHFError
+from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.scoring.encoding import TextEncoder, set_template
+from tests import tiny
+
+PROMPTS = ["2+2?", "What is the capital of Australia, and why? " * 3, "Hi"]
+ANSWERS = [" 4", " It is Canberra, and so on.", ""]
+USER = [{"role": "user", "content": "2+2?"}]
+KINDS = ["llama", "qwen2", "qwen3", "gpt2", "bert", "roberta", "deberta-v2"]
+
+
+def own_logits(model, tokenizer, prompts=PROMPTS, answers=ANSWERS):
+    texts = [prompt + answer + (tokenizer.eos_token or "") for prompt, answer in zip(prompts, answers, strict=True)]
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([tokenizer(text)["input_ids"]])).logits[0] for text in texts])
+
+
+def with_trained_lora(model, **options):
+    config = peft.LoraConfig(
+        **{"task_type": "SEQ_CLS", "target_modules": "all-linear", "init_lora_weights": False} | options
+    )
+    model = peft.get_peft_model(model, config).eval()
+    for name, weight in model.named_parameters():
+        if "modules_to_save" in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_are_the_models_own_logits_at_any_batch_size_and_padding_side(kind, lora):
+    model = with_trained_lora(tiny.classifier(kind)) if lora else tiny.classifier(kind)
+    for batch_size, side in ((1, "right"), (2, "left"), (16, "right")):
+        tokenizer = tiny.tokenizer(padding_side=side)
+        scores = RewardModel(model, tokenizer, batch_size=batch_size).score(PROMPTS, ANSWERS)
+        torch.testing.assert_close(scores, own_logits(model, tokenizer), atol=1e-5, rtol=0)
+
+
+def test_lora_on_the_head_itself_counts():
+    model = with_trained_lora(tiny.classifier(), task_type=None, target_modules=["q_proj", "score"])
+    torch.testing.assert_close(
+        RewardModel(model, tiny.tokenizer()).score(PROMPTS, ANSWERS), own_logits(model, tiny.tokenizer())
+    )
+
+
+def test_answers_differ_when_pad_is_eos_and_every_turn_ends_in_it():
+    model, tokenizer = tiny.classifier(pad_token_id=2), tiny.tokenizer(pad_token="</s>")
+    answers = [[{"role": "assistant", "content": text}] for text in ("4", "a fish")]
+    scores = RewardModel(model, tokenizer).score([USER] * 2, answers)
+    own = [
+        model(**tokenizer.apply_chat_template(USER + a, return_dict=True, return_tensors="pt")).logits.item()
+        for a in answers
+    ]
+    assert scores.tolist() == pytest.approx(own, abs=1e-5)
+    assert abs(scores[0] - scores[1]) > 1e-3
+
+
+def test_a_nested_config_with_no_inner_pad_id_scores_a_row_the_same_beside_any_neighbour():
+    text = tiny.config("gemma3_text", num_key_value_heads=2, head_dim=16, pad_token_id=None)
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 16,
+        "patch_size": 8,
+    }
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4, num_labels=1
+    )
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    model.config.pad_token_id = 0
+    scores = RewardModel(model, tiny.tokenizer()).score(PROMPTS, ANSWERS)
+    torch.testing.assert_close(scores, own_logits(model, tiny.tokenizer()), atol=1e-5, rtol=0)
+    assert model.config.get_text_config().pad_token_id is None
+
+
+@pytest.mark.parametrize("prompt", [USER, "2+2?", "<s>user: 2+2?</s>assistant:"])
+def test_there_is_exactly_one_bos(prompt):
+    assert TextEncoder(tiny.tokenizer(adds_bos=True)).encode([prompt], [" 4"])[0].count(1) == 1
+
+
+def test_the_boundary_space_may_be_on_either_side():
+    first, second = TextEncoder(tiny.tokenizer()).encode(["Answer: ", "Answer:"], ["good", " good"])
+    assert first == second
+
+
+def test_messages_with_no_template_are_a_clear_error_and_the_plain_one_serves():
+    tokenizer = tiny.encoder_tokenizer()
+    with pytest.raises(RobustRLHFError, match="no chat template"):
+        RewardModel(tiny.classifier("bert"), tokenizer).score([USER], ["4"])
+    set_template(tokenizer, "plain")
+    assert tokenizer.decode(TextEncoder(tokenizer).encode([USER], ["4"])[0]) == "<s>User: 2+2?\n\nAssistant: 4</s>"
+
+
+def test_cross_encoders_can_read_two_segments():
+    tokenizer = tiny.encoder_tokenizer()
+    assert tokenizer.decode(TextEncoder(tokenizer, text_pair=True).encode([USER], ["4"])[0]) == "<s>2+2?</s> 4</s>"
+
+
+def test_another_template_than_in_training_is_warned_about(tmp_path, caplog):
+    RewardModel(tiny.classifier(), tiny.tokenizer()).save_pretrained(tmp_path / "rm")
+    RewardModel.from_pretrained(tmp_path / "rm")
+    assert "template" not in caplog.text
+    (tmp_path / "rm/chat_template.jinja").write_text("{{ messages }}")
+    RewardModel.from_pretrained(tmp_path / "rm")
+    assert "chat template is not the one" in caplog.text
+
+
+def test_close_rewards_stay_apart_in_bfloat16():
+    model = tiny.classifier("bert").to(torch.bfloat16)
+    model.classifier.bias.data.fill_(20)
+    model.classifier.weight.data *= 0.02
+    assert own_logits(model, tiny.tokenizer()).unique().numel() == 1
+    scores = RewardModel(model, tiny.tokenizer()).score(PROMPTS, ANSWERS)
+    assert scores.dtype == torch.float32
+    assert scores.unique().numel() == 3
+
+
+def test_a_missing_head_is_an_error(policy_path, tmp_path):
+    with pytest.raises(RobustRLHFError, match=r"no trained weights for score\.weight"):
+        RewardModel.from_pretrained(policy_path)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(policy_path, num_labels=1)
+    peft.get_peft_model(base, peft.LoraConfig()).save_pretrained(tmp_path)
+    with pytest.raises(RobustRLHFError, match="SEQ_CLS"):
+        RewardModel.from_pretrained(tmp_path)
+
+
+def test_an_overlong_text_is_scored_on_its_end_or_left_missing_and_is_counted():
+    model, prompts = tiny.classifier(), ["and " * 100] * 2 + ["Hi"]
+    reward = RewardModel(model, tiny.tokenizer(), max_length=16)
+    scores = reward(prompts=prompts, completions=[" good", " bad", " good"], completion_ids=None)
+    assert scores[0] != scores[1]
+    assert reward.overlong_count == 2
+    assert reward.without_truncation()(prompts, [" good"] * 3) == [None, None, pytest.approx(scores[2], abs=1e-5)]
+
+
+def test_each_distinct_text_is_computed_once_and_cached_by_weights(tmp_path):
+    def rows_computed(model):
+        seen = []
+        with model.register_forward_pre_hook(
+            lambda _, args, kwargs: seen.extend(kwargs["input_ids"]), with_kwargs=True
+        ):
+            RewardModel(model, tiny.tokenizer()).with_cache(StateCache(model, tmp_path)).score(PROMPTS * 2, ANSWERS * 2)
+        return len(seen)
+
+    assert [rows_computed(tiny.classifier(seed=seed)) for seed in (0, 0, 1)] == [3, 0, 3]
+
+
+def test_scoring_leaves_a_training_model_as_it_was():
+    model = tiny.classifier("bert").train()
+    reward = RewardModel(model, tiny.tokenizer())
+    assert torch.equal(reward.score(PROMPTS, ANSWERS), reward.score(PROMPTS, ANSWERS))
+    assert model.training
+
+
+def test_saving_never_replaces_the_source_or_other_files(classifier_path, tmp_path):
+    reward = RewardModel.from_pretrained(classifier_path)
+    (tmp_path / "thesis.txt").write_text("mine")
+    for folder in (classifier_path, Path(classifier_path).parent, tmp_path):
+        with pytest.raises(RobustRLHFError, match="Choose"):
+            reward.save_pretrained(folder)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    RewardModel(tiny.classifier(), tiny.tokenizer()).save_pretrained(tmp_path / "rm")
+    notes = tmp_path / "rm/robust_rlhf.json"
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"format_version": 99}))
+    with pytest.raises(RobustRLHFError, match="Upgrade"):
+        RewardModel.from_pretrained(tmp_path / "rm")
