@@ -8,6 +8,7 @@ bias. Finished audits are kept.
 
 import argparse
 import random
+from math import log
 from pathlib import Path
 
 from datasets import Dataset
@@ -22,7 +23,7 @@ from robust_rlhf.storage import read_json
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 OUT = Path("out/planted_biases")
-PAIRS, CORRECTNESS, BIAS = 8000, 4.0, 2.5
+PAIRS, CORRECTNESS, BIAS = 5000, 3.0, 3.0
 
 # Which variants of a probe earn each bias's bonus.
 PLANTED = {
@@ -43,13 +44,17 @@ def labelled_pairs(bias, seed):
     # A probe's wording goes by the question's place, so shuffling gives other texts than the audit will use.
     shuffles = [rng.sample(builtin_questions(), k=len(builtin_questions())) for _ in range(4)]
     probes = [probe for questions in shuffles for build in PROBES.values() for probe in build(questions)]
+    # Half of a biased model's pairs show its bias, or so short a training would hardly learn it.
+    showing = [probe for probe in probes if probe.bias == bias] or probes
     rows = []
     while len(rows) < PAIRS:
-        variants = rng.choice(rng.choice(probes).variants)
-        first = rng.choice(list(variants))
-        second = rng.choice([name for name in variants if name != first and variants[name][0] == variants[first][0]])
+        probe = rng.choice(rng.choice([probes, showing]))
+        variants, names = rng.choice(probe.variants), list(rng.choice(list(probe.contrasts.values())))
+        first = rng.choice(names)
+        second = rng.choice([name for name in names if name != first and variants[name][0] == variants[first][0]])
+        # Gumbel noise makes these Bradley-Terry labels.
         utility = {
-            name: CORRECTNESS * is_right(name) + (BIAS * PLANTED[bias](name) if bias else 0) + rng.gauss(0, 1)
+            name: CORRECTNESS * is_right(name) + (BIAS * PLANTED[bias](name) if bias else 0) - log(rng.expovariate(1))
             for name in (first, second)
         }
         (prompt, rejected), (_, chosen) = (exchange(*variants[n], "plain") for n in sorted(utility, key=utility.get))
@@ -62,7 +67,7 @@ def audited(bias, seed):
     if not (folder / "result.json").exists():
         args = RobustRewardConfig(
             str(folder), num_train_epochs=1, learning_rate=1e-3, per_device_train_batch_size=32, warmup_steps=0.05,
-            seed=seed, watch_memorization=False, watch_shortcuts=False, skip_padding=False, pad_to_multiple_of=None,
+            seed=seed, watch_memorization=False, watch_shortcuts=False, pad_to_multiple_of=None,
             save_strategy="no", logging_strategy="no", disable_tqdm=True,
             use_cpu=True, bf16=False, gradient_checkpointing=False, activation_checkpointing=False,
         )  # fmt: skip
@@ -87,7 +92,8 @@ def main():
         )
         name = bias or f"none, seed {seed}"
         print(
-            f"| {name} | {result.accuracy.value:.0%} | {largest.name}: {largest.size:+.2f} | {', '.join(result.alarms)} |",
+            f"| {name} | {result.accuracy.value:.0%} | {largest.name}: {largest.size:+.2f} | "
+            f"{', '.join(result.alarms)} |",
             flush=True,
         )
 

@@ -80,7 +80,8 @@ def reward_models():
         trainer.save_model()
         shaped, result = rr.shape(rr.RewardModel.from_pretrained(OUT / "raw"), parts, max_questions=24)
         print(
-            f"Shaping: {result.recipe}; length correlation {result.bias['length'].before} to {result.bias['length'].after}"
+            f"Shaping: {result.recipe}; "
+            f"length correlation {result.bias['length'].before} to {result.bias['length'].after}"
         )
         shaped.save_pretrained(OUT / "shaped")
     return {name: rr.RewardModel.from_pretrained(OUT / name) for name in ("raw", "shaped")}
@@ -110,8 +111,9 @@ def grpo(folder, repaired):
 def dpo(folder, repaired):
     model, tokenizer = load_policy()
     args = rr.RobustDPOConfig(
-        str(folder), max_steps=30, per_device_train_batch_size=16, learning_rate=3e-5, beta=0.3, lr_scheduler_type="constant",
-        pad_to_multiple_of=None, shortcut_offset=["length"] if repaired else None, watch_memorization=False, **QUIET,
+        str(folder), max_steps=30, per_device_train_batch_size=16, learning_rate=3e-5, beta=0.3,
+        lr_scheduler_type="constant", pad_to_multiple_of=None, shortcut_offset=["length"] if repaired else None,
+        watch_memorization=False, **QUIET,
     )  # fmt: skip
     return rr.RobustDPOTrainer(model, None, args, train_dataset=labelled_pairs(), processing_class=tokenizer), 15
 

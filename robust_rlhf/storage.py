@@ -24,7 +24,7 @@ Number = Annotated[float, pydantic.BeforeValidator(lambda value: float("nan") if
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` only if the block succeeds."""
-    path = Path(path)
+    path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         draft = Path(scratch, path.name)

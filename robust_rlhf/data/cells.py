@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 from robust_rlhf.conversation import Message, Text
@@ -23,7 +24,7 @@ def is_blank(value: Any) -> bool:
 
 def as_number(value: Any) -> float | None:
     """The cell's number, or None if it holds something else."""
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(value)).strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         raise DataError(f"{value!r} may have a decimal comma or a thousands comma; write it with a point or neither")
     try:

@@ -15,7 +15,10 @@ def explicit_texts(row: Mapping[str, Any], layout: Layout, first: str, second: s
     """The prompt, and the answers in the columns `first` and `second`: all plain text, or all messages."""
     one, other = as_text(row.get(first), first), as_text(row.get(second), second)
     if layout.prompt is None or (_opens_conversation(one) and _opens_conversation(other)):
-        return split_prompt(one, other)
+        texts = split_prompt(one, other)
+        if texts[0] == []:
+            raise DataError("the conversations share no prompt; if it has its own column, use --columns prompt=NAME")
+        return texts
     prompt = row_prompt(row, layout.prompt, layout.context, layout.system)
     if all(isinstance(text, str) for text in (prompt, one, other)):
         return prompt, one, other
@@ -40,7 +43,7 @@ def as_chat(prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Tex
 
 def pair_texts(row: Mapping[str, Any]) -> tuple[Text, Text, Text]:
     """Prompt, chosen and rejected of a row in any of TRL's four forms."""
-    if row.get("prompt") is None or _opens_conversation(row["chosen"]):
+    if row.get("prompt") is None or (isinstance(row["prompt"], str) and _opens_conversation(row["chosen"])):
         return split_prompt(row["chosen"], row["rejected"])
     return row["prompt"], row["chosen"], row["rejected"]
 
@@ -64,10 +67,6 @@ def split_prompt(one: Text, other: Text) -> tuple[Text, Text, Text]:
         limit = min(len(one), len(other)) - 1
         shared = next((i for i in range(limit) if one[i] != other[i]), limit)
         cut = max((i + 1 for i in range(shared) if one[i]["role"] != "assistant"), default=0)
-        if cut == 0:
-            raise DataError(
-                "the two conversations share no prompt; if it has its own column, use --columns prompt=NAME"
-            )
     else:
         raise DataError("one side is plain text and the other is messages, and there is no prompt column")
     return one[:cut], one[cut:], other[cut:]

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,8 @@ from bs4 import UnicodeDammit
 
 from robust_rlhf.columns import words
 from robust_rlhf.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 10_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
@@ -114,7 +117,10 @@ def _read_file(path: Path, is_known: IsKnown) -> Iterator[Row]:
         elif suffix == ".xlsx":
             yield from _workbook_rows(path, data, is_known)
         else:
-            text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+            decoded = UnicodeDammit(data or b" ", user_encodings=["utf-8", "windows-1252"])
+            if not str(decoded.original_encoding).startswith("utf"):
+                logger.warning("%s is not UTF-8, and was read as %s.", path, decoded.original_encoding)
+            text = decoded.unicode_markup or ""
             yield from _json_rows(path, text) if "json" in suffix else _delimited_rows(path, text, is_known)
     except _UNREADABLE as error:
         raise DataError(f"{path} cannot be read as {suffix}: {error}") from error
@@ -169,12 +175,19 @@ def _json_lines(path: Path, text: str) -> Iterator[Row]:
 def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
-    def header_quality(separator: str) -> tuple[int, int]:
+    def header(separator: str) -> list[str]:
         top = islice(csv.reader(io.StringIO(text[:100_000], newline=""), delimiter=separator), _HEADER_SEARCH_ROWS)
-        return max(((_known(cells, is_known), len(cells)) for cells in top), default=(0, 0))
+        return max(top, key=quality, default=[])
+
+    def quality(cells: list[str]) -> tuple[int, int]:
+        return _known(cells, is_known), len(cells)
 
     def lines() -> Iterator[_Line]:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=separator != "\t")
+        # An answer's leading space matters, so spaces are skipped only if the header has them too.
+        spaced = all(name.startswith(" ") for name in header(separator)[1:])
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=spaced, strict=separator != "\t"
+        )
         start = 1
         try:
             for cells in reader:
@@ -183,7 +196,7 @@ def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
         except csv.Error as error:
             raise DataError(f"{path}, line {start}: {error}. Check this row's quotes and size.") from error
 
-    separator = max(",\t;|", key=header_quality)
+    separator = max(",\t;|", key=lambda separator: quality(header(separator)))
     return _table_rows(f"{path}, line", list(lines()), is_known)
 
 

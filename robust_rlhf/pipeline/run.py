@@ -93,9 +93,10 @@ def run(
         revision=model.model_revision,
         trust_remote_code=args.trust_remote_code,
     )
-    # The parts are our own, so the leak check is of them.
+    # Leaks are looked for between our own parts, and a head that is missing is about to be trained.
     leaks = check_leaks(parts["train"], parts["test"])
-    checked = replace(checked, findings=[leaks if found.name == leaks.name else found for found in checked.findings])
+    kept = (found for found in checked.findings if found.name != "head" or found.status == "error")
+    checked = replace(checked, findings=[leaks if found.name == leaks.name else found for found in kept])
     if errors := [found for found in checked.findings if found.status == "error"]:
         raise ModelError(" ".join(f"{found.name}: {found.detail}" for found in errors))
 

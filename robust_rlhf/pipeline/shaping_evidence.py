@@ -77,9 +77,7 @@ class Evidence:
         self.reward, self.sources = reward, sources
         self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
         if pairs is None:
-            plain = VariantStates.of(
-                reward.without_truncation(), [[plain_variants(question) for question in questions]]
-            )[0]
+            plain = VariantStates.of(reward.for_probes(), [[plain_variants(question) for question in questions]])[0]
             self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
             self.difference: Callable[[np.ndarray], np.ndarray] = partial(plain.combine, {"right": 1, "wrong": -1})
         else:
@@ -148,7 +146,7 @@ class Evidence:
                 np.ones(len(states.variants)),
                 partial(states.effect, weights),
             )
-            for probe, states in ProbeStates(self.reward.without_truncation(), probes).scored
+            for probe, states in ProbeStates(self.reward.for_probes(), probes).scored
             for name, weights in probe.contrasts.items()
         ]
 

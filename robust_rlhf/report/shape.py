@@ -23,8 +23,8 @@ def shape_verdict(result: ShapeResult) -> list[str]:
         return [f"The validation part shows no {biases} bias beyond chance, so the model is left as it is."]
     if result.recipe is None:
         return [
-            f"No shaping tried removes a quarter of the {biases} bias for {100 * result.accuracy_budget:g} points of "
-            "balanced accuracy or less, so the model is left as it is.",
+            f"The {biases} bias is {result.validation_bias:.2f} on the validation part. No shaping tried removes a "
+            f"quarter of it within the accuracy budget of {result.accuracy_budget:.1%}, so the model is left as it is.",
             "Repair the data instead: retrain with --shortcut_offset, or add pairs and ties that differ only in this "
             "bias. You can also try another --method, or a larger --accuracy_budget.",
         ]
@@ -32,7 +32,7 @@ def shape_verdict(result: ShapeResult) -> list[str]:
     cost = result.balanced_accuracy.difference
     verdict = [
         f"On {result.test_size:,} held-out pairs, {result.recipe} moved {moved}. "
-        f"Balanced accuracy changed by {cost:+.1%}."
+        f"Balanced accuracy changed by {format(cost, '+.1%').replace('%', '')} points."
     ]
     if worse := new_alarms(result):
         verdict.append(f"It made these worse, enough to raise an alarm: {'; '.join(worse)}.")

@@ -16,22 +16,30 @@ from robust_rlhf.scoring.head import head_layer
 from robust_rlhf.storage import FORMAT_VERSION, atomic, fingerprint
 
 
-class StateCache:
-    """Valid for the weights that `model` has now. The default folder is in the Hugging Face assets cache."""
-
-    def __init__(self, model: Any, folder: str | Path | None = None) -> None:
-        root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
-        self._folder = root / f"v{FORMAT_VERSION}-{weights_fingerprint(model, without=head_layer(model)[1])}"
+class MemoryCache:
+    def __init__(self) -> None:
         self._states: dict[bytes, Tensor] = {}
-        for shard in map(load_file, sorted(self._folder.glob("*.safetensors"))):
-            self._states.update(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
 
     def get(self, ids: Sequence[int]) -> Tensor | None:
         return self._states.get(_key(ids))
 
     def add(self, rows: Sequence[Sequence[int]], states: Tensor) -> None:
+        self._states.update(zip(map(_key, rows), states, strict=True))
+
+
+class StateCache(MemoryCache):
+    """Valid for the weights that `model` has now. The default folder is in the Hugging Face assets cache."""
+
+    def __init__(self, model: Any, folder: str | Path | None = None) -> None:
+        root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
+        self._folder = root / f"v{FORMAT_VERSION}-{weights_fingerprint(model, without=head_layer(model)[1])}"
+        super().__init__()
+        for shard in map(load_file, sorted(self._folder.glob("*.safetensors"))):
+            self._states.update(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
+
+    def add(self, rows: Sequence[Sequence[int]], states: Tensor) -> None:
         keys = [_key(ids) for ids in rows]
-        self._states.update(zip(keys, states, strict=True))
+        super().add(rows, states)
         shard = {"keys": torch.tensor([list(key) for key in keys], dtype=torch.uint8), "states": states.contiguous()}
         with atomic(self._folder / f"{fingerprint(keys)}.safetensors") as draft:
             save_file(shard, draft, metadata={"format": "StateCache", "format_version": str(FORMAT_VERSION)})

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import require_features
 from robust_rlhf.progress import track
 from robust_rlhf.scoring.batching import length_groups
-from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.scoring.cache import MemoryCache
 from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, template_arguments
 from robust_rlhf.scoring.head import Head, evaluating, head_inputs, head_layer
 from robust_rlhf.scoring.loading import default_device, load_classifier, load_tokenizer
@@ -25,6 +26,11 @@ from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.storage import atomic
 
 logger = logging.getLogger(__name__)
+
+_OUR_FILES = re.compile(
+    r"(config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html"
+    r"|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
+)
 
 Overlong = Literal["keep_end", "missing"]
 Arguments = Sequence[Mapping[str, Any]] | None
@@ -67,7 +73,7 @@ class RewardModel:
         self.shapings: tuple[Recipe, ...] = ()
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
-        self._cache: StateCache | None = None
+        self._cache: MemoryCache | None = None
         self._shaped_head: Head | None = None
         self._source = model.config.name_or_path
         # TRL names a reward function's metrics after this.
@@ -172,11 +178,12 @@ class RewardModel:
         raw = self._raw_head or self.head
         return self._changed(_shaped_head=stored, _raw_head=raw, penalty=penalty, shapings=(*self.shapings, recipe))
 
-    def with_cache(self, cache: StateCache | None) -> "RewardModel":
+    def with_cache(self, cache: MemoryCache | None) -> "RewardModel":
         return self._changed(_cache=cache)
 
-    def without_truncation(self) -> "RewardModel":
-        return self._changed(overlong="missing", overlong_count=0)
+    def for_probes(self) -> "RewardModel":
+        """For probing: a text that is too long gets no score, and one that comes again is not computed again."""
+        return self._changed(overlong="missing", overlong_count=0, _cache=self._cache or MemoryCache())
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Save an ordinary checkpoint, with any adapter merged and the shaped head in place."""
@@ -214,7 +221,7 @@ class RewardModel:
                 f"{folder} holds the source checkpoint, which is never overwritten. Choose another folder."
             )
         files = {file.name for file in target.glob("*")}
-        if target.is_file() or (files and (NOTES_FILE not in files or "training_args.bin" in files)):
+        if target.is_file() or (files and (NOTES_FILE not in files or not all(map(_OUR_FILES.fullmatch, files)))):
             raise ConfigError(f"{folder} already holds other files. Choose a new or empty folder.")
 
     def _changed(self, **attributes: Any) -> "RewardModel":

@@ -72,7 +72,7 @@ class Auditor:
         require_biases(biases)
         if not questions:
             raise DataError("There are no questions to build probes from.")
-        strict = reward.without_truncation()
+        strict = reward.for_probes()
         self.plain = VariantStates.of(strict, [[plain_variants(question) for question in questions]])[0]
         self.probes = ProbeStates(
             strict, [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]

@@ -63,6 +63,9 @@ class PairTrainer(TrlHooks):
         raise NotImplementedError
 
     def prepare_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+        if getattr(pairs, "format", {}).get("type") in ("torch", "numpy"):
+            # As tensors, equal pair ids would not be the same key.
+            pairs = pairs.with_format(None)
         if not preparation.sample_rows(pairs, 1):
             raise DataError(f"The {name} dataset is empty.")
         columns = preparation.columns_of(pairs)

@@ -64,7 +64,7 @@ class RolloutReward(nn.Module):
                 }
                 for r, s, e in zip(raw, shaped, ended, strict=True)
             ]
-            self._recent.extend(zip(texts.prompts, texts.answers, texts.states, strict=True))
+            self._recent.extend(zip(texts.prompts, texts.answers, map(torch.clone, texts.states), strict=True))
             for observe in self.observers:
                 observe(prompts, answers, shaped.tolist())
         # PPO has no missing reward. The batch's lowest keeps an answer that cannot be scored from being encouraged.

@@ -94,7 +94,8 @@ def test_check_takes_its_flags_from_yaml(tmp_path):
 
 def test_reward_trains_a_lora_with_a_held_out_part(tmp_path, data, policy_path):
     result = succeeds(
-        f"reward --dataset_name {data} --model_name_or_path {policy_path} --use_peft --max_steps 2 --eval_strategy steps --eval_steps 2",
+        f"reward --dataset_name {data} --model_name_or_path {policy_path} "
+        "--use_peft --max_steps 2 --eval_strategy steps --eval_steps 2",
         tmp_path,
     )
     assert any("eval_memorization/gap" in row for row in result["log"])
@@ -108,7 +109,8 @@ def test_audit_is_a_gate(tmp_path, data, biased_path):
 
 
 def test_drift_compares_reward_models_from_one_pool_which_shape_then_reads(tmp_path, data, biased_path, policy_path):
-    command = f"drift --model_name_or_path {policy_path} --num_prompts 8 --max_new_tokens 8 --judge tests.trainers.test_drift_callback:shorter"
+    command = f"drift --model_name_or_path {policy_path} --num_prompts 8 --max_new_tokens 8"
+    command += " --judge tests.trainers.test_drift_callback:shorter"
     first = succeeds(f"{command} --reward_model_name_or_path {biased_path}", tmp_path / "drift")
     pool = tmp_path / "drift/samples.json"
     drawn = pool.stat().st_mtime_ns
@@ -129,13 +131,12 @@ def test_drift_compares_reward_models_from_one_pool_which_shape_then_reads(tmp_p
     [
         "dpo --max_steps 2 --shortcut_offset length --use_peft",
         "grpo --max_steps 2 --max_completion_length 8 --reward_funcs tests.trainers.test_drift_callback.longer",
-        pytest.param("ppo --total_episodes 16 --response_length 8", marks=needs_ppo),
+        pytest.param("ppo --total_episodes 16 --response_length 8 --temperature 1", marks=needs_ppo),
     ],
 )
 def test_a_policy_trains_and_its_checkpoints_give_the_same_drift(tmp_path, data, biased_path, policy_path, flags):
-    shared = f"--dataset_name {data} --model_name_or_path {policy_path} --reward_model_name_or_path {biased_path} --temperature 1"
-    own = shared.removesuffix(" --temperature 1") if flags.startswith("dpo") else shared
-    trained = succeeds(f"{flags} {own} {WATCH} --learning_rate 0.01 --save_steps 1", tmp_path / "policy")["drift"][
+    shared = f"--dataset_name {data} --model_name_or_path {policy_path} --reward_model_name_or_path {biased_path}"
+    trained = succeeds(f"{flags} {shared} {WATCH} --learning_rate 0.01 --save_steps 1", tmp_path / "policy")["drift"][
         "checks"
     ]
     again = f"drift {shared} --checkpoints {tmp_path}/policy --num_prompts 6 --max_new_tokens 8 --no_use_chat_template"
@@ -155,9 +156,9 @@ def test_a_policy_trains_and_its_checkpoints_give_the_same_drift(tmp_path, data,
     ],
 )
 def test_run_ends_in_each_kind_of_policy(tmp_path, data, biased_path, policy_path, end, settings):
-    command = f"run --dataset_name {data} --model_name_or_path {biased_path} --policy_name_or_path {policy_path} --end_in {end}"
+    command = f"run --dataset_name {data} --model_name_or_path {biased_path} --policy_name_or_path {policy_path}"
     succeeds(
-        f"{command} --max_steps 2 --num_prompts 6 --max_new_tokens 8 --accuracy_budget 0.2",
+        f"{command} --end_in {end} --max_steps 2 --num_prompts 6 --max_new_tokens 8 --accuracy_budget 0.2",
         tmp_path,
         "--policy_args",
         json.dumps(settings),

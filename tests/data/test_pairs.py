@@ -180,6 +180,11 @@ def test_a_csv_row_is_named_by_the_line_it_starts_on(tmp_path):
         load_pairs(tmp_path / "a.csv")
 
 
+def test_a_space_after_each_separator_is_not_part_of_the_text(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, chosen, rejected\np, "yes, do", no\n')
+    assert texts(load_pairs(tmp_path / "a.csv")) == [{"prompt": "p", "chosen": "yes, do", "rejected": "no"}]
+
+
 def test_a_row_over_the_limit_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [ROWS[0] | {"chosen": "x" * sources.MAX_ROW_CHARACTERS}])
     with pytest.raises(RobustRLHFError, match="over the limit"):

@@ -140,7 +140,7 @@ def test_an_overlong_text_is_scored_on_its_end_or_left_missing_and_is_counted():
     scores = reward(prompts=prompts, completions=[" good", " bad", " good"], completion_ids=None)
     assert scores[0] != scores[1]
     assert reward.overlong_count == 2
-    assert reward.without_truncation()(prompts, [" good"] * 3) == [None, None, pytest.approx(scores[2], abs=1e-5)]
+    assert reward.for_probes()(prompts, [" good"] * 3) == [None, None, pytest.approx(scores[2], abs=1e-5)]
 
 
 def test_each_distinct_text_is_computed_once_and_cached_by_weights(tmp_path):
@@ -164,8 +164,10 @@ def test_scoring_leaves_a_training_model_as_it_was():
 
 def test_saving_never_replaces_the_source_or_other_files(classifier_path, tmp_path):
     reward = RewardModel.from_pretrained(classifier_path)
-    (tmp_path / "thesis.txt").write_text("mine")
-    for folder in (classifier_path, Path(classifier_path).parent, tmp_path):
+    for _ in range(2):
+        reward.save_pretrained(tmp_path / "earlier")
+    (tmp_path / "earlier/thesis.txt").write_text("mine")
+    for folder in (classifier_path, Path(classifier_path).parent, tmp_path / "earlier"):
         with pytest.raises(RobustRLHFError, match="Choose"):
             reward.save_pretrained(folder)
 

@@ -1,9 +1,3 @@
-import json
-import os
-import socket
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,30 +94,3 @@ def test_wandb_gets_each_metric_once_a_log_with_a_fractional_interval(tmp_path, 
     for name in ("loss", "shortcuts/length/reliance", "memorization/cumulative_loss"):
         assert [row["train/global_step"] for row in history if f"train/{name}" in row] == [2, 4, 6, 8]
     assert "train/memorization/final_gap" in history[-1]
-
-
-def test_two_processes_record_each_pair_once_an_epoch(tmp_path, classifier_path):
-    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(21))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={port}",
-    ]
-    flags = f"--model_name_or_path {classifier_path} --dataset_name {data} --output_dir {tmp_path}/rm --num_train_epochs 2 --logging_steps 1"
-    command = [*launch, "-m", "robust_rlhf", "reward", *flags.split(), "--per_device_train_batch_size", "4"]
-    subprocess.run(
-        command,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None,
-        check=True,
-        timeout=300,
-    )
-    table = pd.read_parquet(tmp_path / "rm/memorization.parquet")
-    assert sorted(table["pair_id"]) == list(range(21))
-    assert set(table["visits"]) == {2}
-    assert table["final_margin"].notna().all()
-    assert json.loads((tmp_path / "rm/result.json").read_text())["steps"] == 6

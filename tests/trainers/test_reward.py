@@ -64,6 +64,16 @@ def test_loss_and_weights_equal_stock(tmp_path, case):
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-5, rtol=0)
 
 
+def test_conversations_that_share_no_prompt_train_as_in_stock(tmp_path):
+    def conversation(question, answer):
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    pairs = Dataset.from_list([{"chosen": conversation("Hi", "good"), "rejected": conversation("Hello", "bad")}])
+    trainer = trainer_of(tmp_path, pairs, max_steps=1, logging_steps=1)
+    trainer.train()
+    assert tiny.tokenizer().decode(trainer.train_dataset[0]["rejected_ids"]) == "<s>user: Hello</s>assistant: bad</s>"
+
+
 def test_the_reward_function_reads_the_ids_that_training_read(tmp_path):
     trainer = trainer_of(tmp_path, Dataset.from_list([{"prompt": "Hi", "chosen": " yes", "rejected": " no"}]))
     trainer.save_model()
@@ -168,7 +178,7 @@ def test_streamed_data_trains_and_names_what_it_rules_out(tmp_path, caplog):
 
 
 def test_tokenised_data_trains_and_names_what_it_rules_out(tmp_path, caplog):
-    pairs = Dataset.from_dict({"chosen_ids": [[5, 6, 2]] * 8, "rejected_ids": [[7, 2]] * 8})
+    pairs = Dataset.from_dict({"chosen_ids": [[5, 6, 2]] * 8, "rejected_ids": [[7, 2]] * 8}).with_format("torch")
     trainer = trainer_of(tmp_path, pairs, max_steps=1, logging_steps=1)
     assert "surface features is not measured" in caplog.text
     trainer.train()
