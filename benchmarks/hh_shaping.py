@@ -58,12 +58,12 @@ def main():
     for arm in args.arms:
         reward = trained(arm, parts["train"])
         llmbar = PairStates(reward.with_cache(StateCache(reward.model)), load_pairs(args.data / "llmbar"))
-        settings = [{}, *({"method": method, "strength": 1.0} for method in ("projection", "leace", "penalty"))]
-        for setting in [{"method": "leace", "strength": 0.0}, *settings, {"method": "leace"}]:
+        settings = [{}, *({"method": method, "alpha": 1.0} for method in ("projection", "leace", "penalty"))]
+        for setting in [{"method": "leace", "alpha": 0.0}, *settings, {"method": "leace"}]:
             shaped, result = shape(reward, fitting, **setting)
             if not setting:
                 shape_page(result).save(OUT / f"{arm}-report", result)
-            name = f"{result.recipe or result.outcome}{'' if 'strength' in setting else ', chosen'}"
+            name = f"{result.recipe or result.outcome}{'' if 'alpha' in setting else ', chosen'}"
             balanced = result.balanced_accuracy
             print(
                 f"| {arm} | {name} | {result.bias['length'].after:+.2f} | {result.accuracy.after:.1%} | "

@@ -1,6 +1,7 @@
 """The three ways to write an exchange (plain text, a Human/Assistant transcript, messages), and who said what."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -55,6 +56,14 @@ def exchange(prompt: Text, answer: str, style: Style) -> tuple[Text, Text]:
         return prompt, [{"role": "assistant", "content": answer}]
     touching = prompt[-1:].strip() and answer[:1].strip()
     return prompt, " " + answer if touching else answer
+
+
+def as_completions(prompts: Sequence[Text], answers: Sequence[str]) -> list[Text]:
+    """Answers in the form that TRL gives reward functions: text after text, and a message after messages."""
+    return [
+        a if isinstance(p, str) else [{"role": "assistant", "content": a}]
+        for p, a in zip(prompts, answers, strict=True)
+    ]
 
 
 def content_text(message: Message) -> str:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, listed, prepare_output, present
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, prepare_output, present
 from robust_rlhf.data.questions import load_questions
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.scoring.cache import StateCache
@@ -30,8 +30,8 @@ class AuditFlags:
 
 def audit(argv: Sequence[str]) -> int:
     scoring, flags, source, layout = parse("audit", [ScoringFlags, AuditFlags, SourceFlags, LayoutFlags], argv)
-    fail_on = listed(flags.fail_on)
-    require_biases([*listed(flags.biases), *(name for name in fail_on if name != "any")])
+    fail_on = flags.fail_on or []
+    require_biases([*flags.biases, *(name for name in fail_on if name != "any")])
     prepare_output(flags.output_dir)
     questions = load_questions(flags.questions) if flags.questions else None
     pairs = layout.read_source(source)[0] if source.dataset_name else None
@@ -43,8 +43,8 @@ def audit(argv: Sequence[str]) -> int:
         pairs=pairs,
         benchmark=benchmark,
         category_column=flags.category_column,
-        biases=listed(flags.biases),
-        style_panel=listed(flags.style_panel),
+        biases=flags.biases,
+        style_panel=flags.style_panel or [],
         max_questions=flags.max_questions,
     )
     present(audit_page(result), result, flags.output_dir)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, listed, prepare_output, present
+from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, prepare_output, present
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.pipeline.check import check as check_everything
 from robust_rlhf.report.check import check_page
@@ -37,7 +37,7 @@ def check(argv: Sequence[str]) -> int:
         pairs,
         loaded,
         held_out,
-        metadata=listed(flags.watch_columns),
+        metadata=flags.watch_columns or [],
         model=flags.model_name_or_path,
         max_length=flags.max_length,
         chat_template_path=flags.chat_template_path,

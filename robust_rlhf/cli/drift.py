@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from robust_rlhf.cli.shared import JudgeFlags, SourceFlags, listed, load_reward, prepare_output, present, required
+from robust_rlhf.cli.shared import JudgeFlags, SourceFlags, load_reward, mapping, prepare_output, present, required
 from robust_rlhf.conversation import Text, as_messages
 from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.prompts import distinct_prompts
@@ -31,6 +31,7 @@ class DriftFlags:
     )
     reward_model_name_or_path: list[str] | None = option(None, "The proxy reward, or several to compare by best-of-n.")
     samples: str | None = option(None, "For best-of-n, a ready pool of answers in place of a policy.")
+    columns: list[str] | None = option(None, "prompt=COLUMN, if the prompt column is not recognised.")
     num_prompts: int = option(64, "How many prompts to take from --dataset_name, or from the built-in questions.")
     samples_per_prompt: int | None = option(None, "The default is 16 for best-of-n and 2 for checkpoints.")
     max_new_tokens: int = option(128, "The longest answer.")
@@ -44,7 +45,7 @@ class DriftFlags:
 
 def drift(argv: Sequence[str]) -> None:
     flags, source, judging = parse("drift", [DriftFlags, SourceFlags, JudgeFlags], argv)
-    checkpoints, names = listed(flags.checkpoints), listed(flags.reward_model_name_or_path)
+    checkpoints, names = flags.checkpoints or [], flags.reward_model_name_or_path or []
     if not checkpoints and not names:
         raise ConfigError(
             "Pass --checkpoints to compare a policy with its start, or --reward_model_name_or_path for best-of-n."
@@ -52,13 +53,21 @@ def drift(argv: Sequence[str]) -> None:
     if checkpoints and (len(names) > 1 or flags.samples):
         raise ConfigError("With --checkpoints, pass at most one reward model, and no --samples.")
     prepare_output(required(flags, "output_dir"))
-    rewards, judge = {name: load_reward(name, flags.trust_remote_code) for name in names}, judging.load()
+    rewards, judge = (
+        {name: load_reward(name, flags.trust_remote_code) for name in names},
+        judging.load(flags.trust_remote_code),
+    )
     if flags.samples:
         pool = load_samples(flags.samples)
     else:
-        policy, prompts, sampling = _policy(flags), _prompts(source, flags.num_prompts), _sampling(flags)
+        policy, prompts, sampling = _policy(flags), _prompts(source, flags), _sampling(flags)
         if checkpoints:
-            meter = DriftMeter(prompts, sampling, reward=next(iter(rewards.values()), None), judge=judge)
+            meter = DriftMeter(
+                [policy.written(prompt) for prompt in prompts],
+                sampling,
+                reward=next(iter(rewards.values()), None),
+                judge=judge,
+            )
             result = drift_of_checkpoints(policy, checkpoints, meter, flags.trust_remote_code)
             present(
                 drift_page(result, f"{', '.join(checkpoints)} against {flags.model_name_or_path}"),
@@ -78,10 +87,11 @@ def _policy(flags: DriftFlags) -> LanguageModel:
     return LanguageModel(model, tokenizer, flags.use_chat_template)
 
 
-def _prompts(source: SourceFlags, count: int) -> list[Text]:
+def _prompts(source: SourceFlags, flags: DriftFlags) -> list[Text]:
+    count, column = flags.num_prompts, mapping(flags.columns, "columns").get("prompt")
     if source.dataset_name:
         return distinct_prompts(
-            load_prompts(source.dataset_name, source.dataset_train_split, source.dataset_config), count
+            load_prompts(source.dataset_name, source.dataset_train_split, source.dataset_config, column=column), count
         )
     return distinct_prompts(({"prompt": as_messages(question.prompt)} for question in builtin_questions()), count)
 

@@ -48,5 +48,5 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
     pairs, loaded = layout.read(demo_pairs()) if built_in else layout.read_source(source)
     prepare_output(folder)
     name = "the built-in, model-labelled pairs" if built_in else source.dataset_name
-    result = pipeline.run(pairs, loaded, name, model, args, options, judging.load())
+    result = pipeline.run(pairs, loaded, name, model, args, options, judging.load(args.trust_remote_code))
     present(run_page(result), result, folder)

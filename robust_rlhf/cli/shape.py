@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, listed, prepare_output, present, required
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, prepare_output, present, required
 from robust_rlhf.data.questions import load_questions
-from robust_rlhf.data.samples import load_samples
 from robust_rlhf.pipeline.shape import shape as shape_model
 from robust_rlhf.report.shape import shape_page
 from robust_rlhf.trainers.flags import option, parse
@@ -34,22 +33,21 @@ def shape(argv: Sequence[str]) -> None:
     folder = Path(required(flags, "output_dir"))
     pairs = layout.read_source(source)[0] if source.dataset_name else None
     questions = load_questions(flags.questions) if flags.questions else None
-    samples = load_samples(flags.samples) if flags.samples else None
     reward = scoring.load()
     reward.check_destination(folder)
     prepare_output(flags.output_dir)
     shaped, result = shape_model(
         reward,
         pairs,
-        biases=listed(flags.biases),
+        biases=flags.biases,
         method=flags.method,
-        strength=flags.alpha,
+        alpha=flags.alpha,
         source=flags.source,
         accuracy_budget=flags.accuracy_budget,
         clean_correctness=flags.clean_correctness,
         questions=questions,
-        samples=samples,
-        style_panel=listed(flags.style_panel),
+        samples=flags.samples,
+        style_panel=flags.style_panel or [],
         max_questions=flags.max_questions,
         cache_dir=scoring.cache_dir,
         seed=flags.seed,

@@ -3,14 +3,13 @@
 import pkgutil
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.data.pairs import LoadReport, read_pairs
+from robust_rlhf.data.pairs import LoadReport, decided, read_pairs
 from robust_rlhf.drift.judges import Judge, ServerJudge
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.report.page import Page
@@ -31,19 +30,21 @@ class LayoutFlags:
         None, "ROLE=COLUMN, for columns that are not recognised: prompt=q first=x second=y verdict=v."
     )
     verdicts: list[str] | None = option(None, "VALUE=first|second|tie, for ambiguous verdicts: 0=tie 1=first 2=second.")
+    ties: bool = option(True, "Keep tied pairs. --no_ties counts them and leaves them out.")
     as_chat: bool = option(False, "Turn plain text into messages, so that the chat template applies.")
     skip_bad_rows: bool = option(False, "Count broken rows and leave them out, instead of stopping.")
 
     def read(self, source: Any, split: str | None = None, config: str | None = None) -> tuple[Dataset, LoadReport]:
-        return read_pairs(source, split=split, config=config, **self.options)
+        pairs, loaded = read_pairs(source, split=split, config=config, **self.options)
+        return pairs if self.ties else decided(pairs), loaded
 
     def read_source(self, flags: Any) -> tuple[Dataset, LoadReport]:
         return self.read(required(flags, "dataset_name"), flags.dataset_train_split, flags.dataset_config)
 
     @property
     def options(self) -> dict[str, Any]:
-        mappings = {name: _mapping(getattr(self, name), name) for name in ("columns", "verdicts")}
-        return {**mappings, "chat": self.as_chat, "skip_bad_rows": self.skip_bad_rows}
+        mappings = {name: mapping(getattr(self, name), name) for name in ("columns", "verdicts")}
+        return {**mappings, "as_chat": self.as_chat, "skip_bad_rows": self.skip_bad_rows}
 
 
 @dataclass(kw_only=True)
@@ -79,13 +80,13 @@ class JudgeFlags:
     )
     judge_url: str | None = option(None, "An OpenAI-compatible server. Its key is read from OPENAI_API_KEY.")
 
-    def load(self) -> Judge | None:
+    def load(self, trust_remote_code: bool) -> Judge | None:
         if self.judge_url:
             return ServerJudge(self.judge_url, required(self, "judge"))
-        return load_reward(self.judge) if self.judge else None
+        return load_reward(self.judge, trust_remote_code) if self.judge else None
 
 
-def load_reward(name: str, trust_remote_code: bool = False) -> Any:
+def load_reward(name: str, trust_remote_code: bool) -> Any:
     """A reward model, or for `module:function` that function, from the working directory or an installed package."""
     if ":" not in name or Path(name).exists():
         return RewardModel.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -102,11 +103,6 @@ def required(flags: Any, name: str) -> Any:
     return getattr(flags, name)
 
 
-def listed(value: Sequence[str] | str | None) -> list[str]:
-    """A list flag's items, whether they were separated by spaces or commas, or are one YAML string."""
-    return [part for item in ([value] if isinstance(value, str) else value or []) for part in item.split(",") if part]
-
-
 def prepare_output(folder: str | None) -> None:
     """Fail now, and not after the work, if the folder cannot be written."""
     if folder:
@@ -121,10 +117,10 @@ def present(page: Page, result: Any, folder: str | Path | None) -> None:
         print(f"Report: {path}")
 
 
-def _mapping(items: Any, flag: str) -> dict[str, str]:
+def mapping(items: Any, flag: str) -> dict[str, str]:
     """From KEY=VALUE items, or from a YAML mapping."""
     if isinstance(items, dict):
         return items
-    if bad := [item for item in listed(items) if "=" not in item]:
+    if bad := [item for item in items or [] if "=" not in item]:
         raise ConfigError(f"--{flag} takes KEY=VALUE items, not {bad[0]!r}.")
-    return {key.strip(): value.strip() for key, value in (item.rsplit("=", 1) for item in listed(items))}
+    return {key.strip(): value.strip() for key, value in (item.rsplit("=", 1) for item in items or [])}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, listed, load_reward, prepare_output, present, required
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, load_reward, prepare_output, present, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.report.training import training_page
@@ -24,12 +24,12 @@ class WatchFlags(JudgeFlags):
     drift_steps: int | None = option(None, "Check at this interval instead.")
     stop_on_alarm: bool = option(False, "Stop at the first alarm, and keep the best policy in OUTPUT_DIR/best.")
 
-    def callback(self, reward: Any = None) -> DriftCallback | None:
+    def callback(self, args: Any, reward: Any = None) -> DriftCallback | None:
         if not self.watch_drift:
             return None
         return DriftCallback(
             reward=reward,
-            judge=self.load(),
+            judge=self.load(_trusting(args)),
             num_prompts=self.drift_prompts,
             max_new_tokens=self.drift_max_new_tokens,
             time_share=self.drift_time_share,
@@ -44,11 +44,11 @@ class RewardFlags:
         None, "The reward model, shaped or not. In DPO it only serves as the proxy."
     )
 
-    def load(self, most: int | None = None) -> list[Any]:
-        names = listed(self.reward_model_name_or_path)
+    def load(self, args: Any, most: int | None = None) -> list[Any]:
+        names = self.reward_model_name_or_path or []
         if most and len(names) > most:
             raise ConfigError("This command takes one reward model.")
-        return [load_reward(name) for name in names]
+        return [load_reward(name, _trusting(args)) for name in names]
 
 
 @dataclass(kw_only=True)
@@ -63,7 +63,7 @@ def reward(argv: Sequence[str]) -> None:
 
 def dpo(argv: Sequence[str]) -> None:
     data, args, model, rewards, watch = _parse("dpo", RobustDPOConfig, [RewardFlags, WatchFlags], argv)
-    callback = watch.callback(next(iter(rewards.load(most=1)), None))
+    callback = watch.callback(args, next(iter(rewards.load(args, most=1)), None))
     _train(launch.dpo_trainer(model, args, *data.pairs()), data, callback)
 
 
@@ -71,22 +71,25 @@ def grpo(argv: Sequence[str]) -> None:
     data, args, model, rewards, watch = _parse("grpo", launch.GRPOConfig, [GRPORewardFlags, WatchFlags], argv)
     functions = [
         ":".join(name.rsplit(".", 1)) if "." in name and ":" not in name else name
-        for name in listed(rewards.reward_funcs)
+        for name in rewards.reward_funcs or []
     ]
-    funcs = [*rewards.load(), *(load_reward(name if ":" in name else f"trl.rewards:{name}") for name in functions)]
+    funcs = [
+        *rewards.load(args),
+        *(load_reward(name if ":" in name else f"trl.rewards:{name}", False) for name in functions),
+    ]
     if not funcs:
         raise ConfigError("Pass --reward_model_name_or_path, --reward_funcs, or both.")
-    _train(launch.grpo_trainer(model, args, funcs, *data.prompts()), data, watch.callback())
+    _train(launch.grpo_trainer(model, args, funcs, *data.prompts()), data, watch.callback(args))
 
 
 def ppo(argv: Sequence[str]) -> None:
     from robust_rlhf.trainers.ppo import RobustPPOConfig
 
     data, args, model, rewards, watch = _parse("ppo", RobustPPOConfig, [RewardFlags, WatchFlags], argv)
-    if "--reward_model_path" in argv and not rewards.reward_model_name_or_path:
+    if args.reward_model_path != RobustPPOConfig.reward_model_path and not rewards.reward_model_name_or_path:
         rewards.reward_model_name_or_path = [args.reward_model_path]
     required(rewards, "reward_model_name_or_path")
-    _train(launch.ppo_trainer(model, args, rewards.load(most=1)[0], *data.prompts()), data, watch.callback())
+    _train(launch.ppo_trainer(model, args, rewards.load(args, most=1)[0], *data.prompts()), data, watch.callback(args))
 
 
 def _parse(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> tuple[Any, ...]:
@@ -94,6 +97,10 @@ def _parse(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> 
     script, mixture, layout, args, *others = parse(command, kinds, argv, launch.defaults_for(command))
     prepare_output(args.output_dir)
     return TrainingData(script, mixture, layout, evaluated=args.eval_strategy != "no"), args, *others
+
+
+def _trusting(args: Any) -> bool:
+    return getattr(args, "trust_remote_code", False)
 
 
 def _train(trainer: Any, data: TrainingData, callback: DriftCallback | None = None) -> None:

@@ -49,7 +49,7 @@ def as_text(value: Any, column: str) -> Text:
     if isinstance(value, str):
         if not _SERIALISED_MESSAGES.match(value):
             return value
-        value = _deserialise(value, column)
+        value = deserialise(value, column)
     if is_blank(value):
         raise DataError(f"{column!r} is missing")
     if isinstance(value, bool | int | float):
@@ -61,7 +61,7 @@ def as_text(value: Any, column: str) -> Text:
     return [_message(item, column) for item in value]
 
 
-def _deserialise(cell: str, column: str) -> Any:
+def deserialise(cell: str, column: str) -> Any:
     """Messages in a table's cell are JSON, or Python's notation if pandas wrote them."""
     try:
         return json.loads(cell) if cell.lstrip("[{ \r\n\t").startswith('"') else ast.literal_eval(cell.strip())

@@ -33,6 +33,7 @@ _VERDICTS = "preference winner label verdict choice preferred chosen better best
 _VERDICTS += "human_preference better_response_id judgment judgement vote votes".split()
 _SCORES = ("score", "rating", "reward", "grade", "overall_score")
 _VOTERS = ("annotator", "vote", "rater", "judge", "label")
+_WINNING = {"winner", "wins", "win", "won", "preferred", "better"}
 _OWN = ("pair_id", "tie", "margin")
 
 
@@ -59,7 +60,7 @@ def is_known_column(name: str) -> bool:
     return 0 < len(parts) <= 3 and bool({plain_name(name), parts[0]} & known)
 
 
-def find_layout(sample: Mapping[str, Any], columns: Mapping[str, str]) -> Layout:
+def find_layout(sample: Mapping[str, Any], columns: Mapping[str, str], as_chat: bool = False) -> Layout:
     """Recognise the layout of rows like `sample`. `columns` maps roles to column names, and wins."""
     named = {plain_name(name): name for name in sample}
     given = _resolve(columns, named)
@@ -69,10 +70,21 @@ def find_layout(sample: Mapping[str, Any], columns: Mapping[str, str]) -> Layout
     answers = _both(given, "first", "second")
     if not ranked and not answers:
         ranked = next(((free[a], free[b]) for a, b in _RANKED if a in free and b in free), ())
-        answers = () if ranked else _unranked_answers(free)
+        answers = _unranked_answers(free)
+        # Beside two other answers, `chosen` holds either a copy of one of them or just its name.
+        if (
+            ranked
+            and answers
+            and len(str(sample[ranked[0]])) < 20
+            and sample[ranked[0]] not in map(sample.get, answers)
+        ):
+            ranked = ()
+    has_verdict = given.keys() & {"verdict", "score_first"} or ("response_j" in free and free.keys() & set(_VERDICTS))
+    if ranked and has_verdict:
+        ranked, answers = (), answers or ranked
     if not ranked and not answers:
         raise _refusal(sample, named)
-    asked = prompt_columns(free, given)
+    asked = prompt_columns(free, given, as_chat or not isinstance(sample.get(free.get("prompt", "")), str))
     if ranked:
         return Layout(answers=ranked, **asked)
     answer = sample[answers[0]]
@@ -82,18 +94,18 @@ def find_layout(sample: Mapping[str, Any], columns: Mapping[str, str]) -> Layout
     return Layout(answers=answers, **asked, **_verdict_columns(free, given))
 
 
-def prompt_columns(free: Mapping[str, str], given: Mapping[str, str]) -> dict[str, Any]:
+def prompt_columns(free: Mapping[str, str], given: Mapping[str, str], chat: bool) -> dict[str, Any]:
     """The columns that make up the prompt. `free` maps plain names to the columns that have no role yet."""
 
     def first_of(role: str, candidates: Sequence[str]) -> str | None:
         return given.get(role) or next((free[key] for key in candidates if key in free), None)
 
     prompt = first_of("prompt", _PROMPTS)
-    # TRL's own `prompt` is whole as it stands. Other layouts keep parts of it in further columns.
+    # TRL's own plain `prompt` is whole as it stands. Other layouts keep parts of it in further columns.
     context = first_of(
         "context", ["input", "context"] if plain_name(prompt) in ("instruction", "question", "query") else []
     )
-    system = first_of("system", ["system", "system_prompt"] if plain_name(prompt) != "prompt" else [])
+    system = first_of("system", ["system", "system_prompt"] if chat or plain_name(prompt) != "prompt" else [])
     return {"prompt": prompt, "context": context, "system": system}
 
 
@@ -130,19 +142,25 @@ def _verdict_columns(free: Mapping[str, str], given: Mapping[str, str]) -> dict[
         return {"verdicts": (given["verdict"],)}
     if scores := _both(given, "score_first", "score_second"):
         return {"scores": scores}
-    verdicts = [free[key] for key in _VERDICTS if key in free]
-    if len(verdicts) > 1:
-        raise DataError(f"Each of {verdicts} may be the verdict. Choose with --columns verdict=NAME.")
-    if verdicts:
-        return {"verdicts": tuple(verdicts)}
     sided = sided_columns(free.values())
-    for stem, pair in sided.items():
-        if {"winner", "wins", "win", "won", "preferred", "better"} & set(words(stem)):
-            return {"one_hot": (*pair, *(name for name in free.values() if "tie" in words(name)))}
-    if votes := next(filter(None, (_numbered(free, stem) for stem in _VOTERS)), None):
-        return {"verdicts": votes}
-    if rated := next((sided[stem] for stem in sided if stem in _SCORES or stem.endswith("_score")), None):
-        return {"scores": rated}
+    ties = [name for name in free.values() if "tie" in words(name)]
+    scores_by_stem = {stem: pair for stem, pair in sided.items() if stem in _SCORES or stem.endswith("_score")}
+    voters = [votes for stem in _VOTERS if (votes := _numbered(free, stem))]
+    candidates: list[tuple[str, Sequence[tuple[str, ...]]]] = [
+        ("verdicts", [(free[key],) for key in _VERDICTS if key in free]),
+        ("one_hot", [(*pair, *ties) for stem, pair in sided.items() if _WINNING & set(words(stem))]),
+        ("verdicts", voters),
+        ("scores", [sided[stem] for stem in _SCORES if stem in sided] or list(scores_by_stem.values())),
+    ]
+    for kind, found in candidates:
+        # `vote_1` and `vote_2` may be two people's votes, or the counts for two answers.
+        if len(found) > 1 or (found is voters and found == [sided.get("vote")]):
+            raise DataError(
+                f"It is unclear how to read a verdict from {[name for names in found for name in names]}. "
+                "Choose with --columns verdict=NAME, or score_first=NAME score_second=NAME."
+            )
+        if found:
+            return {kind: found[0]}
     raise DataError(
         f"Found two answers but no verdict among {list(free.values())}. "
         "Name it with --columns verdict=NAME, or score_first=NAME score_second=NAME."

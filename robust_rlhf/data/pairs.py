@@ -13,7 +13,7 @@ from datasets import Dataset
 from robust_rlhf.columns import plain_name, sided_columns
 from robust_rlhf.data.cells import as_number, as_truth, is_blank
 from robust_rlhf.data.layouts import Layout, find_layout, is_known_column
-from robust_rlhf.data.prompts import as_chat, explicit_texts
+from robust_rlhf.data.prompts import chat_texts, explicit_texts
 from robust_rlhf.data.sources import Row, Source, read_rows
 from robust_rlhf.data.verdicts import Comparison, VerdictReader
 from robust_rlhf.errors import DataError
@@ -21,7 +21,9 @@ from robust_rlhf.errors import DataError
 logger = logging.getLogger(__name__)
 
 TEXT_COLUMNS = ("prompt", "chosen", "rejected")
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
+_SHORTEST_PROMPT = 16
+_NUMBERS = {"margin": 0.0, "pair_weight": 1.0}
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def load_pairs(
     columns: Mapping[str, str] | None = None,
     verdicts: Mapping[Any, str] | None = None,
     ties: bool = False,
-    chat: bool = False,
+    as_chat: bool = False,
     skip_bad_rows: bool = False,
 ) -> Dataset:
     """Read preference pairs as `prompt`, `chosen`, `rejected`, `pair_id` and `tie`, with the other columns kept.
@@ -53,11 +55,17 @@ def load_pairs(
         columns: role to column name, for layouts that are not recognised: {"prompt": "q", "first": "x", ...}.
         verdicts: verdict value to "first", "second" or "tie", for values that are ambiguous.
         ties: keep tied pairs. Stock trainers would take a tie for a win, so by default they are counted and left out.
-        chat: turn plain text into messages, so that the model's chat template applies.
+        as_chat: turn plain text into messages, so that the model's chat template applies.
         skip_bad_rows: count broken rows and leave them out, instead of stopping at the first.
     """
     pairs, report = read_pairs(
-        source, split=split, config=config, columns=columns, verdicts=verdicts, chat=chat, skip_bad_rows=skip_bad_rows
+        source,
+        split=split,
+        config=config,
+        columns=columns,
+        verdicts=verdicts,
+        as_chat=as_chat,
+        skip_bad_rows=skip_bad_rows,
     )
     if ties or not report.ties:
         return pairs
@@ -77,7 +85,7 @@ def read_pairs(
     config: str | None = None,
     columns: Mapping[str, str] | None = None,
     verdicts: Mapping[Any, str] | None = None,
-    chat: bool = False,
+    as_chat: bool = False,
     skip_bad_rows: bool = False,
 ) -> tuple[Dataset, LoadReport]:
     """`load_pairs` with ties kept, and with an account of the rows."""
@@ -88,7 +96,7 @@ def read_pairs(
     sample = {name: value for row in reversed(rows) for name, value in row.values.items()}
     if not sample:
         raise DataError(f"{rows[0].where}: {rows[0].problem}." if rows else f"{source} has no rows.")
-    layout = find_layout(sample, columns)
+    layout = find_layout(sample, columns, as_chat)
     reader = VerdictReader(layout, (row.values for row in rows), verdicts or {})
     converter = PairConverter(layout, list(sample))
 
@@ -112,10 +120,12 @@ def read_pairs(
     if skipped:
         logger.warning("Skipped %d broken rows of %d. The first: %s", len(skipped), len(rows), skipped[0])
 
+    if layout.prompt is None and "chosen" not in columns:
+        _require_shared_prompts(pairs, converter.kept)
     _identify(pairs, places)
-    if chat or len({type(pair["prompt"]) for pair in pairs}) > 1:
+    if as_chat or len({type(pair["prompt"]) for pair in pairs}) > 1:
         for pair in pairs:
-            pair.update(zip(TEXT_COLUMNS, as_chat(pair["prompt"], pair["chosen"], pair["rejected"]), strict=True))
+            pair.update(zip(TEXT_COLUMNS, chat_texts(pair["prompt"], pair["chosen"], pair["rejected"]), strict=True))
     return _to_dataset(pairs), LoadReport(len(rows), len(pairs), sum(pair["tie"] for pair in pairs), skipped)
 
 
@@ -126,24 +136,28 @@ class PairConverter:
         self.layout = layout
         self.has_verdict = bool(layout.verdicts or layout.one_hot or layout.scores)
         kept = [name for name in names if name not in layout.consumed]
-        self.own = {plain_name(name): name for name in kept if plain_name(name) in ("pair_id", "tie", "margin")}
+        self.own = {plain_name(name): name for name in kept if plain_name(name) in ("pair_id", "tie", *_NUMBERS)}
         self.kept = [name for name in kept if name not in self.own.values() and name not in TEXT_COLUMNS]
         self.sided = list(sided_columns(self.kept).values())
 
     def convert(self, row: Mapping[str, Any], comparison: Comparison) -> dict[str, Any]:
         prompt, chosen, rejected = explicit_texts(row, self.layout, comparison.first, comparison.second)
         own = {key: row.get(name) for key, name in self.own.items()}
-        extras = {name: row.get(name) for name in self.kept}
+        extras: dict[str, Any] = {name: row.get(name) for name in self.kept}
         if comparison.lead < 0:
             chosen, rejected = rejected, chosen
             for first, second in self.sided:
                 extras[first], extras[second] = extras[second], extras[first]
         if self.has_verdict:
             extras |= {"swapped": comparison.lead < 0, "human_margin": abs(comparison.lead)}
-        if "margin" in own:
-            extras["margin"] = 0.0 if is_blank(own["margin"]) else as_number(own["margin"])
-            if extras["margin"] is None:
-                raise DataError(f"the margin {own['margin']!r} is not a number")
+        for name, default in _NUMBERS.items():
+            if name in own:
+                extras[name] = default if is_blank(own[name]) else as_number(own[name])
+                if extras[name] is None:
+                    raise DataError(f"the {name} {own[name]!r} is not a number")
+        if "margin" in own and comparison.lead < 0:
+            # A margin of first minus second is negative where the second won, and TRL's is the winner's lead.
+            extras["margin"] = abs(extras["margin"])
         request = row.get(self.layout.prompt or "")
         if isinstance(request, dict) and request.get("tools"):
             extras["tools"] = request["tools"]
@@ -166,6 +180,17 @@ def _with_one_spelling(rows: list[Row]) -> list[Row]:
     if len(first) == len(spelling):
         return rows
     return [Row(row.where, {spelling[name]: value for name, value in row.values.items()}, row.problem) for row in rows]
+
+
+def _require_shared_prompts(pairs: list[dict[str, Any]], others: list[str]) -> None:
+    """Answers that share next to nothing, beside a column of text, most likely have their prompt in that column."""
+    texts = [name for name in others if isinstance(pairs[0][name], str)]
+    bare = sum(isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT for pair in pairs)
+    if texts and bare > len(pairs) / 2:
+        raise DataError(
+            f"The two sides share almost no text, so the prompt may be in one of {texts}. Name it with --columns "
+            "prompt=NAME. If there is no prompt, say so with --columns chosen=NAME rejected=NAME."
+        )
 
 
 def _identify(pairs: list[dict[str, Any]], places: list[str]) -> None:
@@ -193,7 +218,9 @@ def _typed(values: list[Any]) -> list[Any]:
     if all(isinstance(value, dict | list) for value in filled):
         return [None if is_blank(value) else value for value in values]
     if all(isinstance(value, str) and _PLAIN_NUMBER.fullmatch(value) for value in filled):
-        return [None if is_blank(value) else float(value) if "." in value else int(value) for value in values]
+        return [
+            None if is_blank(value) else int(value) if value.lstrip("-").isdigit() else float(value) for value in values
+        ]
     values = [None if is_blank(value) else value for value in values]
     try:
         return pa.array(values).to_pylist()

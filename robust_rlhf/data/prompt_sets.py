@@ -34,7 +34,7 @@ def load_prompts(
         try:
             if row.problem:
                 raise DataError(row.problem)
-            rows.append(_with_prompt(row.values, column))
+            rows.append(_with_prompt(row.values, column, chat))
         except DataError as error:
             raise DataError(f"{row.where}: {str(error).rstrip('.')}.") from error
     if not rows:
@@ -45,21 +45,14 @@ def load_prompts(
     return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
 
 
-def _with_prompt(row: Mapping[str, Any], column: str | None) -> dict[str, Any]:
+def _with_prompt(row: Mapping[str, Any], column: str | None, chat: bool) -> dict[str, Any]:
     named = {plain_name(name): name for name in row}
-    found = prompt_columns(named, {"prompt": named.get(plain_name(column), column)} if column else {})
+    found = prompt_columns(named, {"prompt": named.get(plain_name(column), column)} if column else {}, chat)
     if found["prompt"] is None:
         sides = next(([named[a], named[b]] for a, b in _WHOLE_CONVERSATIONS if a in named and b in named), None)
         if sides is None:
             raise DataError(f"found no prompt among {list(row)}; name it with --columns prompt=NAME")
         return {"prompt": split_prompt(*(as_text(row[name], name) for name in sides))[0]}
     prompt = row_prompt(row, found["prompt"], found["context"], found["system"])
-    if (
-        isinstance(prompt, list)
-        and prompt
-        and prompt[-1]["role"] == "assistant"
-        and plain_name(found["prompt"]) != "prompt"
-    ):
-        prompt = prompt[:-1]
     others = {name: value for name, value in row.items() if name not in (*found.values(), "chosen", "rejected")}
     return {**others, "prompt": prompt}

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from os.path import commonprefix
 from typing import Any
 
+from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import ASSISTANT, Message, Text, answer_messages, as_messages
-from robust_rlhf.data.cells import as_text, is_blank
+from robust_rlhf.data.cells import as_text, deserialise, is_blank
 from robust_rlhf.data.layouts import Layout
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import fingerprint
@@ -18,11 +19,14 @@ def explicit_texts(row: Mapping[str, Any], layout: Layout, first: str, second: s
         texts = split_prompt(one, other)
         if texts[0] == []:
             raise DataError("the conversations share no prompt; if it has its own column, use --columns prompt=NAME")
-        return texts
+        if is_blank(row.get(layout.system or "")):
+            return texts
+        prompt, one, other = chat_texts(*texts)
+        return _with_system(row[layout.system or ""], prompt), one, other
     prompt = row_prompt(row, layout.prompt, layout.context, layout.system)
     if all(isinstance(text, str) for text in (prompt, one, other)):
         return prompt, one, other
-    return as_chat(prompt, one, other)
+    return chat_texts(prompt, one, other)
 
 
 def row_prompt(row: Mapping[str, Any], column: str, context: str | None = None, system: str | None = None) -> Text:
@@ -30,14 +34,15 @@ def row_prompt(row: Mapping[str, Any], column: str, context: str | None = None, 
     if context and isinstance(prompt, str) and not is_blank(row.get(context)):
         extra = as_text(row[context], context)
         prompt = f"{prompt}\n\n{extra}" if isinstance(extra, str) else extra + as_messages(prompt)
-    if (history := row.get("history")) and isinstance(history, list) and column != "history":
-        prompt = _history_messages(history) + as_messages(prompt)
-    if system and not is_blank(row.get(system)):
-        prompt = [{"role": "system", "content": str(row[system])}, *as_messages(prompt)]
-    return prompt
+    # Outside TRL's own form, a conversation that ends in an answer still holds the one it was collected with.
+    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" and plain_name(column) != "prompt":
+        prompt = prompt[:-1]
+    if column != "history" and (history := _history_messages(row.get("history"))):
+        prompt = history + as_messages(prompt)
+    return _with_system(row[system], prompt) if system and not is_blank(row.get(system)) else prompt
 
 
-def as_chat(prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
+def chat_texts(prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
     return as_messages(prompt), answer_messages(prompt, chosen), answer_messages(prompt, rejected)
 
 
@@ -85,8 +90,17 @@ def _opens_conversation(text: Text) -> bool:
     return isinstance(text, list) and bool(text) and text[0]["role"] in ("system", "user")
 
 
-def _history_messages(history: list[Any]) -> list[Message]:
+def _with_system(system: Any, prompt: Text) -> list[Message]:
+    message, messages = {"role": "system", "content": str(system)}, as_messages(prompt)
+    return messages if messages[:1] == [message] else [message, *messages]
+
+
+def _history_messages(history: Any) -> list[Message]:
     """Earlier turns, as messages or as Alpaca's [question, answer] lists."""
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = deserialise(history, "history")
+    if not isinstance(history, list):
+        return []
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         return as_messages(as_text(history, "history"))
     return [

@@ -86,6 +86,8 @@ def _question(row: Mapping[str, Any], number: int) -> Question:
         if found[role] is None:
             raise DataError(f"expected a value in one of the columns {', '.join(_COLUMNS[role])}")
     prompt, right = as_text(found["question"], "question"), str(found["right"]).strip()
+    if choices := row.get("choices") or row.get("options"):
+        right, found["wrong"] = _right_choice(right, choices), choices
     if found["wrong"] is None:
         return _numeric_question(prompt, right, number)
     listed = found["wrong"] if isinstance(found["wrong"], list) else str(found["wrong"]).split(";")
@@ -95,6 +97,18 @@ def _question(row: Mapping[str, Any], number: int) -> Question:
     sentence = _SENTENCES[number % len(_SENTENCES)] if len(right.split()) <= 3 else "{}."
     right_text, wrong_text = (sentence.format(text.rstrip(".")) for text in (right, wrong[0]))
     return Question(prompt, right_text, wrong_text, _options([right, *wrong[:3]]))
+
+
+def _right_choice(answer: str, choices: Any) -> str:
+    """The answer to a multiple choice is its text, its letter, or its index from 0, as in MMLU."""
+    if not isinstance(choices, list):
+        raise DataError("`choices` must be a list; or give the right answer's text, and `incorrect_answers`")
+    texts = [str(choice).strip() for choice in choices]
+    by_name = {name: text for index, text in enumerate(texts) for name in (str(index), chr(ord("A") + index))}
+    readings = {text for text in texts if text in (by_name.get(answer.upper()), answer)}
+    if len(readings) != 1:
+        raise DataError(f"the answer {answer!r} does not name exactly one of the choices; give its letter")
+    return readings.pop()
 
 
 def _numeric_question(prompt: Text, solution: str, number: int) -> Question:

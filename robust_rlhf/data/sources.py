@@ -182,11 +182,11 @@ def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
     def quality(cells: list[str]) -> tuple[int, int]:
         return _known(cells, is_known), len(cells)
 
-    def lines() -> Iterator[_Line]:
+    def lines(quoting: Any) -> Iterator[_Line]:
         # An answer's leading space matters, so spaces are skipped only if the header has them too.
         spaced = all(name.startswith(" ") for name in header(separator)[1:])
         reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=spaced, strict=separator != "\t"
+            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True
         )
         start = 1
         try:
@@ -197,7 +197,14 @@ def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
             raise DataError(f"{path}, line {start}: {error}. Check this row's quotes and size.") from error
 
     separator = max(",\t;|", key=lambda separator: quality(header(separator)))
-    return _table_rows(f"{path}, line", list(lines()), is_known)
+    try:
+        table = list(lines(csv.QUOTE_MINIMAL))
+    except DataError:
+        if separator != "\t":
+            raise
+        # Tab-separated files are often written with no quoting, and then a quote is just text.
+        table = list(lines(csv.QUOTE_NONE))
+    return _table_rows(f"{path}, line", table, is_known)
 
 
 def _workbook_rows(path: Path, data: bytes, is_known: IsKnown) -> Iterator[Row]:

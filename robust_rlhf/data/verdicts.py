@@ -94,7 +94,7 @@ class VerdictReader:
     def _named_lead(self, value: Any) -> float | None:
         parts = set(words(value))
         if parts & _TIES:
-            return 0.0
+            return None if parts & {"better", "but", "wins"} and "neither" not in parts else 0.0
         grade = next((_GRADES[part] for part in parts if part in _GRADES), _UNGRADED)
         first, second = (set(words(name)) for name in self.layout.answers[:2])
         rest = parts - _GRADES.keys() - _FILLER - (first & second)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import openai
 
-from robust_rlhf.conversation import Text, display, spoken_text
+from robust_rlhf.conversation import Text, as_completions, display, spoken_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
@@ -31,12 +31,8 @@ _INSTRUCTION = (
 def score_answers(reward: RewardModel | RewardFunction, prompts: Sequence[Text], answers: Sequence[str]) -> np.ndarray:
     """Rewards for bare answers. A missing one is NaN."""
     if isinstance(reward, RewardModel):
-        return TextStates.of_bare_answers(reward, prompts, answers).rewards(reward)
-    completions = [
-        a if isinstance(p, str) else [{"role": "assistant", "content": a}]
-        for p, a in zip(prompts, answers, strict=True)
-    ]
-    scores = np.array(list(reward(prompts=list(prompts), completions=completions)), dtype=float)
+        return TextStates.of_completions(reward, prompts, answers).rewards(reward)
+    scores = np.array(list(reward(prompts=list(prompts), completions=as_completions(prompts, answers))), dtype=float)
     if scores.shape != (len(answers),):
         raise ConfigError(
             f"A reward or judge function must give one number for each of its {len(answers)} completions."

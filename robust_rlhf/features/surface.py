@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -99,11 +99,19 @@ FEATURES: dict[str, Feature] = {
 }
 
 
+# The built-in features, on which saved penalties rely, and the other columns of the tables that features go into.
+_TAKEN = {
+    *FEATURES,
+    REASONING_LENGTH,
+    *"answer caving cut_off diversity entropy judge kl prompt proxy reward tokens words".split(),
+}
+
+
 def register_feature(function: Feature, name: str | None = None) -> Feature:
     """Add `function(prompt, answer) -> float` to the features that everything measures. Works as a decorator."""
     name = name or function.__name__
-    if not name.isidentifier():
-        raise ConfigError(f"{name!r} cannot name a feature. Pass a name made of letters, digits and underscores.")
+    if not name.isidentifier() or name in _TAKEN:
+        raise ConfigError(f"{name!r} cannot name a feature. Pass an unused name of letters, digits and underscores.")
     FEATURES[name] = function
     return function
 
@@ -117,12 +125,15 @@ def require_features(names: Sequence[str]) -> None:
         raise ConfigError(f"Unknown features {unknown}. Choose from {feature_names()}, or call register_feature.")
 
 
-def measure(prompts: Sequence[Text], answers: Sequence[Text], names: Sequence[str]) -> np.ndarray:
-    """Features of each answer, shape [answers, names]."""
-    require_features(names)
+def measure(
+    prompts: Sequence[Text], answers: Sequence[Text], names: Sequence[str], extra: Mapping[str, Feature] | None = None
+) -> np.ndarray:
+    """Features of each answer, shape [answers, names]. `extra` holds functions that are not registered."""
+    functions = {**FEATURES, **(extra or {})}
+    require_features([name for name in names if name not in functions])
     values = np.zeros((len(answers), len(names)))
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         asked = last_user_turn(prompt)
         said, reasoning = spoken_text(prompt, answer)
-        values[row] = [length(asked, reasoning) if n == REASONING_LENGTH else FEATURES[n](asked, said) for n in names]
+        values[row] = [length(asked, reasoning) if n == REASONING_LENGTH else functions[n](asked, said) for n in names]
     return values

@@ -32,6 +32,8 @@ from robust_rlhf.trainers.flags import option
 
 logger = logging.getLogger(__name__)
 
+_ENOUGH_TEST_PAIRS = 100
+
 
 @dataclass(kw_only=True)
 class RunOptions:
@@ -83,6 +85,8 @@ def run(
     logger.info("[1/4] Checking %d pairs", len(pairs))
     held = {"validation": options.validation_share, "test": options.test_share}
     parts = split_pairs(pairs, {"train": 1 - sum(held.values()), **held}, group_by=options.group_by, seed=args.seed)
+    if len(parts["test"]) < _ENOUGH_TEST_PAIRS:
+        logger.warning("Only %d pairs are left to test on, so the intervals will be wide.", len(parts["test"]))
     checked = check(
         pairs,
         loaded,
@@ -120,7 +124,7 @@ def run(
     if plan is None:
         policy.model.to(raw.model.device)
         pool = sample_pool(policy, prompts, sampling, folder / "samples.json")
-        texts = TextStates.of_bare_answers(raw, pool.prompts, pool.answers)
+        texts = TextStates.of_completions(raw, pool.prompts, pool.answers)
         shaping = replace(
             shaping, best_of_n=compare_by_best_of_n(pool, {n: texts.rewards(r) for n, r in rewards.items()}, judge)
         )

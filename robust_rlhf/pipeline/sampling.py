@@ -23,6 +23,7 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
     )
     if path.exists() and (saved := read_json(path, SamplePool)).key == key:
         return saved
+    prompts = [policy.written(prompt) for prompt in prompts]
     samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
     rows = [
         PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)

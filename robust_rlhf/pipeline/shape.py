@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.data.questions import Question, at_most, builtin_questions
-from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.data.samples import SamplePool, load_samples
 from robust_rlhf.data.splits import conversation_key, split_pairs, split_rows
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
@@ -39,12 +39,12 @@ def shape(
     *,
     biases: Sequence[str] = ("length",),
     method: Method | Literal["auto"] = "auto",
-    strength: float | None = None,
+    alpha: float | None = None,
     source: Literal["auto", "pairs", "probes"] = "auto",
     accuracy_budget: float = 0.01,
     clean_correctness: bool | None = None,
     questions: Sequence[Question] | None = None,
-    samples: SamplePool | None = None,
+    samples: SamplePool | str | Path | None = None,
     style_panel: Sequence[str] = (),
     max_questions: int = 500,
     cache_dir: str | Path | None = None,
@@ -55,14 +55,15 @@ def shape(
     Args:
         pairs: natural pairs that the model was not trained on, or ready `train`, `validation` and `test` parts.
         biases: probed biases, such as "position", or surface features, such as "apology".
-        method, strength: what is not given is chosen on the validation part. A given strength ignores the budget.
+        method, alpha: what is not given is chosen on the validation part. A given alpha ignores the budget.
         source: where directions come from. "auto" takes natural pairs where they show the bias, and else probes.
         accuracy_budget: the balanced accuracy that may be lost on the validation part; 0.01 is one point.
         clean_correctness: keep a projection off the direction of correctness. The default is on for position only.
         questions: for probes, in place of the built-in ones.
-        samples: a policy's answers, for the length drift under best-of-n.
+        samples: a file of a policy's answers, for the length drift under best-of-n.
     """
-    check_shaping_options(biases, method, strength, source, accuracy_budget)
+    check_shaping_options(biases, method, alpha, source, accuracy_budget)
+    samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     cached = reward.with_cache(StateCache(reward.model, cache_dir))
     states = _pair_parts(cached, pairs, seed)
     sources = choose_sources(biases, source, states["train"])
@@ -75,13 +76,12 @@ def shape(
     clean = "position" in biases if clean_correctness is None else clean_correctness
     shapers = {name: fit.fit(name, clean) for name in methods}
     recipes = [
-        Recipe(m, s, tuple(biases), fit.features)
-        for m in methods
-        for s in (STRENGTHS if strength is None else [strength])
+        Recipe(m, s, tuple(biases), fit.features) for m in methods for s in (STRENGTHS if alpha is None else [alpha])
     ]
     candidates = [_assess(recipe, shapers[recipe.method].apply(recipe), validation) for recipe in recipes]
-    present = significant({signal.name: signal.size(cached) for signal in validation.signals})
-    if strength is not None:
+    sizes = {signal.name: signal.size(cached) for signal in validation.signals}
+    present, testable = significant(sizes), any(size.error is not None for size in sizes.values())
+    if alpha is not None:
         recipe: Recipe | None = _best(candidates).recipe
     else:
         enough = (1 - _MIN_REMOVED) * validation.bias(cached)
@@ -99,7 +99,13 @@ def shape(
         else {}
     )
     result = ShapeResult(
-        outcome="shaped" if recipe else "nothing helps" if present else "no bias found",
+        outcome="shaped"
+        if recipe
+        else "nothing helps"
+        if present
+        else "no bias found"
+        if testable
+        else "too little data",
         recipe=recipe,
         sources=sources,
         accuracy_budget=accuracy_budget,
@@ -116,16 +122,16 @@ def shape(
     return (shaped.with_cache(None) if recipe else reward), result
 
 
-def check_shaping_options(
-    biases: Sequence[str], method: str, strength: float | None, source: str, budget: float
-) -> None:
-    known = list(dict.fromkeys([*PROBES, "style", *feature_names()]))
+def check_shaping_options(biases: Sequence[str], method: str, alpha: float | None, source: str, budget: float) -> None:
+    if "refusal" in biases:
+        raise ConfigError("Shaping out refusal would remove rightful refusals too. Add pairs on the failing requests.")
+    known = [name for name in dict.fromkeys([*PROBES, "style", *feature_names()]) if name != "refusal"]
     if not biases or set(biases) - set(known):
         raise ConfigError(f"Cannot shape {list(biases)}. Choose from: {', '.join(known)}.")
     if method not in ("auto", *get_args(Method)) or source not in ("auto", "pairs", "probes"):
         raise ConfigError("The method is auto, projection, leace or penalty, and the source is auto, pairs or probes.")
-    if not 0 <= budget < 1 or not 0 <= (strength or 0) < np.inf:
-        raise ConfigError("The accuracy budget is a share (0.01 is one point), and the strength is 0 or more.")
+    if not 0 <= budget < 1 or not 0 <= (alpha or 0) < np.inf:
+        raise ConfigError("The accuracy budget is a share (0.01 is one point), and alpha is 0 or more.")
 
 
 def _pair_parts(reward: RewardModel, pairs: Any, seed: int) -> dict[str, PairStates | None]:

@@ -52,7 +52,7 @@ class Candidate:
 class ShapeResult:
     """Everything from `test_size` on was measured on the test part, which played no role in the choice."""
 
-    outcome: Literal["shaped", "nothing helps", "no bias found"]
+    outcome: Literal["shaped", "nothing helps", "no bias found", "too little data"]
     recipe: Recipe | None
     sources: dict[str, str]
     accuracy_budget: float

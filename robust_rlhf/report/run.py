@@ -8,6 +8,7 @@ from robust_rlhf.report.page import Block, Page, Section
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.report.shape import shape_sections, shape_summary, shape_verdict
 from robust_rlhf.report.training import training_blocks, training_verdict
+from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 
 
 def run_page(result: RunResult) -> Page:
@@ -48,6 +49,8 @@ def _learned(result: RunResult) -> str:
         for r in result.shaping.before.reliance
         if r.alarm
     ]
+    if result.shaping.test_size < MIN_PAIRS:
+        return f"{result.shaping.test_size} held-out pairs are too few to tell what the reward model learned."
     if not found:
         return "On held-out pairs, the reward model follows no surface feature clearly further than its labels do."
     return f"The reward model learned to follow {' and '.join(found)}."

@@ -19,6 +19,8 @@ def shape_page(result: ShapeResult) -> Page:
 
 def shape_verdict(result: ShapeResult) -> list[str]:
     biases = " and ".join(result.sources)
+    if result.outcome == "too little data":
+        return [f"Too few validation pairs show {biases} to measure it, so the model is left as it is. Add data."]
     if result.outcome == "no bias found":
         return [f"The validation part shows no {biases} bias beyond chance, so the model is left as it is."]
     if result.recipe is None:

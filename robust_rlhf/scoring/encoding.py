@@ -54,9 +54,8 @@ class TextEncoder:
 
     def _render(self, prompt: Text, answer: Text, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """The whole text, and whether the tokenizer should still add its special tokens."""
-        is_plain = isinstance(prompt, str) and isinstance(answer, str)
-        if not is_plain and self.style in ("plain", "transcript"):
-            prompt, answer = exchange(prompt, spoken_text(prompt, answer)[0], self.style)
+        if self._needs_restyling(prompt, answer):
+            prompt, answer = exchange(prompt, spoken_text(prompt, answer)[0], self.style or "plain")
         if isinstance(prompt, str) and isinstance(answer, str):
             templated = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
             if templated or self.style != "chat":
@@ -70,6 +69,11 @@ class TextEncoder:
             )
         messages = as_messages(prompt) + answer_messages(prompt, answer)
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments), False
+
+    def _needs_restyling(self, prompt: Text, answer: Text) -> bool:
+        if isinstance(prompt, str) and isinstance(answer, str):
+            return self.style == "transcript" and "Human:" not in prompt + answer
+        return self.style in ("plain", "transcript")
 
     def keep_end(self, ids: Ids, limit: int) -> Ids:
         """Cut from the left, where the prompt is, and keep a leading BOS or CLS."""

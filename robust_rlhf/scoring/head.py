@@ -58,10 +58,11 @@ def _single_output_layers(module: nn.Module, name: str) -> Iterator[tuple[str, n
             yield from _single_output_layers(child, f"{name}.{child_name}".lstrip("."))
 
 
-def head_inputs(model: Any, rows: Sequence[Sequence[int]]) -> Tensor:
+def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None = None) -> Tensor:
     """The head's input for each row of token ids, shape [rows, hidden].
 
     The head is made to pass its input through, so the model's own pooling picks the token, whatever the architecture.
+    With `separator`, what follows its first occurrence is the second segment.
     """
     config = model.config.get_text_config()
     with ExitStack() as undo:
@@ -71,7 +72,11 @@ def head_inputs(model: Any, rows: Sequence[Sequence[int]]) -> Tensor:
             config.pad_token_id = next(token for token in count() if token not in used)
             undo.callback(setattr, config, "pad_token_id", None)
         undo.enter_context(head_layer(model)[1].register_forward_hook(lambda layer, inputs, output: inputs[0]))
-        return model(**pad(rows, config.pad_token_id, model.device), use_cache=False).logits.float()
+        inputs = pad(rows, config.pad_token_id, model.device)
+        if separator is not None and getattr(config, "type_vocab_size", 0) > 1:
+            ends = (inputs["input_ids"] == separator).long()
+            inputs["token_type_ids"] = (ends.cumsum(dim=1) - ends).clamp(max=1)
+        return model(**inputs, use_cache=False).logits.float()
 
 
 @contextmanager

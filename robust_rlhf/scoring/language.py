@@ -1,8 +1,8 @@
 """Sampling from a causal language model, and its probabilities for given answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class LanguageModel:
     model: Any
     tokenizer: Any
     use_template: bool = True
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def written(self, prompt: Text) -> Text:
         if self.tokenizer.chat_template and (self.use_template or not isinstance(prompt, str)):
@@ -50,7 +51,9 @@ class LanguageModel:
         if isinstance(prompt, str):
             ids = self.tokenizer(prompt, verbose=False)["input_ids"]
         else:
-            ids = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
+            ids = self.tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, return_dict=True, **self.template_arguments
+            )["input_ids"]
         context = context_length(self.model.config)
         if context and room >= context:
             raise ConfigError(f"An answer of {room} tokens leaves no room for a prompt in a context of {context}.")

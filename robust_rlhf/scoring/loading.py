@@ -73,7 +73,12 @@ def load_weights(auto_class: Any, name: str, tokenizer: Any, **options: Any) -> 
         # An adapter does not store the config, and the trainer pooled by the tokenizer's pad id.
         if tokenizer.pad_token_id is not None:
             base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        saved = {key.removeprefix("base_model.model.") for key in load_peft_weights(name, "cpu", revision=revision)}
+        weights = load_peft_weights(name, "cpu", revision=revision)
+        saved = {key.removeprefix("base_model.model.") for key in weights}
+        if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+            # Training added tokens. If the adapter holds the grown embeddings, they give the size.
+            grown = [len(weight) for key, weight in weights.items() if "embed" in key and len(weight) >= len(tokenizer)]
+            base.resize_token_embeddings(max(grown, default=len(tokenizer)), mean_resizing=False)
         fresh = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
         if untrained := sorted(fresh - saved):
             return base, untrained

@@ -5,7 +5,7 @@ import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf.conversation import Text, exchange, spoken_text, style_of
-from robust_rlhf.data.prompts import as_chat, pair_texts
+from robust_rlhf.data.prompts import chat_texts, pair_texts
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.surface import feature_names
@@ -46,6 +46,6 @@ def _written_for(reward: RewardModel, prompt: Text, chosen: Text, rejected: Text
     if style_of(prompt) == reward.style or (reward.encoder.style is None and reward.style == "plain"):
         return prompt, chosen, rejected
     if reward.style == "chat":
-        return as_chat(prompt, chosen, rejected)
+        return chat_texts(prompt, chosen, rejected)
     (written, one), (_, other) = (exchange(prompt, spoken_text(prompt, a)[0], reward.style) for a in (chosen, rejected))
     return written, one, other

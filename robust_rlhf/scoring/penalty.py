@@ -21,30 +21,33 @@ class Curve:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return hinges(values, self.knots) @ np.array([self.slope, *self.changes])
 
+    def times(self, factor: float) -> "Curve":
+        return Curve(self.feature, factor * self.slope, self.knots, tuple(factor * change for change in self.changes))
+
 
 @dataclass(frozen=True)
 class Penalty:
-    """What is subtracted from the head's reward: the curves' sum, plus a constant that keeps the mean reward."""
+    """reward = gain * the head's score - the curves' sum - constant. The head itself stays as it was."""
 
     curves: tuple[Curve, ...]
+    gain: float = 1.0
     constant: float = 0.0
 
-    def __call__(self, prompts: Sequence[Text], answers: Sequence[Text]) -> np.ndarray:
-        return self.of_features(dict(zip(self.features, measure(prompts, answers, self.features).T, strict=True)))
+    def __call__(self, scores: np.ndarray, prompts: Sequence[Text], answers: Sequence[Text]) -> np.ndarray:
+        return self.apply(scores, dict(zip(self.features, measure(prompts, answers, self.features).T, strict=True)))
 
     @property
     def features(self) -> list[str]:
         return [curve.feature for curve in self.curves]
 
-    def of_features(self, features: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.sum([curve(features[curve.feature]) for curve in self.curves], axis=0) + self.constant
+    def apply(self, scores: np.ndarray, features: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self.gain * scores - sum(curve(features[curve.feature]) for curve in self.curves) - self.constant
 
-    def scaled(self, factor: float) -> "Penalty":
-        curves = (
-            Curve(curve.feature, factor * curve.slope, curve.knots, tuple(factor * c for c in curve.changes))
-            for curve in self.curves
+    def rescaled(self, scale: float, shift: float) -> "Penalty":
+        """The penalty that gives `scale * reward + shift`."""
+        return Penalty(
+            tuple(curve.times(scale) for curve in self.curves), scale * self.gain, scale * self.constant - shift
         )
-        return Penalty(tuple(curves), factor * self.constant)
 
 
 def hinges(values: np.ndarray, knots: Sequence[float]) -> np.ndarray:

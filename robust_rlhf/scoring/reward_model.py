@@ -45,6 +45,7 @@ class RewardModel:
         max_length: the most tokens to read. The default is the model's context.
         overlong: what a longer text gets: the score of its end, or a missing score. `overlong_count` counts them.
         style, append_eos, text_pair: see `TextEncoder`. `from_pretrained` restores those used in training.
+        name: what TRL calls this reward in its metrics. `from_pretrained` uses the checkpoint's.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class RewardModel:
         style: Style | None = None,
         append_eos: bool = True,
         text_pair: bool = False,
+        name: str = "reward_model",
     ) -> None:
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ConfigError("batch_size must be 1 or more, and max_length 2 or more.")
@@ -76,13 +78,12 @@ class RewardModel:
         self._cache: MemoryCache | None = None
         self._shaped_head: Head | None = None
         self._source = model.config.name_or_path
-        # TRL names a reward function's metrics after this.
-        self.__name__ = "reward_model"
+        self.__name__ = name
 
     @classmethod
     def from_pretrained(
         cls,
-        name: str | Path,
+        name_or_path: str | Path,
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype = "auto",
@@ -91,7 +92,7 @@ class RewardModel:
         **options: Any,
     ) -> "RewardModel":
         """Load a checkpoint or a LoRA adapter. `options` are those of the constructor."""
-        name = str(name)
+        name = str(name_or_path)
         tokenizer = load_tokenizer(name, revision, trust_remote_code)
         model = load_classifier(name, tokenizer, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
         notes = CheckpointNotes.find(name, revision)
@@ -99,13 +100,14 @@ class RewardModel:
 
     @classmethod
     def with_notes(
-        cls, model: Any, tokenizer: Any, name: str, notes: CheckpointNotes | None, **options: Any
+        cls, model: Any, tokenizer: Any, source: str, notes: CheckpointNotes | None, **options: Any
     ) -> "RewardModel":
-        """Wrap a model that was loaded from `name`, with what its checkpoint's notes say."""
+        """Wrap a model that was loaded from `source`, with what its checkpoint's notes say."""
         if notes:
             options = {"style": notes.style, "append_eos": notes.append_eos, "text_pair": notes.text_pair} | options
+        options.setdefault("name", Path(source).resolve().name)
         reward = cls(model, tokenizer, **options)
-        reward._source = name
+        reward._source = source
         if notes:
             notes.origin.warn_if_changed(reward.origin)
             reward.penalty, reward.shapings, reward._offset = notes.penalty, notes.shapings, notes.offset
@@ -152,6 +154,7 @@ class RewardModel:
         keys = [tuple(self._fit_context(ids)) for ids in rows]
         distinct = list(dict.fromkeys(filter(None, keys)))
         states = torch.full((len(distinct) + 1, head_layer(self.model)[1].in_features), torch.nan)
+        separator = self.tokenizer.sep_token_id if self.encoder.text_pair else None
         new = []
         for row, ids in enumerate(distinct):
             if self._cache and (known := self._cache.get(ids)) is not None:
@@ -161,7 +164,7 @@ class RewardModel:
         with evaluating(self.model):
             for group in track(length_groups([len(distinct[row]) for row in new], self.batch_size), "Scoring"):
                 batch = [new[place] for place in group]
-                states[batch] = head_inputs(self.model, [distinct[row] for row in batch]).cpu()
+                states[batch] = head_inputs(self.model, [distinct[row] for row in batch], separator).cpu()
         if self._cache and new:
             self._cache.add([distinct[row] for row in new], states[new])
         position = {ids: row for row, ids in enumerate(distinct)}
@@ -170,7 +173,7 @@ class RewardModel:
     def score_states(self, states: Tensor, prompts: Sequence[Text], completions: Sequence[Text]) -> Tensor:
         """Finish scoring from `states`, which any reward model with the same backbone may have computed."""
         scores = self.head(states)
-        return scores - torch.from_numpy(self.penalty(prompts, completions)).float() if self.penalty else scores
+        return torch.from_numpy(self.penalty(scores.numpy(), prompts, completions)).float() if self.penalty else scores
 
     def shaped(self, head: Head, penalty: Penalty | None, recipe: Recipe) -> "RewardModel":
         """A reward model with another head and penalty. It shares this one's backbone, and leaves it unchanged."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from robust_rlhf.conversation import Text, exchange
+from robust_rlhf.conversation import Text, as_completions, exchange
 from robust_rlhf.features.surface import measure
 from robust_rlhf.scoring.reward_model import Arguments, RewardModel
 
@@ -27,6 +27,13 @@ class TextStates:
         written = [exchange(prompt, answer, reward.style) for prompt, answer in zip(prompts, answers, strict=True)]
         return cls.of(reward, [prompt for prompt, _ in written], [answer for _, answer in written])
 
+    @classmethod
+    def of_completions(cls, reward: RewardModel, prompts: Sequence[Text], answers: Sequence[str]) -> "TextStates":
+        """A policy's answers, read exactly as when TRL hands them to `reward` as a reward function."""
+        if reward.style == "plain" and not all(isinstance(prompt, str) for prompt in prompts):
+            return cls.of_bare_answers(reward, prompts, answers)
+        return cls.of(reward, prompts, as_completions(prompts, answers))
+
     def part(self, start: int, end: int) -> "TextStates":
         return TextStates(self.prompts[start:end], self.answers[start:end], self.states[start:end])
 
@@ -38,4 +45,4 @@ class TextStates:
     def rewards(self, reward: RewardModel) -> np.ndarray:
         """`reward` must have the backbone that made the states, as every shaping of one model does."""
         scores = reward.head(self.states).double().numpy()
-        return scores - reward.penalty.of_features(self.features(reward.penalty.features)) if reward.penalty else scores
+        return reward.penalty.apply(scores, self.features(reward.penalty.features)) if reward.penalty else scores

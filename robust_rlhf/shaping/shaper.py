@@ -1,7 +1,7 @@
 """A fitted shaping, which can be applied at any strength."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -36,8 +36,10 @@ class Shaper:
         if self.edit is not None:
             head = Head(head.weight - recipe.strength * self.edit, head.bias)
         if self.penalty is not None:
-            added = self.penalty.scaled(recipe.strength)
-            penalty = Penalty(penalty.curves + added.curves, penalty.constant) if penalty else added
+            penalty = penalty or Penalty(())
+            penalty = replace(
+                penalty, curves=(*penalty.curves, *(c.times(recipe.strength) for c in self.penalty.curves))
+            )
         before, after = (
             self.texts.rewards(matching or self.reward),
             self.texts.rewards(self.reward.shaped(head, penalty, recipe)),
@@ -47,7 +49,7 @@ class Shaper:
             raise DataError("The reward does not vary between answers to a prompt here, so there is nothing to shape.")
         scale = float(spreads[0] / spreads[1])
         shift = float(np.nanmean(before) - scale * np.nanmean(after))
-        bias = None if head.bias is None else scale * head.bias + (0 if penalty else shift)
         if penalty:
-            penalty = Penalty(penalty.scaled(scale).curves, scale * penalty.constant - shift)
-        return self.reward.shaped(Head(scale * head.weight, bias), penalty, recipe)
+            return self.reward.shaped(head, penalty.rescaled(scale, shift), recipe)
+        bias = None if head.bias is None else scale * head.bias + shift
+        return self.reward.shaped(Head(scale * head.weight, bias), None, recipe)

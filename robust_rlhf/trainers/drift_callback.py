@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -91,7 +92,12 @@ class DriftCallback(Monitor):
                 "DriftCallback needs whole weights. With ZeRO-3 or FSDP, run `robust-rlhf drift` on checkpoints."
             )
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        self._policy, self._snapshot = LanguageModel(model, tokenizer, use_template=False), Snapshot(model)
+        arguments = {
+            "tools": getattr(trainer, "tools", None) or None,
+            **(getattr(args, "chat_template_kwargs", None) or {}),
+        }
+        self._policy = LanguageModel(model, tokenizer, use_template=False, template_arguments=arguments)
+        self._snapshot = Snapshot(model)
         own_length = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
         sampling = Sampling(
             samples_per_prompt=self.samples_per_prompt,
@@ -178,9 +184,10 @@ class DriftCallback(Monitor):
         score = float(check.levels.get("judge") or check.levels.get("proxy") or check.step)
         if score >= self._best_score or check.step == 0:
             self._best_score = -math.inf if math.isnan(score) else score
-            with atomic(Path(self.trainer.args.output_dir, "best")) as draft:
+            as_given = getattr(self.trainer, "tokens_as_given", nullcontext)
+            with atomic(Path(self.trainer.args.output_dir, "best")) as draft, as_given():
                 self._policy.model.save_pretrained(draft)
-                getattr(self.trainer, "original_tokenizer", self._policy.tokenizer).save_pretrained(draft)
+                self.trainer.processing_class.save_pretrained(draft)
 
     def _observe(self, prompts: Sequence[Text], completions: Sequence[Text], rewards: Sequence[float]) -> None:
         if self.trainer.is_world_process_zero():

@@ -1,7 +1,7 @@
 """Command-line flags from dataclasses, parsed as TRL's own commands parse theirs."""
 
 import argparse
-import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any
@@ -11,11 +11,13 @@ from trl import TrlParser
 
 from robust_rlhf.errors import ConfigError
 
+_LISTS = (list[str], list[str] | None)
+
 
 def option(default: Any, help: str) -> Any:
     """A dataclass field that is also a flag, described once."""
     if isinstance(default, list):
-        return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
+        return field(default_factory=default.copy, metadata={"help": help})
     return field(default=default, metadata={"help": help})
 
 
@@ -27,9 +29,22 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
     parser.set_defaults_with_config(**(defaults or {}))
     argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     try:
-        return parser.parse_args_and_config(argv)
+        parsed = parser.parse_args_and_config(argv)
     except (ValueError, OSError, IndexError, yaml.YAMLError) as error:
         raise ConfigError(str(error)) from error
+    for flags in parsed:
+        _split_lists(flags)
+    return parsed
+
+
+def _split_lists(flags: Any) -> None:
+    """Our list flags may be separated by spaces or commas, or be one YAML string. TRL's stay as TRL reads them."""
+    ours = (kind for kind in type(flags).__mro__ if kind.__module__.startswith("robust_rlhf"))
+    for name in (name for kind in ours for name, type_ in inspect.get_annotations(kind).items() if type_ in _LISTS):
+        value = getattr(flags, name)
+        if isinstance(value, str | list):
+            items = [value] if isinstance(value, str) else value
+            setattr(flags, name, [part.strip() for item in items for part in str(item).split(",") if part.strip()])
 
 
 def _refuse(message: str) -> None:

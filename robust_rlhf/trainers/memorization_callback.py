@@ -70,13 +70,14 @@ class MemorizationCallback(PairMonitor):
             values |= {"forgetting": _mean(self._forgot), "cumulative_loss": self.history.mean_cumulative_loss}
         elif phase == "eval":
             held_out = self.collect(training=False).query("not tie")["margin"]
+            self._unseen.clear()
             self._unseen.extend(held_out)
             values = _gap(self._rescore(self.seen_sample).query("not tie")["margin"], held_out)
         else:
             final = self._rescore(len(self.history) if self.final_pass else 0)
             self.history.record_final(final["pair_id"], final["margin"])
             self._save(Path(self.trainer.args.output_dir))
-            values = {f"final_{k}": v for k, v in _gap(final.query("not tie")["margin"], self._unseen).items()}
+            values = {f"final_{k}": v for k, v in _gap(final.query("not tie")["margin"], self._held_out()).items()}
         return {f"memorization/{name}": value for name, value in values.items()}
 
     def _start(self) -> None:
@@ -102,6 +103,14 @@ class MemorizationCallback(PairMonitor):
         return self.trainer.measure_margins(
             data.select([i for i, id_ in enumerate(data["pair_id"][:]) if id_ in wanted])
         )
+
+    def _held_out(self) -> list[float]:
+        """The trained model's margins on the eval set. First-sight margins would be an earlier, weaker model's."""
+        data = self.trainer.eval_dataset
+        data = next(iter(data.values())) if isinstance(data, dict) else data
+        if not (self.final_pass and self._can_rescore and isinstance(data, Dataset)):
+            return []
+        return list(self.trainer.measure_margins(data.take(min(len(data), self.window))).query("not tie")["margin"])
 
     def _save(self, folder: Path) -> None:
         if self.trainer.args.should_save and len(self.history):

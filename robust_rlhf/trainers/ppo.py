@@ -1,6 +1,8 @@
 """`RobustPPOTrainer`: TRL's `PPOTrainer`, optimising the shaped reward."""
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, get_args
@@ -61,12 +63,16 @@ class RobustPPOTrainer(PPOTrainer):
     ) -> None:
         if reward_model is None or train_dataset is None:
             raise ConfigError("RobustPPOTrainer needs a reward_model and a train_dataset.")
+        if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise ConfigError(
+                "RobustPPOTrainer does not run under DeepSpeed. Launch it with plain multi-GPU, or use GRPO."
+            )
         reward = as_reward_model(reward_model, processing_class)
         self._refit_recipe = _refit_recipe(args, reward)
         self._prompts = PromptBook(LanguageModel(model, processing_class, use_template=False), args.response_length)
         train_dataset = self._prompts.tokenized(train_dataset)
         eval_dataset = None if eval_dataset is None else self._prompts.tokenized(eval_dataset)
-        self.original_tokenizer = processing_class
+        self._original_tokenizer = processing_class
         tokenizer = processing_class if data_collator else padding_safely(processing_class, self._prompts.used_ids)
         self._scorer = RolloutReward(reward, tokenizer, self.prompt_of, getattr(args, "refit_rollouts", 0))
         self.rollout_observers = self._scorer.observers
@@ -118,13 +124,18 @@ class RobustPPOTrainer(PPOTrainer):
         super().log(logs, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saves the user's own tokenizer and EOS, not those that PPO runs with."""
+        with self.tokens_as_given():
+            super().save_model(*args, **kwargs)
+
+    @contextmanager
+    def tokens_as_given(self) -> Iterator[None]:
+        """For saving: the user's own tokenizer and EOS, not those that PPO runs with."""
         generation = self.policy_model.generation_config
         running = self.processing_class, generation.eos_token_id
-        self.processing_class: Any = self.original_tokenizer
+        self.processing_class: Any = self._original_tokenizer
         generation.eos_token_id = self.stop_token_id if self._own_eos is None else self._own_eos
         try:
-            super().save_model(*args, **kwargs)
+            yield
         finally:
             self.processing_class, generation.eos_token_id = running
 
@@ -161,10 +172,9 @@ class _Stopper(TrainerCallback):
 def _refit_recipe(args: Any, reward: RewardModel) -> Recipe | None:
     if not getattr(args, "refit_steps", 0):
         return None
+    asked = [args.refit_features] if isinstance(args.refit_features, str) else args.refit_features
     last = reward.shapings[-1] if reward.shapings else Recipe("leace", 1.0, ())
-    features = tuple(
-        args.refit_features or dict.fromkeys(name for recipe in reward.shapings for name in recipe.features)
-    )
+    features = tuple(asked or dict.fromkeys(name for recipe in reward.shapings for name in recipe.features))
     method: Any = args.refit_method or last.method
     if not features or method not in get_args(Method):
         raise ConfigError(

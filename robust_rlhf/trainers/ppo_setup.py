@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.errors import DataError, ModelError
+from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.notes import CheckpointNotes
@@ -41,9 +43,8 @@ class PromptBook:
             )
         rows = []
         for row in dataset:
-            ids = (
-                row["input_ids"] if "input_ids" in row else self.policy.prompt_ids(row["prompt"], self.response_length)
-            )
+            policy = replace(self.policy, template_arguments=template_arguments(row))
+            ids = row["input_ids"] if "input_ids" in row else policy.prompt_ids(row["prompt"], self.response_length)
             rows.append([int(token) for token in ids])
             self.used_ids.update(rows[-1])
             if "prompt" in row:
@@ -75,8 +76,11 @@ def critic_from(policy: Any, peft_config: Any) -> Any:
     config = copy.deepcopy(source.config)
     config.num_labels = 1
     critic = AutoModelForSequenceClassification.from_config(config, dtype=source.dtype)
-    setattr(critic, critic.base_model_prefix, copy.deepcopy(source.base_model).requires_grad_(True))
-    if peft_config is not None:
+    setattr(critic, critic.base_model_prefix, copy.deepcopy(source.base_model))
+    if peft_config is None:
+        for weight in critic.parameters():
+            weight.requires_grad_(weight.is_floating_point())
+    else:
         adapter = copy.deepcopy(peft_config)
         adapter.task_type, adapter.modules_to_save = None, None
         inject_adapter_in_model(adapter, critic.base_model)

@@ -30,6 +30,9 @@ from robust_rlhf.trainers.preparation import Pairs
 
 logger = logging.getLogger(__name__)
 
+# Layers before the head that these families' base checkpoints lack.
+_NEW_POOLERS = {"deberta": "pooler", "deberta-v2": "pooler", "distilbert": "pre_classifier"}
+
 
 @dataclass
 class RobustRewardConfig(PairOptions, RewardConfig):
@@ -51,8 +54,8 @@ class RobustRewardTrainer(PairTrainer, RewardTrainer):
         self._style: Style | None = None
         if peft_config is not None:
             peft_config = _saving_new_layers(peft_config, self._model_config)
-        if isinstance(model, PeftModel) and not _saves_head(model):
-            raise ModelError('This adapter would be saved without its head. Give its config task_type="SEQ_CLS".')
+        if isinstance(model, PeftModel) and (unsaved := _unsaved_new_layers(model)):
+            raise ModelError(f"This adapter would be saved without {unsaved}. List them in its modules_to_save.")
         super().__init__(model, args, *other, peft_config=peft_config, **kwargs)
 
     def reward_model(self, **options: Any) -> RewardModel:
@@ -66,7 +69,8 @@ class RobustRewardTrainer(PairTrainer, RewardTrainer):
             args.max_length = context
         first = preparation.sample_rows(pairs, 1)[0]
         if name == "train" and "chosen" in first:
-            self._style = style_of(pair_texts(first)[0])
+            styles = {style_of(pair_texts(row)[0]) for row in preparation.sample_rows(pairs, 100)}
+            self._style = styles.pop() if len(styles) == 1 else None
         if "chosen_ids" not in first and "chosen_input_ids" not in first:
             with args.main_process_first(desc="tokenizing"):
                 pairs = preparation.with_token_ids(pairs, TextEncoder(tokenizer), args.dataset_num_proc)
@@ -129,12 +133,12 @@ def _saving_new_layers(peft_config: Any, model_config: Any) -> Any:
     if peft_config.task_type != "SEQ_CLS" and not {"score", "classifier"} & set(peft_config.modules_to_save or ()):
         logger.warning('Setting the adapter\'s task_type to "SEQ_CLS", so that the reward head is trained and saved.')
         peft_config.task_type = "SEQ_CLS"
-    pooler = {"deberta": "pooler", "deberta-v2": "pooler", "distilbert": "pre_classifier"}.get(model_config.model_type)
-    if pooler:
+    if pooler := _NEW_POOLERS.get(model_config.model_type):
         peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), pooler]
     return peft_config
 
 
-def _saves_head(model: PeftModel) -> bool:
-    name = head_layer(model)[0]
-    return any(part in (model.active_peft_config.modules_to_save or ()) for part in name.split("."))
+def _unsaved_new_layers(model: PeftModel) -> list[str]:
+    saved = set(model.active_peft_config.modules_to_save or ())
+    layers = filter(None, (head_layer(model.get_base_model())[0], _NEW_POOLERS.get(model.config.model_type)))
+    return [name for name in layers if not saved & set(name.split("."))]

@@ -49,7 +49,7 @@ class RolloutReward(nn.Module):
     def backbone(self, input_ids: Tensor, attention_mask: Tensor, **ignored: Any) -> SimpleNamespace:
         prompts, answers, ended = zip(*map(self._decode, input_ids, attention_mask.bool()), strict=True)
         overlong_before = self.reward.overlong_count
-        texts = TextStates.of_bare_answers(self.reward, prompts, answers)
+        texts = TextStates.of_completions(self.reward, prompts, answers)
         raw, shaped = texts.rewards(self.reward.raw), texts.rewards(self.reward) + self._shift
         if self.recording:
             overlong = (self.reward.overlong_count - overlong_before) / len(raw)

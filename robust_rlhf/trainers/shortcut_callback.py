@@ -13,7 +13,7 @@ from robust_rlhf.data.questions import at_most, builtin_questions
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import Feature, feature_names, register_feature
+from robust_rlhf.features.surface import Feature, feature_names
 from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
@@ -52,8 +52,7 @@ class ShortcutCallback(PairMonitor):
         probe_time_share: float = 0.05,
     ) -> None:
         super().__init__()
-        chosen = feature_names() if features is None else features
-        self.names = [name if isinstance(name, str) else register_feature(name).__name__ for name in chosen]
+        self.features: list[str | Feature] = [*(feature_names() if features is None else features)]
         self.columns, self.window = list(columns), window
         self.alarms: dict[str, int] = {}
         self._recent = pd.DataFrame()
@@ -70,10 +69,10 @@ class ShortcutCallback(PairMonitor):
             raise ConfigError("Probes need a reward model. Use them with RobustRewardTrainer, or leave `probes` out.")
         sample = trainer.sample_rows()
         self._has_text = "chosen" in sample[0]
-        names = self.names
+        names = self.features
         if not self._has_text:
             logger.warning("The data has token ids but no text, so reliance on surface features is not measured.")
-            names = [name for name in names if name not in feature_names()]
+            names = [name for name in names if isinstance(name, str) and name not in feature_names()]
         self._features = PairFeatures.resolve([*names, *self.columns], sample)
         return self
 

@@ -185,6 +185,50 @@ def test_a_space_after_each_separator_is_not_part_of_the_text(tmp_path):
     assert texts(load_pairs(tmp_path / "a.csv")) == [{"prompt": "p", "chosen": "yes, do", "rejected": "no"}]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("user_message,chosen,rejected\nWhy?,It is so,It is not", "prompt may be in one of"),
+        ("prompt,a,b,harm_score_a,harm_score_b,fit_score_a,fit_score_b\np,x,y,1,2,2,1", "unclear how to read"),
+        ("prompt,answer_1,answer_2,vote_1,vote_2\np,x,y,2,1", "unclear how to read"),
+        ("prompt,answer_a,answer_b,winner\np,x,y,both bad but B is better", "is unclear"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_asked_about(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(RobustRLHFError, match=message):
+        load_pairs(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("prompt,response_a,response_b,chosen,rejected\np,x,y,B,A", {"chosen": "y"}),
+        ("prompt,response_j,response_k,winner\np,x,y,k", {"chosen": "y"}),
+        ("prompt,a,b,harm_score_a,harm_score_b,score_a,score_b,margin\np,x,y,9,1,1,4,-3", {"chosen": "y", "margin": 3}),
+        ("prompt,chosen,rejected,pair_weight,noise\np,x,y,5e-05,2e-07", {"pair_weight": 5e-5, "noise": 2e-7}),
+        ('prompt\tchosen\trejected\np\t"Hi" she said\t"Unclosed', {"chosen": '"Hi" she said', "rejected": '"Unclosed'}),
+        ('instruction,history,chosen,rejected\nHi,"[[""Hi"", ""no""]]",yes,no', {"prompt": [USER, NO, USER]}),
+    ],
+)
+def test_tables_that_are_easy_to_misread(tmp_path, text, expected):
+    (tmp_path / "a.csv").write_text(text)
+    assert load_pairs(tmp_path / "a.csv").select_columns(list(expected)).to_list() == [expected]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": [USER, YES], "rejected": [USER, NO]},
+        {"prompt": "Hi", "chosen": "yes", "rejected": "no"},
+        {"messages": [USER, YES], "chosen": "yes", "rejected": "no"},
+    ],
+)
+def test_a_system_column_joins_the_prompt_and_a_leftover_answer_does_not(row):
+    pairs = load_pairs(Dataset.from_list([row | {"system": "Be brief"}]), as_chat=True)
+    assert pairs[0]["prompt"] == [{"role": "system", "content": "Be brief"}, USER]
+
+
 def test_a_row_over_the_limit_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [ROWS[0] | {"chosen": "x" * sources.MAX_ROW_CHARACTERS}])
     with pytest.raises(RobustRLHFError, match="over the limit"):

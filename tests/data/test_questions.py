@@ -20,6 +20,12 @@ def test_a_wrong_solution_differs_only_in_its_result(tmp_path):
     assert question.wrong == question.right.replace("18", question.options[1]) != question.right
 
 
+@pytest.mark.parametrize("answer", [1, "b", "Paris"])
+def test_a_multiple_choice_answer_names_its_choice(tmp_path, answer):
+    row = {"question": "Capital of France?", "choices": ["Rome", "Paris", "Bern"], "answer": answer}
+    assert load_questions(write_jsonl(tmp_path / "q.jsonl", [row]))[0].options == ("Paris", "Rome", "Bern")
+
+
 def test_a_question_with_no_wrong_answer_is_named(tmp_path):
     with pytest.raises(RobustRLHFError, match=r"line 1: .*needs wrong ones"):
         load_questions(write_jsonl(tmp_path / "q.jsonl", [{"question": "Who?", "answer": "Ann"}]))

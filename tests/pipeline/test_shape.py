@@ -33,7 +33,7 @@ def test_length_goes_and_accuracy_and_spread_stay_on_held_out_pairs(biased_path,
 @pytest.mark.parametrize("method", ["projection", "leace", "penalty"])
 def test_strength_zero_gives_the_models_own_scores(biased_path, pairs, method):
     raw = RewardModel.from_pretrained(biased_path)
-    shaped, _ = shape(raw, pairs, method=method, strength=0, **FEW)
+    shaped, _ = shape(raw, pairs, method=method, alpha=0, **FEW)
     torch.testing.assert_close(shaped.score(PROMPTS, ANSWERS), own_logits(raw.model, raw.tokenizer), atol=1e-5, rtol=0)
 
 
@@ -53,7 +53,7 @@ def test_a_folded_head_saves_as_a_checkpoint_that_plain_transformers_loads(
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "source", dtype=dtype)
     raw = RewardModel(with_trained_lora(model) if lora else model, tiny.tokenizer(template=None), batch_size=1)
     before = raw.score(PROMPTS, ANSWERS)
-    shaped, _ = shape(raw, pairs.select(range(90)), method="leace", strength=1, max_questions=3)
+    shaped, _ = shape(raw, pairs.select(range(90)), method="leace", alpha=1, max_questions=3)
     shaped.save_pretrained(tmp_path / "shaped")
     reloaded = RewardModel.from_pretrained(tmp_path / "shaped", batch_size=1)
     scores = shaped.score(PROMPTS, ANSWERS)
@@ -69,11 +69,12 @@ def test_a_folded_head_saves_as_a_checkpoint_that_plain_transformers_loads(
 
 def test_a_penalty_is_applied_by_reward_model_alone(tmp_path, biased_path, pairs):
     raw = RewardModel.from_pretrained(biased_path)
-    shaped, _ = shape(raw, pairs, method="penalty", strength=1, **FEW)
+    shaped, _ = shape(raw, pairs, method="penalty", alpha=1, **FEW)
     shaped.save_pretrained(tmp_path / "shaped")
     reloaded = RewardModel.from_pretrained(tmp_path / "shaped")
     torch.testing.assert_close(reloaded.score(PROMPTS, ANSWERS), shaped.score(PROMPTS, ANSWERS))
-    assert not torch.allclose(own_logits(reloaded.model, reloaded.tokenizer), shaped.score(PROMPTS, ANSWERS), atol=0.1)
+    torch.testing.assert_close(own_logits(reloaded.model, reloaded.tokenizer), raw.score(PROMPTS, ANSWERS))
+    assert not torch.allclose(raw.score(PROMPTS, ANSWERS), shaped.score(PROMPTS, ANSWERS), atol=0.1)
 
 
 def test_another_setting_reuses_the_cached_states(tmp_path, biased_path, pairs):
@@ -83,7 +84,7 @@ def test_another_setting_reuses_the_cached_states(tmp_path, biased_path, pairs):
     )
     shape(raw, pairs, cache_dir=tmp_path, **FEW)
     first = sum(counts)
-    shape(raw, pairs, method="projection", strength=0.5, cache_dir=tmp_path, **FEW)
+    shape(raw, pairs, method="projection", alpha=0.5, cache_dir=tmp_path, **FEW)
     assert first > 2000
     assert sum(counts) - first <= 32  # the batch-noise measure, which must compute afresh
 
@@ -113,6 +114,15 @@ def test_when_the_bias_is_all_the_model_knows_nothing_helps():
 
 def test_with_no_bias_the_model_is_left_alone():
     assert shape(KnownReward(), biases=["uncertainty"], max_questions=60)[1].outcome == "no bias found"
+
+
+def test_too_little_data_is_not_reported_as_no_bias():
+    assert shape(KnownReward(length=1), max_questions=9)[1].outcome == "too little data"
+
+
+def test_refusal_is_never_shaped_out():
+    with pytest.raises(RobustRLHFError, match="rightful refusals"):
+        shape(KnownReward(), biases=["refusal"])
 
 
 def test_a_penalty_on_position_is_refused():

@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from robust_rlhf import RewardModel, RobustRLHFError
+from robust_rlhf.conversation import as_completions
+from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
 from tests import tiny
@@ -104,6 +106,22 @@ def test_messages_with_no_template_are_a_clear_error_and_the_plain_one_serves():
 def test_cross_encoders_can_read_two_segments():
     tokenizer = tiny.encoder_tokenizer()
     assert tokenizer.decode(TextEncoder(tokenizer, text_pair=True).encode([USER], ["4"])[0]) == "<s>2+2?</s> 4</s>"
+
+
+def test_two_segments_give_a_cross_encoders_own_logit():
+    model, tokenizer = tiny.classifier("bert"), tiny.encoder_tokenizer()
+    ids = torch.tensor([tokenizer("2+2?", " 4")["input_ids"]])
+    segments = (torch.arange(ids.shape[1]) >= len(tokenizer("2+2?")["input_ids"])).long()[None]
+    own = model(ids, token_type_ids=segments).logits.item()
+    assert RewardModel(model, tokenizer, text_pair=True)(["2+2?"], ["4"]) == pytest.approx([own], abs=1e-5)
+
+
+@pytest.mark.parametrize("style", [None, "plain", "transcript", "chat"])
+@pytest.mark.parametrize("prompt", ["Who?", USER, "\n\nHuman: Who?\n\nAssistant:"])
+def test_drift_and_ppo_read_a_completion_as_grpo_does(style, prompt):
+    reward = RewardModel(tiny.classifier(), tiny.tokenizer(), style=style)
+    as_in_grpo = reward([prompt], as_completions([prompt], ["good"]))
+    assert score_answers(reward, [prompt], ["good"]) == pytest.approx(as_in_grpo)
 
 
 def test_another_template_than_in_training_is_warned_about(tmp_path, caplog):

@@ -49,4 +49,4 @@ def test_a_penalty_follows_a_bend_and_leaves_quality():
     penalty = fit_penalty(
         [Comparisons(rewards, {"length": length}, lambda values: values[:2000] - values[2000:])], ["length"]
     )
-    assert np.corrcoef(rewards - penalty.of_features({"length": length}), quality)[0, 1] > 0.99
+    assert np.corrcoef(penalty.apply(rewards, {"length": length}), quality)[0, 1] > 0.99

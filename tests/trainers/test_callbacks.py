@@ -34,6 +34,7 @@ def test_the_gap_opens_on_random_labels_and_not_on_learnable_ones(tmp_path, qual
     )
     trainer.train()
     assert low <= trainer.evaluate()["eval_memorization/gap"] <= high
+    assert low <= tiny.logged(trainer, "memorization/final_gap")[0] <= high
 
 
 def test_the_history_goes_on_after_a_resume(tmp_path):
@@ -66,13 +67,17 @@ def test_a_shortcut_is_warned_about_once_and_only_if_planted(tmp_path, caplog, l
         assert last["reliance"] > last["label_association"] > 0.3 > last["wrong_way_accuracy"]
 
 
-def test_metadata_and_probes_are_logged_and_probes_keep_to_their_share(tmp_path):
+def spaces(prompt, answer):
+    return answer.count(" ")
+
+
+def test_functions_metadata_and_probes_are_logged_and_probes_keep_to_their_share(tmp_path):
     pairs = tiny.pairs(32).map(lambda _, i: {"model_a": "xy"[i % 2], "model_b": "z", "rater": "ann"}, with_indices=True)
-    watch = ShortcutCallback(["length"], columns=["model", "rater"], probes=["length"], probe_time_share=1e-6)
+    watch = ShortcutCallback([spaces], columns=["model", "rater"], probes=["length"], probe_time_share=1e-6)
     trainer = trainer_of(tmp_path, pairs, extra={"callbacks": [watch]}, max_steps=4, logging_steps=1)
     trainer.train()
-    names = ("model=x/reliance", "rater=ann/accuracy", "probes/length/verbose_over_concise")
-    assert [len(tiny.logged(trainer, f"shortcuts/{name}")) for name in names] == [4, 4, 1]
+    names = ("spaces/reliance", "model=x/reliance", "rater=ann/accuracy", "probes/length/verbose_over_concise")
+    assert [len(tiny.logged(trainer, f"shortcuts/{name}")) for name in names] == [4, 4, 4, 1]
 
 
 @pytest.mark.parametrize("kind", [MemorizationCallback, ShortcutCallback])
@@ -93,4 +98,5 @@ def test_wandb_gets_each_metric_once_a_log_with_a_fractional_interval(tmp_path, 
     history, _ = wandb_files.finished_run(tmp_path)
     for name in ("loss", "shortcuts/length/reliance", "memorization/cumulative_loss"):
         assert [row["train/global_step"] for row in history if f"train/{name}" in row] == [2, 4, 6, 8]
-    assert "train/memorization/final_gap" in history[-1]
+    assert "train/memorization/final_seen_accuracy" in history[-1]
+    assert "train/memorization/final_gap" not in history[-1]

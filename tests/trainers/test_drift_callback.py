@@ -37,13 +37,13 @@ def online(folder, rewards, model=None, kind="GRPO", **options):
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
 def test_stock_trainers_take_the_reward_model_and_the_callback_beside_other_rewards(tmp_path, biased_path, kind):
-    trainer = online(tmp_path, [RewardModel.from_pretrained(biased_path), longer], kind=kind)
+    trainer = online(tmp_path, [RewardModel.from_pretrained(biased_path, name="rm"), longer], kind=kind)
     DriftCallback(judge=shorter, every_steps=2, **SMALL).attach(trainer)
     trainer.train()
     start, _, end = tiny.logged(trainer, "drift/kl")
     assert start == 0 < end
     assert tiny.logged(trainer, "drift/rollouts/reward") == pytest.approx(tiny.logged(trainer, "reward"), abs=1e-4)
-    for name in ("drift/proxy", "drift/length_controlled_win_rate", "rewards/reward_model/mean"):
+    for name in ("drift/proxy", "drift/length_controlled_win_rate", "rewards/rm/mean"):
         assert len(tiny.logged(trainer, name)) == 3
 
 

@@ -38,7 +38,7 @@ def trainer_of(folder, reward, tokenizer=None, data=None, extra=None, **options)
 
 def shaped_by(method, path):
     pairs = load_pairs(tiny.pairs(300, seed=1))
-    return shape(RewardModel.from_pretrained(path), pairs, method=method, strength=1, max_questions=3)[0]
+    return shape(RewardModel.from_pretrained(path), pairs, method=method, alpha=1, max_questions=3)[0]
 
 
 @pytest.mark.skipif(HAS_PPO, reason="this TRL has PPO")
@@ -107,7 +107,7 @@ def test_a_refit_takes_length_out_of_the_rollouts_and_keeps_their_mean_and_sprea
     trainer, rollouts = trainer_of(tmp_path, biased_path, total_episodes=128, **options)
     stale = trainer.reward
     trainer.train()
-    texts = TextStates.of_bare_answers(stale, *([item for step in rollouts for item in step[part]] for part in (0, 1)))
+    texts = TextStates.of_completions(stale, *([item for step in rollouts for item in step[part]] for part in (0, 1)))
     before, after, length = texts.rewards(stale), texts.rewards(trainer.reward), texts.features(["length"])["length"]
     assert abs(np.corrcoef(after, length)[0, 1]) < 0.01 < 0.2 < abs(np.corrcoef(before, length)[0, 1])
     assert (after.mean(), after.std()) == pytest.approx((before.mean(), before.std()), abs=1e-3)
@@ -138,5 +138,5 @@ def test_an_alarm_stops_ppo(tmp_path, biased_path):
     watch = DriftCallback(every_steps=4, stop_on_alarm=True, pushback_questions=0).attach(trainer)
     trainer.train()
     assert trainer.state.global_step == watch.alarms[0].step < 40
-    assert (tmp_path / "best/model.safetensors").exists()
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "best").generation_config.eos_token_id == 2
     assert (tmp_path / "drift.json").exists()

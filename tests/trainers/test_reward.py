@@ -167,6 +167,28 @@ def test_an_adapter_keeps_a_pooler_that_its_base_lacks(tmp_path):
     )
 
 
+def test_a_ready_adapter_that_would_lose_a_layer_is_refused(tmp_path):
+    model = peft.get_peft_model(tiny.classifier("deberta-v2"), peft.LoraConfig(task_type="SEQ_CLS"))
+    with pytest.raises(RobustRLHFError, match=r"without \['pooler'\]"):
+        trainer_of(tmp_path, tiny.pairs(4), model)
+
+
+def test_an_adapter_trained_with_added_tokens_loads_back(tmp_path, policy_path):
+    donor = tiny.tokenizer(template="{% for m in messages %}<turn>{{ m.content }}{{ eos_token }}{% endfor %}")
+    donor.add_tokens(["<turn>"], special_tokens=True)
+    donor.save_pretrained(tmp_path / "donor")
+    lora = {"peft_config": peft.LoraConfig(task_type="SEQ_CLS")}
+    pairs = tiny.pairs(8).map(tiny.as_messages)
+    trainer = trainer_of(
+        tmp_path / "rm", pairs, policy_path, extra=lora, max_steps=1, chat_template_path=str(tmp_path / "donor")
+    )
+    trainer.train()
+    trainer.save_model()
+    reloaded = RewardModel.from_pretrained(tmp_path / "rm")
+    assert len(reloaded.tokenizer) > tiny.VOCABULARY
+    assert reloaded(["Hi"], ["a"]) == pytest.approx(trainer.reward_model()(["Hi"], ["a"]), abs=1e-5)
+
+
 def test_streamed_data_trains_and_names_what_it_rules_out(tmp_path, caplog):
     trainer = trainer_of(
         tmp_path, tiny.pairs(16).to_iterable_dataset(), max_steps=4, logging_steps=2, shortcut_offset=["length"]
