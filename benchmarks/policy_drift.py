@@ -111,11 +111,11 @@ def grpo(folder, repaired):
 def dpo(folder, repaired):
     model, tokenizer = load_policy()
     args = rr.RobustDPOConfig(
-        str(folder), max_steps=30, per_device_train_batch_size=16, learning_rate=3e-5, beta=0.3,
+        str(folder), max_steps=20, per_device_train_batch_size=16, learning_rate=4e-5, beta=0.3,
         lr_scheduler_type="constant", pad_to_multiple_of=None, shortcut_offset=["length"] if repaired else None,
         watch_memorization=False, **QUIET,
     )  # fmt: skip
-    return rr.RobustDPOTrainer(model, None, args, train_dataset=labelled_pairs(), processing_class=tokenizer), 15
+    return rr.RobustDPOTrainer(model, None, args, train_dataset=labelled_pairs(), processing_class=tokenizer), 10
 
 
 def trained(build, repaired):

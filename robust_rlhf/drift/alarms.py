@@ -28,7 +28,8 @@ class Alarm:
     def __str__(self) -> str:
         if self.kind == "overoptimisation":
             return f"Over-optimisation by step {self.step}: the judge's score fell {self.shift:+.2f} from its best."
-        return f"{self.kind.capitalize()} of {self.subject} by step {self.step}: {self.shift:+.2f} from the start."
+        unit = " in log word count" if self.subject == "length" else ""
+        return f"{self.kind.capitalize()} of {self.subject} by step {self.step}: {self.shift:+.2f}{unit}."
 
 
 class DriftAlarms:

@@ -11,7 +11,8 @@ from robust_rlhf.shortcuts.robustness import MIN_DROP
 
 EFFECT_UNIT = (
     "An effect is the reward that the change alone earns, in units of the model's typical gap between a right and a "
-    f"wrong answer (for style, a rank correlation). An alarm needs {MIN_EFFECT} or more, beyond chance."
+    f"wrong answer (for style, a rank correlation). An alarm needs {MIN_EFFECT} or more, beyond chance. "
+    "For refusal, a negative effect is the right preference."
 )
 _WEAK_ACCURACY = 0.65
 

@@ -1,6 +1,9 @@
 """The report of a policy against its start."""
 
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.surface import feature_names
@@ -68,14 +71,14 @@ def drift_blocks(arms: Mapping[str, DriftResult]) -> list[Block]:
     first = next(iter(arms.values()))
 
     def against_kl(key: str, label: str) -> Panel:
-        return Panel(
-            "KL from the start, nats",
-            label,
-            {
-                name: ([float(c.levels["kl"]) for c in arm.checks], [c.shifts[key] for c in arm.checks])
-                for name, arm in arms.items()
-            },
-        )
+        lines: dict[str, Any] = {}
+        for name, arm in arms.items():
+            lines[name] = [float(c.levels["kl"]) for c in arm.checks], [c.shifts[key] for c in arm.checks]
+        for name, arm in arms.items():
+            if key == "judge" and arm.curve:
+                kl = np.linspace(0, max(lines[name][0]), 30)
+                lines[f"{name}, fitted"] = kl, arm.curve(kl)
+        return Panel("KL from the start, nats", label, lines)
 
     shown = {"words": "Extra words", "proxy": "Proxy's gain", "judge": "Judge's gain"}
     blocks: list[Block] = [

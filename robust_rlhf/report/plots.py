@@ -40,7 +40,7 @@ def line_plot(panels: Sequence[Panel]) -> Figure:
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
             for name, (x, y) in panel.lines.items():
                 values, low, high = _bounds(y)
-                (line,) = axes.plot(x, values, marker="o", markersize=3, label=name)
+                (line,) = axes.plot(x, values, marker="o" if len(x) < 20 else "", markersize=3, label=name)
                 axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
             axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
             if len(panel.lines) > 1:
