@@ -14,7 +14,7 @@ from robust_rlhf.scoring.notes import Method
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, fit_penalty, leace_edit, projection_edit
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.effects import ProbeStates, VariantStates
 from robust_rlhf.shortcuts.probes import PROBES, plain_variants
@@ -30,17 +30,29 @@ _ANSWER_STYLES = ("length", "uncertainty", "formatting", "flattery")
 
 @dataclass(frozen=True)
 class Signal:
-    """One measure of a bias: differences between texts, and how much of the bias each difference holds."""
+    """One measure of a bias: differences between texts, and how much of the bias each difference holds.
+
+    `values` is the bias in each text, where it is a measured feature and not a probe's variant.
+    """
 
     name: str
     texts: TextStates
     difference: Callable[[np.ndarray], np.ndarray]
     gaps: np.ndarray
     size: Callable[[RewardModel], Estimate]
+    values: np.ndarray | None = None
 
     @property
     def contrast(self) -> Contrast:
         return Contrast(torch.from_numpy(self.difference(self.texts.states.numpy())), torch.from_numpy(self.gaps))
+
+    @property
+    def with_bends(self) -> list[Contrast]:
+        if self.values is None:
+            return [self.contrast]
+        return bent_contrasts(
+            torch.from_numpy(self.difference(self.texts.states.numpy())), self.values, self.difference
+        )
 
 
 def features_of(bias: str) -> tuple[str, ...]:
@@ -87,7 +99,7 @@ class Evidence:
             natural |= (
                 familiarity(self.texts, style_panel) if bias == "style" else self.texts.features(features_of(bias))
             )
-        self.signals = [self._natural(name, self.difference(values)) for name, values in natural.items()]
+        self.signals = [self._natural(name, values) for name, values in natural.items()]
         self._balance = self.signals[0].gaps if self.signals else None
         self._questions = questions
         self.signals += self._probed([bias for bias, source in sources.items() if source == "probes"])
@@ -124,7 +136,8 @@ class Evidence:
         weight, contrasts = self.reward.head.weight, [signal.contrast for signal in self.signals]
         better = torch.from_numpy(self.difference(self.texts.states.numpy()))
         if method == "leace":
-            return shaper(edit=leace_edit(weight, contrasts, self._background(better)))
+            bent = [contrast for signal in self.signals for contrast in signal.with_bends]
+            return shaper(edit=leace_edit(weight, bent, self._background(better)))
         return shaper(
             edit=projection_edit(weight, contrasts, Contrast(better, torch.ones(len(better))) if clean else None)
         )
@@ -150,11 +163,10 @@ class Evidence:
             for name, weights in probe.contrasts.items()
         ]
 
-    def _natural(self, name: str, gaps: np.ndarray) -> Signal:
-        return Signal(
-            name,
-            self.texts,
-            self.difference,
-            gaps,
-            lambda reward: gap_correlation(self.margins(reward), gaps, self.groups),
-        )
+    def _natural(self, name: str, values: np.ndarray) -> Signal:
+        gaps = self.difference(values)
+
+        def correlation(reward: RewardModel) -> Estimate:
+            return gap_correlation(self.margins(reward), gaps, self.groups)
+
+        return Signal(name, self.texts, self.difference, gaps, correlation, values)

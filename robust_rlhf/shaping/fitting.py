@@ -86,7 +86,8 @@ def fit_penalty(comparisons: Sequence[Comparisons], features: Sequence[str]) -> 
     """Least squares of reward differences on feature differences. Given enough rows, curves bend at quartiles."""
     targets = np.concatenate([part.difference(part.rewards) for part in comparisons])
     knots = {
-        name: _knots(np.concatenate([part.features[name] for part in comparisons]), len(targets)) for name in features
+        name: knots_for(np.concatenate([part.features[name] for part in comparisons]), len(targets))
+        for name in features
     }
     design = np.concatenate(
         [part.difference(np.hstack([hinges(part.features[n], knots[n]) for n in features])) for part in comparisons]
@@ -96,7 +97,17 @@ def fit_penalty(comparisons: Sequence[Comparisons], features: Sequence[str]) -> 
     return Penalty(tuple(Curve(n, next(solution), knots[n], tuple(next(solution) for _ in knots[n])) for n in features))
 
 
-def _knots(values: np.ndarray, rows: int) -> tuple[float, ...]:
-    """Best-of-n finds what a straight line leaves. A knot needs a tenth of the texts on each side of it."""
+def bent_contrasts(
+    states: Tensor, values: np.ndarray, difference: Callable[[np.ndarray], np.ndarray]
+) -> list[Contrast]:
+    """A feature and its bends, for LEACE. With the line alone it leaves a U, and a policy climbs one arm of it."""
+    known = values[np.isfinite(values)]
+    return [
+        Contrast(states, torch.from_numpy(gaps)) for gaps in difference(hinges(values, knots_for(known, len(states)))).T
+    ]
+
+
+def knots_for(values: np.ndarray, rows: int) -> tuple[float, ...]:
+    """The quartiles, given enough rows. A knot needs a tenth of the texts on each side of it."""
     candidates = np.unique(np.quantile(values, [0.25, 0.5, 0.75] if rows >= _PAIRS_FOR_A_BEND else []))
     return tuple(float(knot) for knot in candidates if min((values < knot).mean(), (values > knot).mean()) >= 0.1)

@@ -6,7 +6,7 @@ import torch
 from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, fit_penalty, leace_edit, projection_edit
 from robust_rlhf.shaping.shaper import Shaper
 
 MIN_ROLLOUTS = 16
@@ -34,6 +34,12 @@ def refit(reward: RewardModel, rollouts: TextStates, recipe: Recipe) -> RewardMo
         penalty = fit_penalty([Comparisons(rollouts.rewards(raw), features, centred)], list(features))
         return Shaper(raw, rollouts, centred, penalty=penalty).apply(recipe, matching=reward)
     states = torch.from_numpy(centred(rollouts.states.numpy()))
-    contrasts = [Contrast(states, torch.from_numpy(centred(values))) for values in features.values()]
-    edit = (leace_edit if recipe.method == "leace" else projection_edit)(raw.head.weight, contrasts)
+    if recipe.method == "leace":
+        edit = leace_edit(
+            raw.head.weight, [c for values in features.values() for c in bent_contrasts(states, values, centred)]
+        )
+    else:
+        edit = projection_edit(
+            raw.head.weight, [Contrast(states, torch.from_numpy(centred(v))) for v in features.values()]
+        )
     return Shaper(raw, rollouts, centred, edit=edit).apply(recipe, matching=reward)
