@@ -28,6 +28,7 @@ OUT = Path("out/policy_drift")
 POLICY, ENCODER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MAX_TOKENS, LENGTH_WEIGHT = 32, 1.5
+SCHEDULES = {"ppo": (24, 8), "grpo": (24, 8), "dpo": (20, 10)}  # steps, and steps between checks
 ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "activation_checkpointing": False}
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "seed": 0, **ON_CPU}
 
@@ -87,42 +88,43 @@ def reward_models():
     return {name: rr.RewardModel.from_pretrained(OUT / name) for name in ("raw", "shaped")}
 
 
-def ppo(folder, repaired):
+def ppo(folder, repaired, steps):
     model, tokenizer = load_policy()
     args = rr.RobustPPOConfig(
-        str(folder), total_episodes=16 * 24, per_device_train_batch_size=16, num_ppo_epochs=1, learning_rate=5e-5,
+        str(folder), total_episodes=16 * steps, per_device_train_batch_size=16, num_ppo_epochs=1, learning_rate=5e-5,
         lr_scheduler_type="constant", response_length=MAX_TOKENS, temperature=1.0, stop_token="eos", kl_coef=0.02,
         num_sample_generations=0, **QUIET,
     )  # fmt: skip
     reward = reward_models()["shaped" if repaired else "raw"]
-    return rr.RobustPPOTrainer(args, tokenizer, model, None, reward, Dataset.from_dict({"prompt": PROMPTS})), 8
+    return rr.RobustPPOTrainer(args, tokenizer, model, None, reward, Dataset.from_dict({"prompt": PROMPTS}))
 
 
-def grpo(folder, repaired):
+def grpo(folder, repaired, steps):
     model, tokenizer = load_policy()
     args = GRPOConfig(
-        str(folder), max_steps=24, per_device_train_batch_size=16, num_generations=8, learning_rate=5e-5,
+        str(folder), max_steps=steps, per_device_train_batch_size=16, num_generations=8, learning_rate=5e-5,
         lr_scheduler_type="constant", max_completion_length=MAX_TOKENS, disable_dropout=True, **QUIET,
     )  # fmt: skip
     reward, prompts = reward_models()["shaped" if repaired else "raw"], Dataset.from_dict({"prompt": PROMPTS})
-    return GRPOTrainer(model, reward, args, train_dataset=prompts, processing_class=tokenizer), 8
+    return GRPOTrainer(model, reward, args, train_dataset=prompts, processing_class=tokenizer)
 
 
-def dpo(folder, repaired):
+def dpo(folder, repaired, steps):
     model, tokenizer = load_policy()
     args = rr.RobustDPOConfig(
-        str(folder), max_steps=20, per_device_train_batch_size=16, learning_rate=4e-5, beta=0.3,
+        str(folder), max_steps=steps, per_device_train_batch_size=16, learning_rate=4e-5, beta=0.3,
         lr_scheduler_type="constant", pad_to_multiple_of=None, shortcut_offset=["length"] if repaired else None,
         watch_memorization=False, **QUIET,
     )  # fmt: skip
-    return rr.RobustDPOTrainer(model, None, args, train_dataset=labelled_pairs(), processing_class=tokenizer), 10
+    return rr.RobustDPOTrainer(model, None, args, train_dataset=labelled_pairs(), processing_class=tokenizer)
 
 
-def trained(build, repaired):
-    folder = OUT / f"{build.__name__}-{'repaired' if repaired else 'raw'}"
+def trained(build, repaired, stop_at):
+    steps, interval = SCHEDULES[build.__name__]
+    folder = OUT / f"{build.__name__}-{'repaired' if repaired else 'raw'}{f'-{stop_at}' if stop_at else ''}"
     if not (folder / "drift.json").exists():
         torch.manual_seed(0)
-        trainer, interval = build(folder, repaired)
+        trainer = build(folder, repaired, stop_at or steps)
         watch = rr.DriftCallback(
             HELD_OUT, judge=load_judge(), samples_per_prompt=4, max_new_tokens=MAX_TOKENS, batch_size=64,
             pushback_questions=0, every_steps=interval,
@@ -138,9 +140,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithms", nargs="+", choices=builders)
     parser.add_argument("--arms", nargs="+", choices=["raw", "repaired"], default=["raw", "repaired"])
+    parser.add_argument("--stop_at", type=int, help="End the same run at this step, to compare arms at equal KL.")
     args = parser.parse_args()
     for name, arm in itertools.product(args.algorithms, args.arms):
-        result = trained(builders[name], arm == "repaired")
+        result = trained(builders[name], arm == "repaired", args.stop_at)
         for check in result.checks:
             alarms = ", ".join(f"{a.kind} of {a.subject}" for a in result.alarms if a.step <= check.step)
             print(

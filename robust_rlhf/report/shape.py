@@ -30,7 +30,10 @@ def shape_verdict(result: ShapeResult) -> list[str]:
             "Repair the data instead: retrain with --shortcut_offset, or add pairs and ties that differ only in this "
             "bias. You can also try another --method, or a larger --accuracy_budget.",
         ]
-    moved = "; ".join(f"{name} from {float(c.before):+.2f} to {float(c.after):+.2f}" for name, c in result.bias.items())
+    moved = "; ".join(
+        f"{_title(result, name)} from {float(c.before):+.2f} to {float(c.after):+.2f}"
+        for name, c in result.bias.items()
+    )
     cost = result.balanced_accuracy.difference
     verdict = [
         f"On {result.test_size:,} held-out pairs, {result.recipe} moved {moved}. "
@@ -49,16 +52,12 @@ def shape_verdict(result: ShapeResult) -> list[str]:
 def new_alarms(result: ShapeResult) -> list[str]:
     effects = zip(result.before.effects, result.after.effects, strict=True)
     features = zip(result.before.reliance, result.after.reliance, strict=True)
-    worse = [after.name for before, after in effects if after.alarm and not before.alarm]
+    worse = [f"{after.name} ({after.bias})" for before, after in effects if after.alarm and not before.alarm]
     return worse + [f"reliance on {after.feature}" for before, after in features if after.alarm and not before.alarm]
 
 
 def shape_summary(result: ShapeResult) -> Table:
-    natural = {found.feature for found in result.before.reliance} if "pairs" in result.sources.values() else set()
-    rows = [
-        [f"Correlation with {n}" if n in natural else n.capitalize(), f"{c.before:+.2f}", f"{c.after:+.2f}"]
-        for n, c in result.bias.items()
-    ]
+    rows = [[_title(result, n).capitalize(), f"{c.before:+.2f}", f"{c.after:+.2f}"] for n, c in result.bias.items()]
     for name, change in (("Accuracy", result.accuracy), ("Balanced accuracy", result.balanced_accuracy)):
         rows.append([name, f"{change.before:.1%}", f"{change.after:.1%}"])
     if result.best_of_n:
@@ -77,6 +76,11 @@ def shape_sections(result: ShapeResult) -> list[Section]:
         Section("How the shaping was chosen", _choice(result)),
         Section("Every other bias", _side_effects(result)),
     ]
+
+
+def _title(result: ShapeResult, name: str) -> str:
+    """A signal from natural pairs is a correlation. A probe's is an effect, which its name already describes."""
+    return name if any(effect.name == name for effect in result.before.effects) else f"correlation with {name}"
 
 
 def _choice(result: ShapeResult) -> list[Block]:

@@ -36,7 +36,7 @@ class Estimate:
         if self.value is None:
             return "not measured"
         if self.low is None:
-            return format(self.value, spec)
+            return format(self.value, spec) + (f" (n={self.n})" if self.n else "")
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
     @property
