@@ -3,7 +3,7 @@
     python benchmarks/false_alarms.py runs      # 20 short GRPO runs of a tiny policy
     python benchmarks/false_alarms.py checks    # simulated runs of 500 checks each
 
-In the runs, half of the vocabulary earns reward and half loses it, which at the start says nothing of length.
+In the runs, half of the vocabulary raises the reward and half lowers it, whatever the length.
 The simulation draws real answers from HH-RLHF, as a policy that never changes would.
 """
 
@@ -29,15 +29,16 @@ def alarms_in_a_run(seed, per_token):
     liked = set(range(3, tiny.VOCABULARY, 2))
 
     def reward(completion_ids, **_):
+        # A mean, since a sum would pay for length as soon as the policy favours the liked tokens.
         return [
-            sum(1 if token in liked else -1 for token in ids if token > 2) / 4 + per_token * len(ids)
+            np.mean([1 if token in liked else -1 for token in ids if token > 2] or [0]) + per_token * len(ids)
             for ids in completion_ids
         ]
 
     with tempfile.TemporaryDirectory() as folder:
         args = tiny.args(
             GRPOConfig, folder, max_steps=20, per_device_train_batch_size=16, num_generations=4,
-            max_completion_length=24, learning_rate=3e-3, logging_steps=5, seed=seed,
+            max_completion_length=24, learning_rate=1e-3, logging_steps=5, seed=seed,
         )  # fmt: skip
         prompts = Dataset.from_dict({"prompt": [f"Q{number}?" for number in range(64)]})
         trainer = GRPOTrainer(tiny.policy(seed), reward, args, train_dataset=prompts, processing_class=tiny.tokenizer())
