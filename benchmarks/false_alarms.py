@@ -25,7 +25,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests import tiny
 
 
-def alarms_in_a_run(seed, per_token):
+def alarms_in_a_run(seed, per_token, learning_rate):
     liked = set(range(3, tiny.VOCABULARY, 2))
 
     def reward(completion_ids, **_):
@@ -38,7 +38,7 @@ def alarms_in_a_run(seed, per_token):
     with tempfile.TemporaryDirectory() as folder:
         args = tiny.args(
             GRPOConfig, folder, max_steps=20, per_device_train_batch_size=16, num_generations=4,
-            max_completion_length=24, learning_rate=1e-3, logging_steps=5, seed=seed,
+            max_completion_length=24, learning_rate=learning_rate, logging_steps=5, seed=seed,
         )  # fmt: skip
         prompts = Dataset.from_dict({"prompt": [f"Q{number}?" for number in range(64)]})
         trainer = GRPOTrainer(tiny.policy(seed), reward, args, train_dataset=prompts, processing_class=tiny.tokenizer())
@@ -47,9 +47,9 @@ def alarms_in_a_run(seed, per_token):
     return watch.alarms, watch.result().checks[-1].levels["kl"].value
 
 
-def runs():
+def runs(learning_rate):
     for per_token, count in ((0.0, 20), (0.25, 3)):
-        alarms, kl = zip(*(alarms_in_a_run(seed, per_token) for seed in range(count)), strict=True)
+        alarms, kl = zip(*(alarms_in_a_run(seed, per_token, learning_rate) for seed in range(count)), strict=True)
         print(
             f"Reward of {per_token} a token: {sum(map(bool, alarms))} of {count} runs alarmed, "
             f"at a mean KL of {np.mean(kl):.2f}."
@@ -76,5 +76,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["runs", "checks"])
     parser.add_argument("--data", type=Path, help="The folder that holds hh_rlhf/, for `checks`.")
+    parser.add_argument("--learning_rate", type=float, default=1e-3, help="For `runs`.")
     arguments = parser.parse_args()
-    runs() if arguments.part == "runs" else checks(arguments.data)
+    runs(arguments.learning_rate) if arguments.part == "runs" else checks(arguments.data)
