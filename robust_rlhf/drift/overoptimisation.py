@@ -35,7 +35,8 @@ def fit_curve(kl: ArrayLike, gain: ArrayLike, form: Form) -> Curve | None:
     if usable.sum() < 3:
         return None
     a, b = np.linalg.lstsq(_terms(kl[usable], form), gain[usable], rcond=None)[0].tolist()
-    if b <= 0:
+    # A judge that never moves leaves only rounding error, which has peaks of its own.
+    if b <= 0 or np.allclose(gain[usable], 0, atol=1e-9):
         return Curve(form, a, b, None)
     peak = a / (2 * b) if form == "best_of_n" else float(np.exp(min(a / b - 1, 50)))
     reached = np.sqrt(kl[usable].min()) <= peak < np.sqrt(kl[usable].max())

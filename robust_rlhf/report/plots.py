@@ -40,7 +40,7 @@ def line_plot(panels: Sequence[Panel]) -> Figure:
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
             for name, (x, y) in panel.lines.items():
                 values, low, high = _bounds(y)
-                (line,) = axes.plot(x, values, marker="o" if len(x) < 20 else "", markersize=3, label=name)
+                (line,) = axes.plot(x, values, marker="o" if len(x) < 20 else "", markersize=3, label=_short(name))
                 axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
             axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
             if len(panel.lines) > 1:
@@ -57,12 +57,17 @@ def interval_plot(labels: Sequence[str], series: Mapping[str, Sequence[Estimate]
         for number, (name, estimates) in enumerate(series.items()):
             rows = np.arange(len(labels)) + 0.24 * (number - (len(series) - 1) / 2)
             values, low, high = _bounds(estimates)
-            (dots,) = axes.plot(values, rows, "o", markersize=4, label=name)
+            (dots,) = axes.plot(values, rows, "o", markersize=4, label=_short(name))
             axes.hlines(rows, low, high, color=dots.get_color())
         axes.set(xlabel=x_label, yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.4, -0.6))
         if len(series) > 1:
             figure.legend(loc="outside upper center", ncols=len(series))
         return _embedded(figure, x_label)
+
+
+def _short(name: str) -> str:
+    """A checkpoint's whole path in a legend would leave no room for the plot."""
+    return name if len(name) <= 28 else "..." + name[-25:]
 
 
 def _bounds(values: Sequence[float | Estimate]) -> np.ndarray:

@@ -130,6 +130,7 @@ def test_the_curve_finds_a_peak_only_if_it_was_reached(form, peak):
     far, near = np.linspace(0, 2 * peak, 6), np.linspace(0, peak / 2, 6)
     assert fit_curve(far, truth(far), form).peak_kl == pytest.approx(peak)
     assert fit_curve(near, truth(near), form).peak_kl is None
+    assert fit_curve(far, 1e-16 * truth(far), form).peak_kl is None
 
 
 def test_a_win_that_is_only_length_is_a_half_at_equal_length():
