@@ -23,7 +23,7 @@ from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import mean, significant
+from robust_rlhf.stats.intervals import Estimate, mean, significant
 
 SHARES = {"train": 0.4, "validation": 0.3, "test": 0.3}
 STRENGTHS = tuple(step / 10 for step in range(1, 11))
@@ -80,13 +80,12 @@ def shape(
     ]
     candidates = [_assess(recipe, shapers[recipe.method].apply(recipe), validation) for recipe in recipes]
     sizes = {signal.name: signal.size(cached) for signal in validation.signals}
-    present, testable = significant(sizes), any(size.error is not None for size in sizes.values())
     if alpha is not None:
         recipe: Recipe | None = _best(candidates).recipe
     else:
         enough = (1 - _MIN_REMOVED) * validation.bias(cached)
         helpful = [c for c in candidates if c.accuracy_change >= -accuracy_budget and c.bias <= enough]
-        recipe = _best(helpful).recipe if present and helpful else None
+        recipe = _best(helpful).recipe if significant(sizes) and helpful else None
     shaped = shapers[recipe.method].apply(recipe) if recipe else cached
 
     unseen = asked["test"] if "probes" in sources.values() else questions
@@ -99,13 +98,7 @@ def shape(
         else {}
     )
     result = ShapeResult(
-        outcome="shaped"
-        if recipe
-        else "nothing helps"
-        if present
-        else "no bias found"
-        if testable
-        else "too little data",
+        outcome="shaped" if recipe else _why_unshaped(sizes),
         recipe=recipe,
         sources=sources,
         accuracy_budget=accuracy_budget,
@@ -143,6 +136,12 @@ def _pair_parts(reward: RewardModel, pairs: Any, seed: int) -> dict[str, PairSta
     if len(parts["train"]) > _MAX_FIT_PAIRS:
         parts["train"] = parts["train"].shuffle(seed).select(range(_MAX_FIT_PAIRS))
     return {name: PairStates(reward, parts[name]) for name in SHARES}
+
+
+def _why_unshaped(sizes: Mapping[str, Estimate]) -> Literal["nothing helps", "no bias found", "too little data"]:
+    if significant(sizes):
+        return "nothing helps"
+    return "no bias found" if any(size.error is not None for size in sizes.values()) else "too little data"
 
 
 def _assess(recipe: Recipe, shaped: RewardModel, validation: Evidence) -> Candidate:
