@@ -18,8 +18,10 @@ COMMANDS = {
     "dpo": ("train", "Train a policy by DPO under watch. Takes the flags of `trl dpo`."),
     "ppo": ("train", "Train a policy by PPO on a shaped reward. Needs TRL 1.12."),
     "grpo": ("train", "Train a policy by GRPO on a shaped reward."),
+    "memorization": ("memorization", "Find the pairs that a reward model memorizes, and what drives it."),
     "audit": ("audit", "Measure a reward model's biases."),
     "shape": ("shape", "Take biases out of a reward model."),
+    "augment": ("augment", "Make pairs that train a reward model's failures away: `reform` or `crome`."),
     "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),
 }
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.trainers.augment_options import AugmentOptions
 from robust_rlhf.trainers.flags import option
 
 
 @dataclass(kw_only=True)
-class PairOptions:
+class PairOptions(AugmentOptions):
     watch_memorization: bool = option(
         True, "Record every pair's margin, and log the gap between seen and unseen pairs."
     )
@@ -26,7 +27,7 @@ class PairOptions:
         options = PairOptions(**{f.name: getattr(args, f.name) for f in fields(PairOptions) if hasattr(args, f.name)})
         if options.tie_weight < 0:
             raise ConfigError(f"tie_weight must be 0 or more, not {options.tie_weight}.")
-        for name in ("watch_columns", "watch_probes", "shortcut_offset"):
+        for name in ("watch_columns", "watch_probes", "shortcut_offset", "augment"):
             if isinstance(getattr(options, name), str):
                 setattr(options, name, [getattr(options, name)])
         return options

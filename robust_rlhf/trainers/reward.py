@@ -22,6 +22,7 @@ from robust_rlhf.scoring.loading import load_config
 from robust_rlhf.scoring.notes import CheckpointNotes, Origin
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers import preparation
+from robust_rlhf.trainers.card import CardWriter
 from robust_rlhf.trainers.collator import PAIRS_KEY
 from robust_rlhf.trainers.flags import option
 from robust_rlhf.trainers.options import PairOptions
@@ -41,7 +42,7 @@ class RobustRewardConfig(PairOptions, RewardConfig):
     skip_padding: bool = option(True, "On a CPU, in one process, run each batch as groups of similar length.")
 
 
-class RobustRewardTrainer(PairTrainer, RewardTrainer):
+class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
     """Takes the arguments of `RewardTrainer`, with a `RewardConfig` or a `RobustRewardConfig`.
 
     It logs memorization and shortcuts, trains on ties, and weights pairs by a `pair_weight` column if there is one.
