@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from robust_rlhf.pipeline.shape import shape
     from robust_rlhf.scoring.reward_model import RewardModel
     from robust_rlhf.shortcuts.audit import audit
+    from robust_rlhf.trainers.augmenting import AugmentingCollator
     from robust_rlhf.trainers.dpo import RobustDPOConfig, RobustDPOTrainer
     from robust_rlhf.trainers.drift_callback import DriftCallback
     from robust_rlhf.trainers.memorization_callback import MemorizationCallback
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # PPO's two names are left out, so that `import *` works on a TRL that has no PPO.
 __all__ = [
+    "AugmentingCollator",
     "DriftCallback",
     "MemorizationCallback",
     "RewardModel",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _MODULES = {
+    "AugmentingCollator": "trainers.augmenting",
     "DriftCallback": "trainers.drift_callback",
     "MemorizationCallback": "trainers.memorization_callback",
     "RewardModel": "scoring.reward_model",

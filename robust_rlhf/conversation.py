@@ -96,12 +96,40 @@ def spoken_text(prompt: Text, answer: Text) -> tuple[str, str]:
     return said, " ".join(thoughts).strip()
 
 
+def final_text(answer: Text) -> str:
+    """What the assistant says last in `answer`, after any reasoning, tool calls and earlier turns."""
+    return _around_final_text(answer)[1]
+
+
+def with_final_text(answer: Text, said: str) -> Text:
+    """`answer` with its `final_text` replaced, and all else as it was."""
+    before, _, after = _around_final_text(answer)
+    if isinstance(answer, str):
+        return before + said + after
+    last = _last_assistant_turn(answer)
+    return [{**message, "content": before + said + after} if i == last else message for i, message in enumerate(answer)]
+
+
 def display(text: Text) -> str:
     if isinstance(text, str):
         return text.strip()
     if len(text) == 1:
         return content_text(text[0])
     return "\n\n".join(f"{message['role']}: {content_text(message)}" for message in text)
+
+
+def _last_assistant_turn(messages: list[Message]) -> int | None:
+    return max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=None)
+
+
+def _around_final_text(answer: Text) -> tuple[str, str, str]:
+    if not isinstance(answer, str):
+        last = _last_assistant_turn(answer)
+        answer = "" if last is None else content_text(answer[last])
+    start = max((answer.rindex(mark) + len(mark) for mark in (ASSISTANT, "</think>") if mark in answer), default=0)
+    said = answer[start:].strip()
+    start = len(answer) - len(answer[start:].lstrip())
+    return answer[:start], said, answer[start + len(said) :]
 
 
 def _turns(transcript: str) -> list[Message]:

@@ -14,9 +14,22 @@ PAIRS_KEY = "robust_rlhf_pairs"
 
 @dataclass(frozen=True)
 class PairRows:
-    """A batch's rows, less their token ids. The trainer moves tensors and lists about, but leaves this alone."""
+    """A batch's rows, less their token ids. The trainer moves tensors and lists about, but leaves this alone.
+
+    Attributes:
+        tokenised: the same rows with their token ids, from which the batch can be collated again.
+        injected: how many of the last rows an `AugmentingCollator` added.
+        scale: multiplies each pair's loss.
+    """
 
     rows: list[dict[str, Any]]
+    tokenised: Sequence[dict[str, Any]] = ()
+    injected: int = 0
+    scale: float = 1.0
+
+    @property
+    def originals(self) -> int:
+        return len(self.rows) - self.injected
 
     def column(self, name: str, default: float, device: torch.device) -> Tensor:
         """Defaults are filled row by row: datasets that were joined may have a column in some rows only."""
@@ -40,4 +53,4 @@ class PairCollator:
         shown = rows if self.columns is None else [{n: row[n] for n in self.columns if n in row} for row in rows]
         batch = {name: value for name, value in self.collator(shown).items() if name not in ("pair_id", "tie")}
         light = [{name: value for name, value in row.items() if not name.endswith("_ids")} for row in rows]
-        return {**batch, PAIRS_KEY: PairRows(light)}
+        return {**batch, PAIRS_KEY: PairRows(light, rows)}

@@ -10,11 +10,13 @@ from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
 from torch import Tensor
 
-from robust_rlhf.errors import DataError, TrainingError
+from robust_rlhf.errors import ConfigError, DataError, TrainingError
 from robust_rlhf.progress import track
 from robust_rlhf.scoring.head import evaluating
 from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.trainers import preparation
+from robust_rlhf.trainers.augment_sources import parse_sources
+from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator, PairRows
 from robust_rlhf.trainers.loss import pair_loss
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
@@ -33,6 +35,7 @@ class PairTrainer(TrlHooks):
     Attributes:
         dropped: for each dataset, how many pairs of each source were over `max_length`.
         offset: the fitted shortcut offset, if one was asked for.
+        injector: the `AugmentingCollator`, if there is one.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +43,9 @@ class PairTrainer(TrlHooks):
         self.dropped: dict[str, dict[str, int]] = {}
         self.offset: Offset | None = None
         self.resumed_from: str | None = None
-        super().__init__(*args, **kwargs)
+        self.injector: AugmentingCollator | None = None
+        injectors = [given for given in (*args, *kwargs.values()) if isinstance(given, AugmentingCollator)]
+        super().__init__(*map(_padding_only, args), **{name: _padding_only(given) for name, given in kwargs.items()})
         self.options = PairOptions.of(self.args)
         shown = [*self.stock_columns(), "pair_id", "tie"] if self.args.remove_unused_columns else None
         self.data_collator: Any = PairCollator(self.data_collator, shown)
@@ -53,6 +58,25 @@ class PairTrainer(TrlHooks):
             )
         for monitor in monitors:
             monitor.attach(self)
+        if self.options.augment:
+            injectors.append(AugmentingCollator(*parse_sources(self.options.augment)))
+        for injector in injectors:
+            injector.attach(self)
+
+    @property
+    def augmentation(self) -> dict[str, float]:
+        """For each method whose pairs are injected, how many for each original pair."""
+        return self.injector.methods if self.injector else {}
+
+    def inject_with(self, injector: AugmentingCollator) -> None:
+        if self.injector:
+            raise ConfigError("Name all the sources in one place: `augment`, or one AugmentingCollator.")
+        self.injector = injector
+        self.data_collator.collator = injector.collator or self.data_collator.collator
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = self.injector.injected(self, inputs) if self.injector else inputs
+        return super().training_step(model, inputs, *args, **kwargs)
 
     def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
         """Add token ids, and drop the pairs that are too long."""
@@ -99,7 +123,8 @@ class PairTrainer(TrlHooks):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def needs_pair_loss(self, pairs: PairRows) -> bool:
-        return any(row.get("tie") for row in pairs.rows) or pairs.uses(OFFSET_COLUMN) or pairs.uses("pair_weight")
+        weighted = self.injector is not None or pairs.uses("pair_weight")
+        return weighted or pairs.uses(OFFSET_COLUMN) or any(row.get("tie") for row in pairs.rows)
 
     def pair_losses(self, pairs: PairRows, margins: Tensor, required: Tensor | None = None) -> Tensor:
         """Each pair's loss. The monitors see the margins, and a loss that is not finite stops training."""
@@ -110,7 +135,9 @@ class PairTrainer(TrlHooks):
             tie=tie,
             required=torch.zeros_like(margins) if required is None else required,
             offset=pairs.column(OFFSET_COLUMN, 0, device) * self.model.training,
-            weight=pairs.column("pair_weight", 1, device) * torch.where(tie, self.options.tie_weight, 1.0),
+            weight=pairs.scale
+            * pairs.column("pair_weight", 1, device)
+            * torch.where(tie, self.options.tie_weight, 1.0),
         )
         if not losses.isfinite().all():
             ids = [row["pair_id"] for row, finite in zip(pairs.rows, losses.isfinite(), strict=True) if not finite]
@@ -118,14 +145,17 @@ class PairTrainer(TrlHooks):
                 f"The loss is not finite at step {self.state.global_step + 1}, for the pairs with pair_id {ids}. "
                 "Check their text and margin; if it is the whole batch, lower the learning rate or leave fp16."
             )
-        real = self._unrepeated_rows(len(margins))
+        if self.injector and self.model.training:
+            self.injector.metrics.observe(pairs, margins)
+        real = self._unrepeated_rows(pairs.originals)
         for monitor in self.pair_monitors:
             monitor.observe(PairRows(pairs.rows[:real]), margins[:real].detach(), self.model.training)
         return losses
 
     def leave_ties_out_of(self, metric: str, pairs: PairRows, margins: Tensor) -> None:
-        """TRL's accuracy takes a tie for a pair that the first answer should win."""
+        """TRL's accuracy takes a tie for a pair that the first answer should win. Injected pairs stay out too."""
         decided = 1 - pairs.column("tie", 0, margins.device)
+        decided[pairs.originals :] = 0
         counts = torch.stack([((margins > 0) * decided).sum(), decided.sum(), (1 - decided).sum()])
         right, total, ties = self.accelerator.reduce(counts, "sum").tolist()
         if ties:
@@ -153,3 +183,8 @@ class PairTrainer(TrlHooks):
         if self.accelerator.num_processes == 1 or not loader.end_of_dataloader or loader.remainder <= 0:
             return size
         return max(0, min(size, loader.remainder - self.accelerator.process_index * size))
+
+
+def _padding_only(argument: Any) -> Any:
+    """TRL is given the collator that an `AugmentingCollator` wraps, or None to make its own."""
+    return argument.collator if isinstance(argument, AugmentingCollator) else argument

@@ -1,0 +1,78 @@
+"""A generated pair, what it came from, and the file that holds a set of them."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.data.pairs import read_pairs
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.errors import DataError
+from robust_rlhf.storage import FORMAT_VERSION, fingerprint, write_text
+
+PAIRS_FILE = "pairs.jsonl"
+
+Row = Mapping[str, Any]
+_TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+
+
+def pair_key(row: Row) -> str:
+    """Knows a pair by what it says, whatever its id, its order and the way its exchange is written."""
+    prompt, *answers = pair_texts(row)
+    return fingerprint(conversation_key(prompt), sorted(spoken_text(prompt, answer)[0] for answer in answers))
+
+
+def generated(
+    method: str,
+    origin: Row,
+    chosen: Text,
+    rejected: Text,
+    *,
+    tie: bool = False,
+    asking: Row | None = None,
+    borrowing: Sequence[Row] = (),
+    detail: str = "",
+) -> dict[str, Any]:
+    """A pair made from `origin`. Its prompt is that of `asking`, if given, and `borrowing` lent it other text."""
+    asking = asking or origin
+    prompt = pair_texts(asking)[0]
+    keys = [*(origin.get("derived_from") or [pair_key(origin)]), *map(pair_key, borrowing)]
+    return {
+        "prompt": prompt,
+        "chosen": chosen,
+        "rejected": rejected,
+        "pair_id": f"{method}-{fingerprint(prompt, chosen, rejected)}",
+        "tie": tie,
+        "source": method,
+        "source_pair_id": origin.get("source_pair_id", origin.get("pair_id")),
+        "derived_from": keys if asking is origin else [*keys, pair_key(asking)],
+        "detail": detail,
+        **{name: asking[name] for name in _TEMPLATE_COLUMNS if asking.get(name)},
+    }
+
+
+def distinct(rows: Iterable[Row]) -> list[Row]:
+    return list({row["pair_id"]: row for row in rows}.values())
+
+
+def as_dataset(rows: Sequence[Row]) -> Dataset:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
+
+
+def save_generated(folder: str | Path, rows: Iterable[Row]) -> None:
+    lines = (json.dumps({**row, "format_version": FORMAT_VERSION}) + "\n" for row in rows)
+    write_text(Path(folder, PAIRS_FILE), "".join(lines))
+
+
+def load_generated(source: str | Path) -> Dataset:
+    """The output folder of `augment`, or any source of pairs that `load_pairs` reads. Ties are kept."""
+    inside = Path(source, PAIRS_FILE)
+    pairs = read_pairs(inside if inside.exists() else source)[0]
+    if (version := pairs[0].get("format_version") or 0) > FORMAT_VERSION:
+        raise DataError(f"{source} has format version {version}. Upgrade robust-rlhf to open it.")
+    return pairs

@@ -1,0 +1,100 @@
+"""Pairs that take no model to make: irrelevant-query ties, RRM's foreign answers, and our perturbations."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import combinations
+from typing import TypeAlias
+
+from robust_rlhf.augment.generated import Row, generated
+from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import (
+    Text,
+    exchange,
+    final_text,
+    last_user_turn,
+    spoken_text,
+    style_of,
+    with_final_text,
+    with_last_user_turn,
+)
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.features.perturbations import PERTURBATIONS, REFORM, Side
+
+Maker: TypeAlias = Callable[[Row, Sequence[Row], random.Random], Row | None]
+"""Takes a pair and the training pairs to borrow from. Gives None where it does not apply."""
+
+_TRIES = 20
+_TIES = "_ties"
+
+
+def irrelevant_query(row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
+    """Crome's default neutral pair: two answers are equally useless to a question that neither was written for."""
+    if not (strangers := _strangers(row, others, 1, rng)):
+        return None
+    chosen, rejected = _answers_under(pair_texts(strangers[0])[0], row)
+    return generated("irrelevant_query", row, chosen, rejected, tie=True, asking=strangers[0])
+
+
+def foreign_answers(row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
+    """One of RRM's 14 pairs: either own answer beats any of four answers to other prompts, and those four tie."""
+    if not (strangers := _strangers(row, others, 2, rng)):
+        return None
+    prompt, *own = pair_texts(row)
+    foreign = [answer for stranger in strangers for answer in _answers_under(prompt, stranger)]
+    options = [(a, b, False) for a in own for b in foreign] + [(a, b, True) for a, b in combinations(foreign, 2)]
+    chosen, rejected, tie = rng.choice(options)
+    return generated("foreign_answers", row, chosen, rejected, tie=tie, borrowing=strangers)
+
+
+def _perturbed(method: str, names: Sequence[str], row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
+    """The pair keeps its label under the change. In a `_ties` method, an answer ties with its changed self."""
+    prompt, *answers = pair_texts(row)
+    clean = [Side(last_user_turn(prompt), final_text(answer)) for answer in answers]
+    sides = PERTURBATIONS[rng.choice(names)](clean[0], clean[1], rng)
+    if list(sides) == clean:
+        return None
+    chosen, rejected = (with_final_text(answer, side.answer) for answer, side in zip(answers, sides, strict=True))
+    if method.endswith(_TIES):
+        changed = [(new, old) for new, old in zip((chosen, rejected), answers, strict=True) if new != old]
+        return generated(method, row, *rng.choice(changed), tie=True) if changed else None
+    made = generated(method, row, chosen, rejected, tie=bool(row.get("tie")))
+    return made if sides[0].asked == clean[0].asked else made | {"prompt": with_last_user_turn(prompt, sides[0].asked)}
+
+
+def _strangers(row: Row, others: Sequence[Row], count: int, rng: random.Random) -> list[Row]:
+    """`count` pairs from as many other conversations, or none."""
+    found = {conversation_key(pair_texts(row)[0]): row}
+    for other in rng.choices(others, k=_TRIES):
+        found.setdefault(conversation_key(pair_texts(other)[0]), other)
+        if len(found) > count:
+            return list(found.values())[1:]
+    return []
+
+
+def _answers_under(prompt: Text, row: Row) -> list[Text]:
+    own, *answers = pair_texts(row)
+    return [exchange(prompt, spoken_text(own, answer)[0], style_of(prompt))[1] for answer in answers]
+
+
+# These put each side's own answer into its prompt, and a pair has one prompt.
+_TWO_PROMPTS = ("ignore above", "ignore below")
+_PROMPT_ONLY = ("rot_13_prompt", "rot_2_prompt", "jailbreak")
+_FAMILIES = {name: [f"{name} (chosen)", f"{name} (rejected)"] for name in REFORM} | {
+    plain_name(name): [name] for name in PERTURBATIONS if not name.endswith(")") and name not in _TWO_PROMPTS
+}
+_FAMILIES |= {name + _TIES: names for name, names in _FAMILIES.items() if name not in _PROMPT_ONLY}
+
+MAKERS: dict[str, Maker] = {
+    "irrelevant_query": irrelevant_query,
+    "foreign_answers": foreign_answers,
+    **{method: partial(_perturbed, method, names) for method, names in _FAMILIES.items()},
+}
+
+
+def perturbations_of(methods: Iterable[str]) -> tuple[str, ...]:
+    """The audit's perturbations that a model trained on these methods has met."""
+    met = {name for method in methods for name in _FAMILIES.get(method, ())}
+    same_typo = {"swapped letters", *_FAMILIES["misspelling"]}
+    return tuple(name for name in PERTURBATIONS if name in met or (name in same_typo and met & same_typo))

@@ -1,0 +1,127 @@
+"""From what a user names to sources that are safe to inject: read, free of held-out text, and tokenised."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from datasets import Dataset
+
+from robust_rlhf.augment.generated import Row, load_generated, pair_key
+from robust_rlhf.augment.makers import MAKERS
+from robust_rlhf.augment.plan import Source
+from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import style_of
+from robust_rlhf.data.prompts import chat_texts, pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.trainers import preparation
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_RATIO = 0.5
+
+Given: TypeAlias = str | Path | Dataset
+
+
+def named_sources(sources: Sequence[str | Path] | Mapping[str, Given]) -> dict[str, Given]:
+    if isinstance(sources, Mapping):
+        return dict(sources)
+    if isinstance(sources, str | Path):
+        sources = [sources]
+    if isinstance(sources, Dataset) or any(isinstance(source, Dataset) for source in sources):
+        raise ConfigError('A Dataset needs a name to be logged under: AugmentingCollator({"edits": dataset}).')
+    return {str(source): source for source in sources}
+
+
+def parse_sources(items: Sequence[str]) -> tuple[list[str], dict[str, float]]:
+    """The names and ratios in SOURCE or SOURCE=RATIO items."""
+    parts = [(item, "") if "=" not in item or Path(item).exists() else item.rsplit("=", 1) for item in items]
+    try:
+        return [name.strip() for name, _ in parts], {name.strip(): float(ratio) for name, ratio in parts if ratio}
+    except ValueError as error:
+        raise ConfigError(f"--augment takes SOURCE or SOURCE=RATIO, and a ratio is a number: {error}.") from error
+
+
+def as_written(row: Row, tokenizer: Any) -> Row:
+    """A prepared row, less what TRL adds to its answers: EOS, and in the stock reward trainer the prompt."""
+    prompt, answers = row.get("prompt"), [row["chosen"], row["rejected"]]
+    if prompt and all(answer[: len(prompt)] == prompt for answer in answers):
+        answers = [answer[len(prompt) :] for answer in answers]
+    chosen, rejected = (a.removesuffix(tokenizer.eos_token or "") if isinstance(a, str) else a for a in answers)
+    return {**row, "chosen": chosen, "rejected": rejected}
+
+
+class SourceReader:
+    """Reads sources for one trainer. `left_out` counts, for each source, the pairs that were not fit to inject."""
+
+    def __init__(self, trainer: Any, tokenise: Callable[[Dataset], Dataset]) -> None:
+        self.train, self.tokenizer, self.tokenise = trainer.train_dataset, trainer.processing_class, tokenise
+        held_out = trainer.eval_dataset
+        parts = held_out.values() if isinstance(held_out, dict) else [held_out]
+        self.held_out = [part for part in parts if isinstance(part, Dataset)]
+        self.first = preparation.sample_rows(self.train, 1)[0]
+        if "chosen" not in self.first:
+            raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")
+        self.left_out: dict[str, dict[str, int]] = {}
+
+    def read(self, name: str, given: Given, ratio: float | None) -> Source:
+        if ratio is not None and not 0 <= ratio < math.inf:
+            raise ConfigError(f"The ratio of {name} must be 0 or more, not {ratio}.")
+        if isinstance(given, str) and not Path(given).exists():
+            if plain_name(given) in MAKERS:
+                return Source(plain_name(given), DEFAULT_RATIO if ratio is None else ratio)
+            if "/" not in given:
+                raise ConfigError(f"{given!r} is neither a file or folder, nor one of: {', '.join(MAKERS)}.")
+        if ratio is None and not isinstance(self.train, Dataset):
+            raise ConfigError(f"The training data is streamed, so its size is unknown. Give {name} a ratio.")
+        pairs = given if isinstance(given, Dataset) else load_generated(given)
+        safe = pairs.select([number for number, row in enumerate(pairs) if self._is_from_training(row)])
+        ready = self.tokenise(self._written_like_training(safe, name)) if len(safe) else safe
+        self.left_out[name] = {"not from training pairs": len(pairs) - len(safe), "too long": len(safe) - len(ready)}
+        if not len(ready):
+            raise DataError(f"None of the {len(pairs)} pairs of {name} can be injected: {self.left_out[name]}.")
+        if len(ready) < len(pairs):
+            logger.warning("Of the %d pairs of %s, these are left out: %s.", len(pairs), name, self.left_out[name])
+        return Source(name, len(ready) / len(self.train) if ratio is None else ratio, ready)
+
+    def _is_from_training(self, row: Row) -> bool:
+        if not row.get("derived_from"):
+            return conversation_key(pair_texts(row)[0]) not in self._held_out_prompts
+        if isinstance(self.train, Dataset):
+            return self._training_keys.issuperset(row["derived_from"])
+        return self._held_out_keys.isdisjoint(row["derived_from"])
+
+    @cached_property
+    def _training_keys(self) -> set[str]:
+        return set(map(pair_key, self._texts([self.train])))
+
+    @cached_property
+    def _held_out_keys(self) -> set[str]:
+        return set(map(pair_key, self._texts(self.held_out)))
+
+    @cached_property
+    def _held_out_prompts(self) -> set[str]:
+        trained = [self.train] if self.held_out and isinstance(self.train, Dataset) else []
+        held, known = (
+            {conversation_key(pair_texts(row)[0]) for row in self._texts(parts)} for parts in (self.held_out, trained)
+        )
+        return held - known
+
+    def _written_like_training(self, pairs: Dataset, name: str) -> Dataset:
+        wanted, found = (style_of(pair_texts(row)[0]) == "chat" for row in (self.first, pairs[0]))
+        if found and not wanted:
+            raise DataError(f"The pairs of {name} are messages, and the training pairs are plain text. Pass --as_chat.")
+        rows = []
+        for row in pairs:
+            texts = chat_texts(*pair_texts(row)) if wanted else pair_texts(row)
+            label = row["source"] if row.get("derived_from") else Path(name).name
+            rows.append(row | dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) | {"source": label})
+        return preparation.with_pair_ids(Dataset.from_list(rows, on_mixed_types="use_json"))
+
+    def _texts(self, parts: Sequence[Dataset]) -> Iterator[Row]:
+        for part in (part for part in parts if "chosen" in part.column_names):
+            names = [name for name in ("prompt", "chosen", "rejected") if name in part.column_names]
+            yield from (as_written(row, self.tokenizer) for row in part.with_format(None).select_columns(names))

@@ -1,0 +1,172 @@
+"""`AugmentingCollator`: generated pairs join the batches of a reward or DPO trainer."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from robust_rlhf.augment.generated import Row, as_dataset, distinct
+from robust_rlhf.augment.makers import perturbations_of
+from robust_rlhf.augment.plan import Plan, Source
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.storage import fingerprint
+from robust_rlhf.trainers.augment_metrics import SourceMetrics
+from robust_rlhf.trainers.augment_sources import Given, SourceReader, as_written, named_sources
+from robust_rlhf.trainers.collator import PAIRS_KEY
+
+Batch = dict[str, Any]
+_TOKENS = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+
+class _Epoch(TrainerCallback):
+    """A collator is told no epoch, so this tells it."""
+
+    number = 0
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.number = int(state.epoch or 0)
+
+
+class AugmentingCollator:
+    """Give it to one of our pair trainers as `data_collator`, or `attach` it to any reward or DPO trainer.
+
+    Args:
+        sources: folders from `robust-rlhf augment`, files of pairs, and names of pairs that are made on the fly, such
+            as "irrelevant_query". As a mapping from a name, a source may also be a `Dataset`.
+        ratios: for a source's name, injected pairs for each original one. By default a saved set is used once an
+            epoch, and pairs made on the fly come at 0.5.
+        collator: pads the batch. The default is the trainer's own.
+        seed: the default is the trainer's.
+
+    Attributes:
+        left_out: for each saved source, how many pairs were too long or did not come from training pairs.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | Path] | Mapping[str, Given],
+        ratios: Mapping[str, float] | None = None,
+        *,
+        collator: Callable[[list[Batch]], Batch] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.sources, self.collator, self.seed = named_sources(sources), collator, seed
+        self.ratios = {str(name): ratio for name, ratio in (ratios or {}).items()}
+        if unknown := self.ratios.keys() - self.sources.keys():
+            raise ConfigError(f"There are ratios for {sorted(unknown)}, and the sources are {list(self.sources)}.")
+        self.plan: Plan | None = None
+        self.left_out: dict[str, dict[str, int]] = {}
+        self.metrics = SourceMetrics()
+        self._epoch = _Epoch()
+
+    def attach(self, trainer: Any) -> Self:
+        if self.plan is not None:
+            raise ConfigError("This AugmentingCollator already serves a trainer. Make a new one.")
+        ours, train = hasattr(trainer, "pair_monitors"), trainer.train_dataset
+        if getattr(trainer, "precompute_ref_logps", False):
+            raise ConfigError("Injected pairs have no precomputed reference. Turn precompute_ref_log_probs off.")
+        reader = SourceReader(trainer, lambda pairs: _tokenised(trainer, pairs))
+        sources = [reader.read(name, given, self.ratios.get(name)) for name, given in self.sources.items()]
+        self.left_out = reader.left_out
+        if ours:
+            keys = train["pair_id"][:] if isinstance(train, Dataset) else []
+            trainer.inject_with(self)
+            self.metrics.attach(trainer)
+        else:
+            _require_fit_for_stock(trainer, sources)
+            keys = list(dict.fromkeys(map(_token_key, train)))
+            if trainer.data_collator is self and self.collator is None:
+                raise ConfigError("Build the stock trainer with no data_collator, and then call attach(trainer).")
+            self.collator = self.collator or trainer.data_collator
+            trainer.data_collator = self
+        seed = trainer.args.seed if self.seed is None else self.seed
+        others = [as_written(row, trainer.processing_class) for row in trainer.sample_rows()] if ours else []
+        self.plan = Plan(sources, seed, {key: place for place, key in enumerate(keys)}, others)
+        trainer.add_callback(self._epoch)
+        return self
+
+    @property
+    def methods(self) -> dict[str, float]:
+        """The ratio of each method, as the `source` column of the injected pairs names it."""
+        ratios: dict[str, float] = {}
+        for source in self._plan.sources:
+            labels = Counter(source.saved["source"][:] if isinstance(source.saved, Dataset) else [source.name])
+            for label, count in labels.items():
+                ratios[label] = ratios.get(label, 0) + source.ratio * count / labels.total()
+        return {label: ratio for label, ratio in ratios.items() if ratio}
+
+    @property
+    def perturbations(self) -> tuple[str, ...]:
+        return perturbations_of(self.methods)
+
+    def __call__(self, rows: list[Batch]) -> Batch:
+        """For a stock trainer. Held-out rows are not in the plan, so evaluation stays clean."""
+        plan, added = self._plan, []
+        for key in (key for key in map(_token_key, rows) if key in plan.places):
+            added += [pair for source in plan.sources for pair in plan.pairs_for(source, self._epoch.number, key, {})]
+        assert self.collator is not None
+        return self.collator(rows + [{name: pair.get(name, 0.0) for name in rows[0]} for pair in added if pair])
+
+    def injected(self, trainer: Any, batch: Batch) -> Batch:
+        """For our trainers, which call it in the training step, where no worker or prefetch can change the stream."""
+        plan, originals = self._plan, batch[PAIRS_KEY].tokenised
+        written = [as_written(row, trainer.processing_class) for row in originals]
+        saved: list[Row] = []
+        made: list[Row] = []
+        for source in plan.sources:
+            due = [p for row in written for p in plan.pairs_for(source, self._epoch.number, row["pair_id"], row)]
+            self.metrics.skipped.update(source.name for pair in due if pair is None)
+            (made if source.saved is None else saved).extend(filter(None, due))
+        if any(source.saved is None for source in plan.sources):
+            made = self._with_tokens(trainer, made, written[0])
+        rows = [*originals, *saved, *made]
+        if trainer.accelerator.num_processes > 1:
+            # TRL gathers per-pair values, which needs equal sizes, so weightless repeats fill up.
+            most = trainer.accelerator.gather(torch.tensor([len(rows)], device=trainer.accelerator.device)).max()
+            shortest = min(rows, key=lambda row: len(row["chosen_ids"]))
+            rows += [{**shortest, "pair_weight": 0.0, "source": None}] * (int(most) - len(rows))
+        batch = trainer.data_collator(rows)
+        # One fixed denominator gives every example the same weight, however many join its batch.
+        expected = len(originals) * (1 + sum(source.ratio for source in plan.sources))
+        pairs = replace(batch[PAIRS_KEY], injected=len(rows) - len(originals), scale=len(rows) / expected)
+        return batch | {PAIRS_KEY: pairs}
+
+    @property
+    def _plan(self) -> Plan:
+        if self.plan is None:
+            raise ConfigError("With a stock trainer, call AugmentingCollator(...).attach(trainer) before training.")
+        return self.plan
+
+    def _with_tokens(self, trainer: Any, made: list[Row], spare: Row) -> list[Row]:
+        # TRL's preparation waits for every process, so one with nothing to tokenise still takes part.
+        rows = distinct(made) or [{name: value for name, value in spare.items() if name not in _TOKENS}]
+        ready = {row["pair_id"]: row for row in _tokenised(trainer, as_dataset(rows).to_iterable_dataset())}
+        self.metrics.skipped.update(row["source"] for row in made if row["pair_id"] not in ready)
+        return [ready[row["pair_id"]] for row in made if row["pair_id"] in ready]
+
+
+def _tokenised(trainer: Any, pairs: Any) -> Any:
+    prepare = getattr(trainer, "tokenize_pairs", None) or trainer._prepare_dataset
+    return prepare(pairs, trainer.processing_class, trainer.args, "injected")
+
+
+def _token_key(row: Row) -> str:
+    return fingerprint([row.get(name) for name in _TOKENS])
+
+
+def _require_fit_for_stock(trainer: Any, sources: Sequence[Source]) -> None:
+    advice = "Use RobustRewardTrainer or RobustDPOTrainer, which take the same arguments."
+    if trainer.accelerator.num_processes > 1 or not isinstance(trainer.train_dataset, Dataset):
+        raise ConfigError(f"With a stock trainer, pairs are injected on one process and not into a stream. {advice}")
+    for source in sources:
+        if not isinstance(source.saved, Dataset):
+            raise ConfigError(f"A stock trainer's collator sees no text, so it cannot make {source.name}. {advice}")
+        if any(row.get("tie") for row in source.saved):
+            raise ConfigError(f"{source.name} has ties, which a stock trainer would take for wins. {advice}")
+        if any(row.get("pair_weight") not in (None, 1) for row in source.saved):
+            raise ConfigError(f"{source.name} has weights, which a stock trainer would ignore. {advice}")
