@@ -1,0 +1,108 @@
+"""An estimate of counterfactual memorization from the history of ordinary training runs.
+
+A memorized pair is one that the model did not believe at first, and then had to move far on.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from robust_rlhf.errors import DataError
+from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
+from robust_rlhf.memorization.scores import MEASURES, SCORES_FILE, Basis, PairScores
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import Estimate, difference, mean
+
+# Least squares against the reference ensemble: `benchmarks/memorization_estimate.py` fits them again.
+CONSTANT, PER_EARLY, PER_TRAVEL = 0.59, -0.76, 0.28
+MIN_GAP = 0.05
+_MIN_REVISITED = 0.9
+
+AGREEMENT = (
+    "From one run, the estimate has a Spearman correlation of 0.63 with a 25-model ensemble on our reference "
+    "(MiniLM, HH helpful, three epochs)."
+)
+
+
+def path_summary(history: pd.DataFrame) -> pd.DataFrame:
+    """From each pair's probability at every visit and after training.
+
+    `early` is the mean of the first two, `travel` the whole distance moved from a half, and `last` where it ended.
+    """
+    margins = history["margins"]
+    paths = [
+        [*visits, *[final][: int(np.isfinite(final))]]
+        for visits, final in zip(margins, history["final_margin"], strict=True)
+    ]
+    counts = np.array([len(path) for path in paths], dtype=int)
+    start = counts.cumsum() - counts
+    probability = expit(np.array([margin for path in paths for margin in path], dtype=float))
+    before = np.roll(probability, 1)
+    before[start] = 0.5
+    return pd.DataFrame(
+        {
+            "early": (probability[start] + probability[start + (counts > 1)]) / 2,
+            "travel": np.add.reduceat(np.abs(probability - before), start),
+            "last": probability[start + counts - 1],
+        },
+        index=history.index,
+    )
+
+
+def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
+    """From `MemorizationCallback.table()`. Several runs with different seeds are averaged, and agree far better."""
+    runs = [history[~history["tie"]] for history in histories]
+    if not runs or not all(map(len, runs)):
+        raise DataError("There is no history of any pair other than ties, so there is nothing to estimate from.")
+    rows = pd.concat([_one_run(run) for run in runs], ignore_index=True)
+    table = rows.groupby("pair_id", sort=False, as_index=False).mean()
+    table = table.assign(**{f"{name}_error": np.nan for name in MEASURES})
+    gap = difference(mean(table["seen_accuracy"]), mean(table["unseen_accuracy"]))
+    return PairScores(table, Basis("estimate", len(runs), declined=why_not_to_rank(runs, gap)))
+
+
+def why_not_to_rank(runs: Sequence[pd.DataFrame], gap: Estimate) -> str | None:
+    """`gap` is accuracy on seen pairs minus accuracy on unseen ones."""
+    if min((run["visits"] > 1).mean() for run in runs) < _MIN_REVISITED:
+        return (
+            "Training did not meet every pair twice, and after one epoch even two full ensembles disagree. "
+            "Train an ensemble of a smaller stand-in model for three epochs instead."
+        )
+    if (gap.low or 0) <= 0 or float(gap) < MIN_GAP:
+        return f"The model does hardly better on pairs that it has seen ({gap:+.1%}), so there is little to rank."
+    return None
+
+
+def load_scores(*folders: str | Path) -> PairScores:
+    """The scores in the output of `robust-rlhf memorization`, or else an estimate from each training run's output."""
+    if len(folders) == 1 and Path(folders[0], SCORES_FILE).exists():
+        return PairScores.load(folders[0])
+    return estimate_memorization(*map(load_history, folders))
+
+
+def load_history(folder: str | Path) -> pd.DataFrame:
+    if not Path(folder, HISTORY_FILE).exists():
+        raise DataError(f"{folder} has no {HISTORY_FILE}. Name the output folder of a run with watch_memorization on.")
+    return PairHistory.load(Path(folder, HISTORY_FILE)).table()
+
+
+def _one_run(history: pd.DataFrame) -> pd.DataFrame:
+    path = path_summary(history)
+    first_step = np.array([steps[0] for steps in history["steps"]])
+    # The first steps of training say nothing about how well the model generalises.
+    unseen = history["first_margin"].where(first_step >= np.median(first_step))
+    rule = CONSTANT + PER_EARLY * path["early"] + PER_TRAVEL * path["travel"]
+    return pd.DataFrame(
+        {
+            "pair_id": history["pair_id"],
+            "tm": path["last"],
+            "tg": path["early"],
+            "cm": rule,
+            "seen_accuracy": wins(path["last"] - 0.5),
+            "unseen_accuracy": wins(unseen),
+            "unseen_margin": unseen,
+        }
+    )

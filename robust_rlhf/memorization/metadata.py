@@ -1,0 +1,55 @@
+"""The columns that say who wrote an answer, who judged it, and how sure they were."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.columns import plain_name, sided_columns
+from robust_rlhf.errors import DataError
+
+_GENERATORS = ("model", "generator", "model_name", "policy", "system")
+_ANNOTATORS = ("annotator", "evaluator", "user", "rater", "worker", "labeler", "labeller", "participant", "judge")
+_ANNOTATOR_NAMES = (*_ANNOTATORS, *(f"{name}_id" for name in _ANNOTATORS))
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`generator` is the stem of two columns (`model` for `model_a` and `model_b`); the others are single columns."""
+
+    generator: str | None = None
+    annotator: str | None = None
+    human_margin: str | None = None
+
+    @classmethod
+    def find(
+        cls,
+        columns: Sequence[str],
+        generator: str | None = None,
+        annotator: str | None = None,
+        human_margin: str | None = None,
+    ) -> "Roles":
+        """The columns that are named, and for the other roles those with a usual name."""
+        stems, plain = sided_columns(columns), {plain_name(name): name for name in columns}
+        if generator and generator not in stems:
+            raise DataError(
+                f"The generator needs two columns, such as {generator}_a and {generator}_b, among {columns}."
+            )
+        if missing := [name for name in (annotator, human_margin) if name and name not in columns]:
+            raise DataError(f"There is no column {missing[0]!r}. The columns are: {columns}.")
+        return cls(
+            generator or next((name for name in _GENERATORS if name in stems), None),
+            annotator or next((plain[name] for name in _ANNOTATOR_NAMES if name in plain), None),
+            human_margin or plain.get("human_margin"),
+        )
+
+    def generators(self, pairs: Dataset) -> np.ndarray:
+        """The generator of the chosen and of the rejected answer, shape [pairs, 2]. Unknown is the empty string."""
+        return np.column_stack(
+            [labels(pairs, name) for name in sided_columns(pairs.column_names)[self.generator or ""]]
+        )
+
+
+def labels(pairs: Dataset, column: str) -> np.ndarray:
+    return np.array(["" if value is None else str(value) for value in pairs[column][:]], dtype=object)

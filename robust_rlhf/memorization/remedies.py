@@ -1,0 +1,95 @@
+"""Remedies that change the training pairs. Each returns the new pairs, and an account of what it did."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from datasets import Dataset
+
+from robust_rlhf.data.duplicates import SIMILARITY, find_repeats, majority_row
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.memorization.scores import PairScores
+
+SHARE, WEIGHT = 0.1, 0.25
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """`pairs` went in, and `counts` says what became of those that were changed."""
+
+    name: str
+    pairs: int
+    counts: dict[str, int]
+
+    def __str__(self) -> str:
+        done = ", ".join(f"{count:,} {what}" for what, count in self.counts.items())
+        return f"{self.name}: of {self.pairs:,} pairs, {done}"
+
+
+def deduplicate(pairs: Dataset, similarity: float = SIMILARITY) -> tuple[Dataset, Remedy]:
+    """Keep one pair of each set of near-duplicates, with the majority's verdict. Verdicts that cancel all go."""
+    repeated, contradicted = set(), set()
+    for repeats in find_repeats(pairs, similarity):
+        kept = majority_row(repeats)
+        for row in repeats.keys() - {kept}:
+            (repeated if kept is not None and repeats[row] == repeats[kept] else contradicted).add(row)
+    counts = {"near-duplicates dropped": len(repeated), "contradictions dropped": len(contradicted)}
+    return _without(pairs, repeated | contradicted), Remedy("deduplicate", len(pairs), counts)
+
+
+def drop_memorized(pairs: Dataset, scores: PairScores, share: float = SHARE) -> tuple[Dataset, Remedy]:
+    """Drop the `share` of the scored pairs with the highest CM. Scores that declined to rank are refused."""
+    rows = _most_memorized(pairs, scores, share)
+    return _without(pairs, rows), Remedy("drop_memorized", len(pairs), {"dropped": len(rows)})
+
+
+def downweight_memorized(
+    pairs: Dataset, scores: PairScores, share: float = SHARE, weight: float = WEIGHT
+) -> tuple[Dataset, Remedy]:
+    """Multiply the `pair_weight` of those same pairs by `weight`. Our trainers read that column; stock ones do not."""
+    if not 0 <= weight < 1:
+        raise ConfigError(f"The weight of a memorized pair must be 0 or more and under 1, not {weight}.")
+    rows, remedy = _most_memorized(pairs, scores, share), "downweight_memorized"
+    weights = [1.0] * len(pairs)
+    if "pair_weight" in pairs.column_names:
+        weights = [1.0 if old is None else float(old) for old in pairs["pair_weight"][:]]
+        pairs = pairs.remove_columns("pair_weight")
+    weighted = pairs.add_column(
+        "pair_weight", [old * weight if row in rows else old for row, old in enumerate(weights)]
+    )
+    return weighted, Remedy(remedy, len(pairs), {f"weighted by {weight:g}": len(rows)})
+
+
+def drop_mislabelled(pairs: Dataset, scores: PairScores) -> tuple[Dataset, Remedy]:
+    """Drop the likely mislabelled pairs. This needs no ranking by CM, so it works after one epoch too."""
+    row_of = rows_by_id(pairs, scores)
+    rows = {row_of[id_] for id_ in scores.likely_mislabelled()["pair_id"] if id_ in row_of}
+    return _without(pairs, rows), Remedy("drop_mislabelled", len(pairs), {"dropped": len(rows)})
+
+
+def pair_ids(pairs: Dataset) -> Sequence[Hashable]:
+    """Pairs with no `pair_id` are numbered, as the trainers number them."""
+    return pairs["pair_id"][:] if "pair_id" in pairs.column_names else range(len(pairs))
+
+
+def rows_by_id(pairs: Dataset, scores: PairScores) -> dict[Hashable, int]:
+    row_of = {id_: row for row, id_ in enumerate(pair_ids(pairs))}
+    if row_of.keys().isdisjoint(scores.table["pair_id"]):
+        raise DataError("No pair_id of these pairs is among the scores. Pass the pairs that the scores came from.")
+    return row_of
+
+
+def _most_memorized(pairs: Dataset, scores: PairScores, share: float) -> set[int]:
+    if not 0 < share < 1:
+        raise ConfigError(f"The share of memorized pairs must be between 0 and 1, not {share}.")
+    row_of = rows_by_id(pairs, scores)
+    ranked = [row_of[id_] for id_ in scores.most_memorized()["pair_id"] if id_ in row_of]
+    return set(ranked[: round(share * len(ranked))])
+
+
+def _without(pairs: Dataset, rows: set[int]) -> Dataset:
+    if rows and len(rows) == len(pairs):
+        raise DataError(f"This remedy would drop all {len(pairs)} pairs.")
+    # Numbered first, so that scores still point at the right pairs afterwards.
+    if "pair_id" not in pairs.column_names:
+        pairs = pairs.add_column("pair_id", list(range(len(pairs))))
+    return pairs.select([row for row in range(len(pairs)) if row not in rows])

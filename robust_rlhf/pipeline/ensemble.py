@@ -1,0 +1,309 @@
+"""The ensemble behind counterfactual memorization: many trainings of one config, of which only scores are kept."""
+
+import copy
+import gc
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import pandas as pd
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback
+
+from robust_rlhf.data.splits import group_keys
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five_model_estimate, held_out_rows
+from robust_rlhf.memorization.estimate import load_history
+from robust_rlhf.memorization.identity import STATE_SAMPLE
+from robust_rlhf.memorization.scores import PairScores
+from robust_rlhf.storage import read_table, write_table
+from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.flags import option
+from robust_rlhf.trainers.memorization_callback import MemorizationCallback
+from robust_rlhf.trainers.preparation import with_pair_ids
+from robust_rlhf.workspace import claimed, require_same_work, rows_fingerprint
+
+logger = logging.getLogger(__name__)
+
+_IDS = ("chosen_ids", "rejected_ids")
+_SCORED_AT_ONCE = 4096
+_SECONDS_BETWEEN_LOOKS = 2
+# A training whose model is thrown away saves, pushes and reports nothing.
+_UNOBSERVED = {
+    "save_strategy": "no",
+    "eval_strategy": "no",
+    "logging_strategy": "no",
+    "eval_on_start": False,
+    "load_best_model_at_end": False,
+    "push_to_hub": False,
+    "report_to": [],
+    "resume_from_checkpoint": None,
+    "watch_memorization": False,
+    "watch_shortcuts": False,
+    "stop_on_memorization": False,
+}
+# Settings that start so cannot change what a member learns, and may differ between jobs.
+_INCIDENTAL = (
+    *_UNOBSERVED,
+    *"output_dir run_name project trackio log save_ eval_ hub_ watch_ show_ do_ dataloader_num dataloader_pin".split(),
+    *"dataset_num_proc disable_tqdm local_rank per_device_eval metric_for greater_is _".split(),
+)
+
+
+@dataclass(kw_only=True)
+class EnsembleOptions:
+    members: int = option(25, "How many models, a multiple of 5. Each pair is held out of a fifth of them.")
+    group_by: str | None = option(None, "Hold out by this column, such as a user id. The default is by conversation.")
+    target_reliability: float | None = option(None, "Train no more members once the reliability is this high.")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of the members that are not finished."""
+
+    members: int
+    finished: int
+    pairs: int
+    tokens: int
+    trainings: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.members - self.finished} of {self.members} models are left to train, each on four fifths of "
+            f"{self.pairs:,} pairs: {self.tokens:,} tokens, about {self.trainings:.0f} times one training run."
+        )
+
+
+class Ensemble:
+    """Lives in `args.output_dir`. Any number of jobs may `train` it at once, and a killed job loses only one member.
+
+    Args:
+        model: a name, or TRL's `ModelConfig`, which also holds LoRA and quantisation.
+        args: the training config. Each member takes it with a seed of its own.
+    """
+
+    def __init__(self, pairs: Dataset, model: Any, args: Any, options: EnsembleOptions | None = None) -> None:
+        self.options = options or EnsembleOptions()
+        if self.options.members < FOLDS or self.options.members % FOLDS:
+            raise ConfigError(f"members must be a positive multiple of {FOLDS}, not {self.options.members}.")
+        if self.options.target_reliability is not None and not 0 < self.options.target_reliability < 1:
+            raise ConfigError(f"target_reliability must be between 0 and 1, not {self.options.target_reliability}.")
+        if args.world_size > 1:
+            raise ConfigError("Each member trains on one device. Start this without a launcher: it uses every GPU.")
+        if not isinstance(pairs, Dataset) or "prompt" not in pairs.column_names:
+            raise DataError("The ensemble needs pairs with their prompts, and not a stream. Read them with load_pairs.")
+        if early := [name for name in ("load_best_model_at_end", "stop_on_memorization") if getattr(args, name, False)]:
+            logger.warning("Members ignore %s: choosing a step on their held-out pairs would inflate TG.", early[0])
+        self.model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
+        self.args, self.folder, self._given = args, Path(args.output_dir), with_pair_ids(pairs.with_format(None))
+        held_out_rows(group_keys(self._given, self.options.group_by), 0, args.seed)
+        with self._setting_up():
+            require_same_work(self.folder, self._settings())
+
+    @cached_property
+    def pairs(self) -> Dataset:
+        """The pairs within `max_length`, with token ids. The first job to need them tokenises for all."""
+        path = self.folder / "tokens.parquet"
+        with self._setting_up():
+            if not path.exists():
+                kept = self._trainer(self._given, self.folder, self.args.seed).train_dataset
+                write_table(path, kept.select_columns(["pair_id", *_IDS]).to_pandas(), "PairTokens")
+        tokens = read_table(path, "PairTokens")
+        pairs = self._given.select(pd.Index(self._given["pair_id"][:]).get_indexer(tokens["pair_id"]))
+        pairs = pairs.remove_columns([name for name in _IDS if name in pairs.column_names])
+        for name in _IDS:
+            pairs = pairs.add_column(name, tokens[name].tolist())
+        if all(pairs["tie"][:] if "tie" in pairs.column_names else [False]):
+            raise DataError("Every pair is a tie, and a tie has no label to memorize.")
+        return pairs
+
+    @property
+    def dropped(self) -> int:
+        """How many pairs were over `max_length`."""
+        return len(self._given) - len(self.pairs)
+
+    @property
+    def finished(self) -> list[int]:
+        return [member for member in range(self.options.members) if self._rewards_file(member).exists()]
+
+    def cost(self) -> Cost:
+        args, left = self.args, self.options.members - len(self.finished)
+        tokens = sum(len(ids) for name in _IDS for ids in self.pairs[name][:])
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        epochs = args.max_steps * batch / len(self.pairs) if args.max_steps > 0 else args.num_train_epochs
+        share = 1 if args.max_steps > 0 else 1 - 1 / FOLDS
+        # Scoring every pair once costs a third of an epoch.
+        trainings = left * (share + 1 / (3 * epochs))
+        total = math.ceil(left * tokens * (share * epochs + 1))
+        return Cost(self.options.members, len(self.finished), len(self.pairs), total, trainings)
+
+    def train(self, wait: bool = True) -> None:
+        """Train the members that no other job holds. With `wait`, stay until theirs are done, and take over any left."""
+        while left := self._left():
+            if not any(self._try(member) for member in left):
+                if not wait:
+                    return
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def scores(self) -> PairScores:
+        """From every whole repeat of five. A single repeat gives an estimate."""
+        members = self._whole_repeats()
+        if not members:
+            raise ConfigError(f"{self.folder} holds no finished repeat of {FOLDS} members. Train the ensemble first.")
+        return self.scores_of(members)
+
+    def scores_of(self, members: list[int]) -> PairScores:
+        tables = [self._rewards(member) for member in members]
+        margins = np.array([table["chosen"] - table["rejected"] for table in tables])
+        scores = ensemble_scores(tables[0]["pair_id"].tolist(), margins, np.array([t["held_out"] for t in tables]))
+        return scores if len(members) > FOLDS else five_model_estimate(scores, list(map(self.history, members)))
+
+    def history(self, member: int) -> pd.DataFrame:
+        """A member's own history, as `MemorizationCallback` records it."""
+        history, rewards = load_history(self._member_folder(member)), self._rewards(member).set_index("pair_id")
+        # Pairs that a collator injected are not the user's.
+        history = history[history["pair_id"].isin(rewards.index[~rewards["held_out"]])]
+        return history.assign(final_margin=history["pair_id"].map(rewards["chosen"] - rewards["rejected"]))
+
+    def states(self) -> pd.DataFrame:
+        """The first member's head inputs for a sample of pairs: `pair_id`, `chosen` and `rejected`."""
+        return read_table(self.folder / "states.parquet", "PairHeadInputs")
+
+    def unseen_rewards(self) -> pd.DataFrame:
+        """`pair_id`, and the `chosen` and `rejected` reward from the members that held the pair out, standardised."""
+        parts = []
+        for table in map(self._rewards, self._whole_repeats()):
+            both = table[["chosen", "rejected"]].to_numpy()
+            table[["chosen", "rejected"]] = (both - both.mean()) / (both.std() or 1)
+            parts.append(table[table["held_out"]].drop(columns="held_out"))
+        return pd.concat(parts).groupby("pair_id", sort=False, as_index=False).mean()
+
+    def _left(self) -> list[int]:
+        finished, target = self.finished, self.options.target_reliability
+        if target and len(members := self._whole_repeats()) > FOLDS:
+            if (self.scores_of(members).basis.reliability or 0) >= target:
+                return []
+        return [member for member in range(self.options.members) if member not in finished]
+
+    def _whole_repeats(self) -> list[int]:
+        repeats = [member // FOLDS for member in self.finished]
+        return [member for member in range(self.options.members) if repeats.count(member // FOLDS) == FOLDS]
+
+    def _try(self, member: int) -> bool:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(claimed(self._member_folder(member)))
+            except ConfigError:
+                return False
+            # Another job may have finished it since we looked.
+            if not self._rewards_file(member).exists():
+                began = time.monotonic()
+                self._train_member(member)
+                release_memory()
+                seconds, done = time.monotonic() - began, len(self.finished)
+                logger.info(
+                    "%d of %d models are done. The last took %.0f s, so the rest would take one job %.1f minutes.",
+                    *(done, self.options.members, seconds, (self.options.members - done) * seconds / 60),
+                )
+        return True
+
+    def _train_member(self, member: int) -> None:
+        pairs = self.pairs
+        held_out = held_out_rows(group_keys(pairs, self.options.group_by), member, self.args.seed)
+        trained = pairs.select(np.flatnonzero(~held_out))
+        trainer = self._trainer(trained, self._member_folder(member), self.args.seed + member)
+        MemorizationCallback(final_pass=False).attach(trainer)
+        trainer.train()
+
+        reward = trainer.reward_model(batch_size=2 * self.args.per_device_eval_batch_size)
+        decided = np.flatnonzero(
+            ~np.array(pairs["tie"][:] if "tie" in pairs.column_names else [False] * len(pairs), bool)
+        )
+        rewards, states = [], []
+        sampled = np.zeros(len(pairs), bool)
+        sampled[np.random.default_rng(0).permutation(decided)[:STATE_SAMPLE]] = member == 0
+        for rows in np.array_split(decided, math.ceil(len(decided) / _SCORED_AT_ONCE)):
+            part = pairs.select_columns(["pair_id", *_IDS])[rows.tolist()]
+            chosen, rejected = reward.states_of_ids(part["chosen_ids"] + part["rejected_ids"]).chunk(2)
+            table = pd.DataFrame({"pair_id": part["pair_id"]})
+            rewards.append(table.assign(chosen=reward.head(chosen).tolist(), rejected=reward.head(rejected).tolist()))
+            states.append(table.assign(chosen=list(chosen.numpy()), rejected=list(rejected.numpy()))[sampled[rows]])
+        if member == 0:
+            write_table(self.folder / "states.parquet", pd.concat(states), "PairHeadInputs")
+        # Written last: this file is what marks the member as finished.
+        write_table(self._rewards_file(member), pd.concat(rewards).assign(held_out=held_out[decided]), "MemberRewards")
+
+    def _trainer(self, pairs: Dataset, folder: Path, seed: int) -> Any:
+        return unobserved_trainer(self.model, self.args, pairs, None, output_dir=str(folder), seed=seed, data_seed=None)
+
+    def _rewards(self, member: int) -> pd.DataFrame:
+        return read_table(self._rewards_file(member), "MemberRewards")
+
+    def _member_folder(self, member: int) -> Path:
+        return self.folder / "members" / f"{member:02d}"
+
+    def _rewards_file(self, member: int) -> Path:
+        return self._member_folder(member) / "rewards.parquet"
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        with filelock.FileLock(self.folder / ".setup.lock"):
+            yield
+
+    def _settings(self) -> dict[str, Any]:
+        grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
+        return training_settings(self.model, self.args) | grouping
+
+
+def measure_memorization(pairs: Dataset, model: Any, args: Any, **options: Any) -> PairScores:
+    """Train the ensemble in `args.output_dir`, or finish it, and give TM, TG and CM. See `EnsembleOptions`."""
+    ensemble = Ensemble(pairs, model, args, EnsembleOptions(**options))
+    logger.info("%s", ensemble.cost())
+    ensemble.train()
+    scores = ensemble.scores()
+    scores.save(args.output_dir)
+    return scores
+
+
+def unobserved_trainer(model: Any, args: Any, train: Dataset, held_out: Dataset | None, **changes: Any) -> Any:
+    """A trainer on copies of `model` and `args`, which trainers change, that writes and prints nothing of its own."""
+    args = copy.deepcopy(args)
+    for name, value in (_UNOBSERVED | changes).items():
+        setattr(args, name, value)
+    trainer = launch.reward_trainer(copy.deepcopy(model), args, train, held_out)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def release_memory() -> None:
+    """A trainer and its callbacks point at each other, so its model outlives the last use of either."""
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
+
+
+def training_settings(model: Any, args: Any) -> dict[str, Any]:
+    """Everything that decides what a training learns, other than its data."""
+    settings = {name: value for name, value in args.to_dict().items() if not name.startswith(_INCIDENTAL)}
+    weights = [_sampled_hash(file) for file in sorted(Path(model.model_name_or_path or "").glob("*.safetensors"))]
+    return settings | asdict(model) | {"model weights": weights}
+
+
+def _sampled_hash(file: Path, blocks: int = 256) -> str:
+    """Notices a checkpoint that was trained again in place, without reading all of it."""
+    digest, size = hashlib.sha256(), file.stat().st_size
+    with file.open("rb") as stream:
+        for block in range(blocks):
+            stream.seek(size * block // blocks)
+            digest.update(stream.read(4096))
+    return digest.hexdigest()
