@@ -1,11 +1,14 @@
 """Atomic, versioned files: everything we store goes through here."""
 
+import ctypes
 import hashlib
 import json
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +18,9 @@ import pydantic
 from robust_rlhf.errors import DataError
 
 FORMAT_VERSION = 1
+LOCK_FILE = ".lock"
+SCRATCH = ".partial-"
+_ASIDE = ".replaced-"
 
 T = TypeVar("T")
 Number = Annotated[float, pydantic.BeforeValidator(lambda value: float("nan") if value is None else value)]
@@ -26,13 +32,54 @@ def atomic(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` only if the block succeeds."""
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=SCRATCH) as scratch:
         draft = Path(scratch, path.name)
         yield draft
-        if path.is_dir():
-            # A folder cannot be renamed over another, so the old one steps aside first.
-            shutil.move(path, Path(scratch, f"{path.name}.old"))
+        publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Put a finished file or folder in the place of `path`. A kill at any moment loses at most the draft."""
+    for file in draft.rglob("*") if draft.is_dir() else [draft]:
+        if file.is_file():
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+    restore(path)
+    if not path.is_dir():
         draft.replace(path)
+        return
+    if (path / LOCK_FILE).exists():
+        # A lock is held on the file itself, so the new folder gets the same one.
+        with suppress(OSError):
+            (draft / LOCK_FILE).hardlink_to(path / LOCK_FILE)
+    if not _exchange(draft, path):
+        # A folder cannot be renamed over another, so the old one steps aside, to where `restore` finds it.
+        path.rename(_aside(path))
+        draft.rename(path)
+        _aside(path).rename(draft)
+    shutil.rmtree(draft)
+
+
+def restore(path: Path) -> None:
+    """Bring back the old folder if a kill came in the middle of its replacement."""
+    if _aside(path).exists():
+        if path.exists():
+            shutil.rmtree(_aside(path))
+        else:
+            _aside(path).rename(path)
+
+
+def tidy(folder: Path) -> None:
+    """Clear up after a killed writer. Only for a folder that nobody else is writing to."""
+    for replaced in folder.glob(f"{_ASIDE}*"):
+        restore(folder / replaced.name.removeprefix(_ASIDE))
+    for scratch in folder.glob(f"{SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether this is a lock or an unfinished write, and so nobody's result."""
+    return path.name == LOCK_FILE or path.name.startswith(SCRATCH)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -73,6 +120,17 @@ def read_table(path: str | Path, name: str) -> pd.DataFrame:
 def fingerprint(*parts: Any) -> str:
     """A short hash of JSON-like values that is the same in every process."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(_ASIDE + path.name)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two paths in one step, which Linux can do on most local file systems."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_cwd, exchange = -100, 2
+    return rename is not None and rename(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0
 
 
 def _check_stamp(path: str | Path, stamp: dict[Any, Any], name: str) -> None:

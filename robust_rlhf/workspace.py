@@ -9,9 +9,8 @@ from typing import Any
 import filelock
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.storage import fingerprint, read_json, write_json
+from robust_rlhf.storage import LOCK_FILE, fingerprint, read_json, restore, tidy, write_json
 
-LOCK_FILE = ".lock"
 WORK_FILE = "work.json"
 
 
@@ -25,12 +24,14 @@ class Work:
 @contextmanager
 def claimed(folder: str | Path) -> Iterator[Path]:
     """Hold `folder` for this process. The system frees the lock when its holder dies, however it dies."""
+    restore(Path(folder).resolve())
     lock = filelock.FileLock(Path(folder, LOCK_FILE), blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise ConfigError(f"Another run is writing to {folder}. Wait for it, or choose another --output_dir.") from None
     try:
+        tidy(Path(folder))
         yield Path(folder)
     finally:
         lock.release()

@@ -24,14 +24,20 @@ def divergences(
     policy: LanguageModel, start: Start, samples: Sequence[Sample], temperature: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each answer's summed KL and mean entropy, in nats, at the temperature that it was sampled at."""
-    kl, entropy = np.zeros(len(samples)), np.zeros(len(samples))
-    for rows in logit_batches(samples):
+
+    def compare(rows: list[int]) -> list[tuple[float, float]]:
         batch = [samples[row] for row in rows]
         with start() as original:
             start_logits = original.answer_logits(batch)
-        for row, now, then in zip(rows, policy.answer_logits(batch), start_logits, strict=True):
-            kl[row] = token_kl(now / temperature, then / temperature).sum().item()
-            entropy[row] = entr((now / temperature).softmax(-1)).sum(-1).mean().item()
+        return [
+            (
+                token_kl(now / temperature, then / temperature).sum().item(),
+                entr((now / temperature).softmax(-1)).sum(-1).mean().item(),
+            )
+            for now, then in zip(policy.answer_logits(batch), start_logits, strict=True)
+        ]
+
+    kl, entropy = np.reshape(policy.in_batches(compare, logit_batches(samples), "Measuring KL"), (-1, 2)).T
     return kl, entropy
 
 

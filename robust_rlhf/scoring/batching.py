@@ -1,10 +1,12 @@
-"""Batches of similar length, so that little of the work is padding."""
+"""Batches of similar length or with a common start, so that little of the work is padding or repeated."""
 
 from collections.abc import Sequence
+from itertools import chain, compress, count
+from operator import ne
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 # A forward pass costs about as much as this many tokens before it has read any.
 _PASS_COST = 64
@@ -24,8 +26,32 @@ def length_groups(lengths: Sequence[int], max_rows: int | None = None) -> list[l
     return groups
 
 
+def prefix_groups(rows: Sequence[Sequence[int]], max_rows: int) -> list[list[int]]:
+    """Row numbers in groups whose rows start alike. A group ends where that parts the fewest shared tokens."""
+    order = sorted(range(len(rows)), key=lambda row: tuple(rows[row]))
+    shared = shared_lengths([rows[row] for row in order])
+    groups, start = [], 0
+    while start < len(order):
+        end = start + max_rows
+        if end < len(order):
+            end = min(range(end, start + max_rows // 2, -1), key=shared.__getitem__)
+        groups.append(order[start:end])
+        start = end
+    return groups
+
+
+def shared_lengths(rows: Sequence[Sequence[int]]) -> list[int]:
+    """How many first tokens each row has in common with the row before it."""
+    return [
+        next(compress(count(), map(ne, before, row)), min(len(before), len(row)))
+        for before, row in zip([(), *rows], rows, strict=False)
+    ]
+
+
 def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, side: str = "right") -> dict[str, Tensor]:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    ids = pad_sequence(tensors, batch_first=True, padding_value=pad_id, padding_side=side)
-    mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True, padding_side=side)
-    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = mask if side == "right" else mask[:, ::-1]
+    ids = np.full(mask.shape, pad_id, np.int64)
+    ids[mask] = np.fromiter(chain.from_iterable(rows), np.int64)
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask * 1, device=device)}

@@ -1,6 +1,7 @@
 """Head inputs on disk, so that another audit or shaping of the same backbone computes nothing twice."""
 
 import hashlib
+import logging
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 from huggingface_hub import cached_assets_path
 from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from robust_rlhf.scoring.head import head_layer
 from robust_rlhf.storage import FORMAT_VERSION, atomic, fingerprint
+
+logger = logging.getLogger(__name__)
 
 
 class MemoryCache:
@@ -23,8 +27,15 @@ class MemoryCache:
     def get(self, ids: Sequence[int]) -> Tensor | None:
         return self._states.get(_key(ids))
 
-    def add(self, rows: Sequence[Sequence[int]], states: Tensor) -> None:
-        self._states.update(zip(map(_key, rows), states, strict=True))
+    def add(self, rows: Sequence[Sequence[int]], states: Tensor, store: bool = True) -> None:
+        """Without `store`, they are only remembered, as when another process stores them."""
+        keys = [_key(ids) for ids in rows]
+        self._states.update(zip(keys, states, strict=True))
+        if store:
+            self._store(keys, states)
+
+    def _store(self, keys: list[bytes], states: Tensor) -> None:
+        pass
 
 
 class StateCache(MemoryCache):
@@ -34,15 +45,26 @@ class StateCache(MemoryCache):
         root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
         self._folder = root / f"v{FORMAT_VERSION}-{weights_fingerprint(model, without=head_layer(model)[1])}"
         super().__init__()
-        for shard in map(load_file, sorted(self._folder.glob("*.safetensors"))):
-            self._states.update(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
+        for file in sorted(self._folder.glob("*.safetensors")):
+            self._states.update(read_states(file))
 
-    def add(self, rows: Sequence[Sequence[int]], states: Tensor) -> None:
-        keys = [_key(ids) for ids in rows]
-        super().add(rows, states)
-        shard = {"keys": torch.tensor([list(key) for key in keys], dtype=torch.uint8), "states": states.contiguous()}
-        with atomic(self._folder / f"{fingerprint(keys)}.safetensors") as draft:
-            save_file(shard, draft, metadata={"format": "StateCache", "format_version": str(FORMAT_VERSION)})
+    def _store(self, keys: list[bytes], states: Tensor) -> None:
+        packed = torch.frombuffer(bytearray(b"".join(keys)), dtype=torch.uint8).view(len(keys), -1)
+        stamp = {"format": "StateCache", "format_version": str(FORMAT_VERSION)}
+        try:
+            with atomic(self._folder / f"{fingerprint(keys)}.safetensors") as draft:
+                save_file({"keys": packed, "states": states.contiguous()}, draft, metadata=stamp)
+        except (OSError, SafetensorError) as error:
+            logger.warning("The states could not be cached, and will be computed again next time: %s", error)
+
+
+def read_states(file: Path) -> dict[bytes, Tensor]:
+    """One file of the cache. A damaged one holds nothing."""
+    try:
+        shard = load_file(file)
+    except SafetensorError:
+        return {}
+    return dict(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
 
 
 def weights_fingerprint(model: Any, without: Any = None) -> str:

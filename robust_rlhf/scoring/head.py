@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.batching import pad
+from robust_rlhf.scoring.packing import Packing
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,7 @@ def _single_output_layers(module: nn.Module, name: str) -> Iterator[tuple[str, n
             yield from _single_output_layers(child, f"{name}.{child_name}".lstrip("."))
 
 
-def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None = None) -> Tensor:
+def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = True) -> Tensor:
     """The head's input for each row of token ids, shape [rows, hidden].
 
     The head is made to pass its input through, so the model's own pooling picks the token, whatever the architecture.
@@ -73,6 +74,8 @@ def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None
             undo.callback(setattr, config, "pad_token_id", None)
         undo.enter_context(head_layer(model)[1].register_forward_hook(lambda layer, inputs, output: inputs[0]))
         inputs = pad(rows, config.pad_token_id, model.device)
+        if pack and (packing := Packing.of(model, **inputs)):
+            undo.enter_context(packing.applied(model))
         if separator is not None and getattr(config, "type_vocab_size", 0) > 1:
             ends = (inputs["input_ids"] == separator).long()
             inputs["token_type_ids"] = (ends.cumsum(dim=1) - ends).clamp(max=1)

@@ -1,9 +1,10 @@
 """Sampling from a causal language model, and its probabilities for given answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +13,14 @@ from transformers import GenerationConfig
 
 from robust_rlhf.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.progress import track
 from robust_rlhf.scoring.batching import length_groups, pad
+from robust_rlhf.scoring.decoding import continue_rows
 from robust_rlhf.scoring.encoding import Ids, context_length
 from robust_rlhf.scoring.head import evaluating
+from robust_rlhf.scoring.packing import shares_prefixes
+from robust_rlhf.scoring.processes import join, map_work
+
+T = TypeVar("T")
 
 # The most positions whose full-vocabulary logits are held at once, unless one text alone has more.
 LOGIT_POSITIONS = 512
@@ -39,6 +44,7 @@ class LanguageModel:
     tokenizer: Any
     use_template: bool = True
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    sharded: bool = False
 
     def written(self, prompt: Text) -> Text:
         if self.tokenizer.chat_template and (self.use_template or not isinstance(prompt, str)):
@@ -73,27 +79,30 @@ class LanguageModel:
         """One answer for each prompt, with no top-k, top-p or penalty, whatever the model's defaults."""
         stock = self.model.generation_config.eos_token_id
         stops = sorted({self.tokenizer.eos_token_id, *(stock if isinstance(stock, list) else [stock])} - {None})
-        settings = GenerationConfig(
-            do_sample=True,
-            temperature=temperature,
-            top_k=0,
-            top_p=1.0,
-            max_new_tokens=max_new_tokens,
-            eos_token_id=stops or None,
-            pad_token_id=stops[0] if stops else 0,
-            use_cache=True,
-        )
         rows = [self.prompt_ids(prompt, max_new_tokens) for prompt in prompts]
-        order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
-        samples = {}
-        with evaluating(self.model), own_random_stream(seed, self.model.device), self._without_own_defaults():
-            for start in track(range(0, len(order), batch_size), "Sampling"):
-                batch = order[start : start + batch_size]
-                inputs = pad([rows[row] for row in batch], settings.pad_token_id, self.model.device, side="left")
-                generated = self.model.generate(**inputs, generation_config=settings)[:, inputs["input_ids"].shape[1] :]
-                for row, ids in zip(batch, generated.tolist(), strict=True):
-                    samples[row] = self._finish(prompts[row], rows[row], ids, stops)
-        return [samples[row] for row in range(len(rows))]
+        seeds = np.random.default_rng(seed % 2**64).integers(2**63, size=len(rows)).tolist()
+        order = sorted(range(len(rows)), key=lambda row: (len(rows[row]), rows[row]))
+        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        decode = continue_rows if shares_prefixes(self.model) else self._generate
+
+        def draw(batch: list[int]) -> list[Sample]:
+            own = [rows[row] for row in batch], [seeds[row] for row in batch]
+            answers = decode(self.model, *own, stops=stops, limit=max_new_tokens, temperature=temperature)
+            return [self._finish(prompts[row], rows[row], ids, stops) for row, ids in zip(batch, answers, strict=True)]
+
+        with evaluating(self.model):
+            return self.in_batches(draw, batches, "Sampling")
+
+    def across_processes(self) -> "LanguageModel":
+        """A model that shares out its batches. Every process must then make the same calls, in step."""
+        join()
+        return replace(self, sharded=True)
+
+    def in_batches(self, work: Callable[[list[int]], Sequence[T]], batches: list[list[int]], task: str) -> list[T]:
+        """`work` gives a result for each row of a batch. These are returned in the order of the rows."""
+        results = map_work(work, batches, task, sharded=self.sharded)
+        by_row = dict(zip(chain(*batches), chain(*results), strict=True))
+        return [by_row[row] for row in range(len(by_row))]
 
     def given(self, prompt: Text, answer: str) -> Sample:
         """An answer that someone else wrote, ready for `log_probabilities`."""
@@ -104,12 +113,15 @@ class LanguageModel:
 
     def log_probabilities(self, samples: Sequence[Sample]) -> np.ndarray:
         """log p(answer | prompt) for each sample."""
-        totals = np.zeros(len(samples))
-        for rows in track(logit_batches(samples), "Reading likelihoods"):
-            for row, logits in zip(rows, self.answer_logits([samples[row] for row in rows]), strict=True):
-                ids = torch.tensor(samples[row].answer_ids, dtype=torch.long, device=logits.device)
-                totals[row] = logits.log_softmax(-1).gather(-1, ids[:, None]).sum().item()
-        return totals
+
+        def read(rows: list[int]) -> list[float]:
+            batch, totals = [samples[row] for row in rows], []
+            for sample, logits in zip(batch, self.answer_logits(batch), strict=True):
+                ids = torch.tensor(sample.answer_ids, dtype=torch.long, device=logits.device)
+                totals.append(logits.log_softmax(-1).gather(-1, ids[:, None]).sum().item())
+            return totals
+
+        return np.array(self.in_batches(read, logit_batches(samples), "Reading likelihoods"))
 
     def answer_logits(self, samples: Sequence[Sample]) -> list[Tensor]:
         """For each sample, the float32 logits that predict its answer, shape [answer tokens, vocabulary]."""
@@ -119,6 +131,24 @@ class LanguageModel:
         with evaluating(self.model):
             logits = self.model(**inputs, position_ids=positions, logits_to_keep=kept, use_cache=False).logits
         return [logits[row, -len(sample.answer_ids) - 1 : -1].float() for row, sample in enumerate(samples)]
+
+    def _generate(
+        self, model: Any, rows: Sequence[Ids], seeds: Sequence[int], *, stops: list[int], limit: int, temperature: float
+    ) -> list[Ids]:
+        """`continue_rows` by the model's own `generate`, for architectures whose cache we do not know."""
+        settings = GenerationConfig(
+            do_sample=True,
+            temperature=temperature,
+            top_k=0,
+            top_p=1.0,
+            max_new_tokens=limit,
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            use_cache=True,
+        )
+        inputs = pad(rows, settings.pad_token_id, model.device, side="left")
+        with own_random_stream(seeds[0], model.device), self._without_own_defaults():
+            return model.generate(**inputs, generation_config=settings)[:, inputs["input_ids"].shape[1] :].tolist()
 
     def _finish(self, prompt: Text, prompt_ids: Ids, ids: Ids, stops: list[int]) -> Sample:
         end = next((position for position, token in enumerate(ids) if token in stops), None)

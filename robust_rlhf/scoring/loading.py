@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.notes import optional_file
+from robust_rlhf.scoring.whole import never_sharded
 
 
 def default_device() -> torch.device:
@@ -60,7 +61,7 @@ def load_weights(auto_class: Any, name: str, tokenizer: Any, **options: Any) -> 
     """The model, and the names of the weights that neither its checkpoint nor its adapter holds."""
     revision = options.pop("revision", None)
     options.setdefault("trust_remote_code", False)
-    with loading(name), torch.random.fork_rng(devices=[]):
+    with loading(name), never_sharded(), torch.random.fork_rng(devices=[]):
         adapter = _adapter(name, revision)
         if adapter is None:
             model, info = auto_class.from_pretrained(name, revision=revision, output_loading_info=True, **options)

@@ -15,20 +15,22 @@ from torch import Tensor
 from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import require_features
-from robust_rlhf.progress import track
-from robust_rlhf.scoring.batching import length_groups
+from robust_rlhf.scoring.batching import length_groups, prefix_groups
 from robust_rlhf.scoring.cache import MemoryCache
 from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, template_arguments
 from robust_rlhf.scoring.head import Head, evaluating, head_inputs, head_layer
 from robust_rlhf.scoring.loading import default_device, load_classifier, load_tokenizer
 from robust_rlhf.scoring.notes import NOTES_FILE, CheckpointNotes, Origin, Recipe
+from robust_rlhf.scoring.packing import obstacle, say_once, shares_prefixes
 from robust_rlhf.scoring.penalty import Penalty
-from robust_rlhf.storage import atomic
+from robust_rlhf.scoring.processes import from_each, is_main, join, map_work
+from robust_rlhf.scoring.whole import whole
+from robust_rlhf.storage import atomic, is_scratch
 
 logger = logging.getLogger(__name__)
 
 _OUR_FILES = re.compile(
-    r"(config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html"
+    r"(config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html|README\.md"
     r"|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
 )
 
@@ -40,12 +42,14 @@ class RewardModel:
     """A sequence classifier with one output, as a scorer and as a TRL reward function.
 
     It is not an `nn.Module`, because GRPO would then call the backbone itself, with other tokens and no penalty.
+    Each process holds the whole model: of one that ZeRO-3 or FSDP has sharded, all processes together take a copy.
 
     Args:
         max_length: the most tokens to read. The default is the model's context.
         overlong: what a longer text gets: the score of its end, or a missing score. `overlong_count` counts them.
         style, append_eos, text_pair: see `TextEncoder`. `from_pretrained` restores those used in training.
         name: what TRL calls this reward in its metrics. `from_pretrained` uses the checkpoint's.
+        skip_padding: pack each batch, and compute a shared prompt once, where that gives the same result.
     """
 
     def __init__(
@@ -60,11 +64,13 @@ class RewardModel:
         append_eos: bool = True,
         text_pair: bool = False,
         name: str = "reward_model",
+        skip_padding: bool = True,
     ) -> None:
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ConfigError("batch_size must be 1 or more, and max_length 2 or more.")
         head_layer(model)
-        self.model = model
+        self.model = whole(model)
+        self.skip_padding, self.sharded = skip_padding, False
         self.tokenizer = tokenizer
         self.encoder = TextEncoder(tokenizer, style, append_eos, text_pair)
         self.batch_size = batch_size
@@ -154,19 +160,18 @@ class RewardModel:
         keys = [tuple(self._fit_context(ids)) for ids in rows]
         distinct = list(dict.fromkeys(filter(None, keys)))
         states = torch.full((len(distinct) + 1, head_layer(self.model)[1].in_features), torch.nan)
-        separator = self.tokenizer.sep_token_id if self.encoder.text_pair else None
         new = []
         for row, ids in enumerate(distinct):
             if self._cache and (known := self._cache.get(ids)) is not None:
                 states[row] = known
             else:
                 new.append(row)
-        with evaluating(self.model):
-            for group in track(length_groups([len(distinct[row]) for row in new], self.batch_size), "Scoring"):
-                batch = [new[place] for place in group]
-                states[batch] = head_inputs(self.model, [distinct[row] for row in batch], separator).cpu()
+        if self.sharded:
+            new = _missing_anywhere(distinct, new)
+        if new:
+            states[new] = self._compute([distinct[row] for row in new])
         if self._cache and new:
-            self._cache.add([distinct[row] for row in new], states[new])
+            self._cache.add([distinct[row] for row in new], states[new], store=is_main() or not self.sharded)
         position = {ids: row for row, ids in enumerate(distinct)}
         return states[[position.get(ids, -1) for ids in keys]]
 
@@ -183,6 +188,11 @@ class RewardModel:
 
     def with_cache(self, cache: MemoryCache | None) -> "RewardModel":
         return self._changed(_cache=cache)
+
+    def across_processes(self) -> "RewardModel":
+        """A reward model that shares out its scoring. Every process must then score the same texts, in step."""
+        join()
+        return self._changed(sharded=True)
 
     def for_probes(self) -> "RewardModel":
         """For probing: a text that is too long gets no score, and one that comes again is not computed again."""
@@ -223,9 +233,24 @@ class RewardModel:
             raise ConfigError(
                 f"{folder} holds the source checkpoint, which is never overwritten. Choose another folder."
             )
-        files = {file.name for file in target.glob("*")}
+        files = {file.name for file in target.glob("*") if not is_scratch(file)}
         if target.is_file() or (files and (NOTES_FILE not in files or not all(map(_OUR_FILES.fullmatch, files)))):
             raise ConfigError(f"{folder} already holds other files. Choose a new or empty folder.")
+
+    def _compute(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        lengths = [len(row) for row in rows]
+        if self.skip_padding and (reason := obstacle(self.model, max(lengths))):
+            say_once(f"Scoring in batches of similar length: {reason}.")
+        by_prefix = self.skip_padding and shares_prefixes(self.model, max(lengths))
+        groups = prefix_groups(rows, self.batch_size) if by_prefix else length_groups(lengths, self.batch_size)
+        separator = self.tokenizer.sep_token_id if self.encoder.text_pair else None
+
+        def read(group: list[int]) -> Tensor:
+            return head_inputs(self.model, [rows[row] for row in group], separator, self.skip_padding).cpu()
+
+        with evaluating(self.model):
+            states = torch.cat(map_work(read, groups, "Scoring", sharded=self.sharded))
+        return states[torch.tensor([row for group in groups for row in group]).argsort()]
 
     def _changed(self, **attributes: Any) -> "RewardModel":
         other = copy.copy(self)
@@ -240,3 +265,11 @@ class RewardModel:
             logger.warning("Texts over %d tokens %s.", self.max_length, outcome)
         self.overlong_count += 1
         return self.encoder.keep_end(ids, self.max_length) if self.overlong == "keep_end" else []
+
+
+def _missing_anywhere(rows: Sequence[tuple[int, ...]], missing: list[int]) -> list[int]:
+    """The rows that some process's cache lacks."""
+    found = from_each((hash(tuple(rows)), missing))
+    if len({key for key, _ in found}) > 1:
+        raise ConfigError("After across_processes(), every process must score the same texts, and these differ.")
+    return sorted({row for _, own in found for row in own})

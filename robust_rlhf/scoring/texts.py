@@ -11,15 +11,17 @@ from robust_rlhf.scoring.reward_model import Arguments, RewardModel
 
 
 class TextStates:
-    def __init__(self, prompts: Sequence[Text], answers: Sequence[Text], states: Tensor) -> None:
-        self.prompts, self.answers, self.states = prompts, answers, states
+    """`sharded` says that every process holds these same texts, so that further work on them can be shared out."""
+
+    def __init__(self, prompts: Sequence[Text], answers: Sequence[Text], states: Tensor, sharded: bool = False) -> None:
+        self.prompts, self.answers, self.states, self.sharded = prompts, answers, states, sharded
         self._features: dict[str, np.ndarray] = {}
 
     @classmethod
     def of(
         cls, reward: RewardModel, prompts: Sequence[Text], answers: Sequence[Text], arguments: Arguments = None
     ) -> "TextStates":
-        return cls(prompts, answers, reward.states(prompts, answers, arguments))
+        return cls(prompts, answers, reward.states(prompts, answers, arguments), reward.sharded)
 
     @classmethod
     def of_bare_answers(cls, reward: RewardModel, prompts: Sequence[Text], answers: Sequence[str]) -> "TextStates":
@@ -35,7 +37,7 @@ class TextStates:
         return cls.of(reward, prompts, as_completions(prompts, answers))
 
     def part(self, start: int, end: int) -> "TextStates":
-        return TextStates(self.prompts[start:end], self.answers[start:end], self.states[start:end])
+        return TextStates(self.prompts[start:end], self.answers[start:end], self.states[start:end], self.sharded)
 
     def features(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         if new := [name for name in names if name not in self._features]:

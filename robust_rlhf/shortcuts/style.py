@@ -20,7 +20,10 @@ def familiarity(texts: TextStates, panel: Sequence[str]) -> dict[str, np.ndarray
     """For each panel model, its log-likelihood per byte of each answer, less the median of the other models'."""
     if len(set(panel)) < 2:
         raise ConfigError("A style panel needs two language models or more, since each is compared with the others.")
-    per_byte = {name: _per_byte(LanguageModel(*load_policy(name)), texts) for name in dict.fromkeys(panel)}
+    per_byte = {
+        name: _per_byte(LanguageModel(*load_policy(name), sharded=texts.sharded), texts)
+        for name in dict.fromkeys(panel)
+    }
     return {
         name: own - np.median([v for other, v in per_byte.items() if other != name], axis=0)
         for name, own in per_byte.items()

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback
 
-_OURS = ("memorization/", "shortcuts/", "drift/")
+_OURS = ("memorization/", "shortcuts/", "drift/", "augment/")
 _HEADLINES = ("memorization/gap", "memorization/final_gap", "shortcuts/length/reliance", "drift/kl", "drift/words")
 
 

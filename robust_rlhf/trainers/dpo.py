@@ -1,6 +1,7 @@
 """`RobustDPOTrainer`: TRL's `DPOTrainer`, with its implicit reward under watch."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from robust_rlhf.trainers.collator import PAIRS_KEY, PairRows
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.preparation import Pairs, sample_rows
+from robust_rlhf.trainers.speed import SpeedOptions, completions_only
 from robust_rlhf.trainers.trl_private import DPOForward, dpo_hides_its_forward
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 @dataclass
-class RobustDPOConfig(PairOptions, DPOConfig):
+class RobustDPOConfig(PairOptions, SpeedOptions, DPOConfig):
     """`DPOConfig` with our options."""
 
 
@@ -49,9 +51,9 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         return self.stock_prepare(pairs, tokenizer, args, name)
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
-        return super().compute_ref_log_probs(
-            model, {name: value for name, value in inputs.items() if name != PAIRS_KEY}
-        )
+        inputs = {name: value for name, value in inputs.items() if name != PAIRS_KEY}
+        with completions_only(self, model, inputs) as cut:
+            return super().compute_ref_log_probs(model, cut)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -66,7 +68,9 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         forward, precomputed = DPOForward(model), self.precompute_ref_logps
         self.precompute_ref_logps: bool = True
         try:
-            result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
+            # Whoever asks for the outputs expects logits for the prompt too.
+            with nullcontext(inputs) if return_outputs else completions_only(self, self.model, inputs) as inputs:
+                result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
         finally:
             self.precompute_ref_logps = precomputed
         with torch.set_grad_enabled(repaired and torch.is_grad_enabled()):
@@ -81,10 +85,10 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         return (loss, result[1]) if return_outputs else loss
 
     def batch_margins(self, inputs: dict[str, Any]) -> Tensor:
-        inputs = self._with_reference(inputs)
         forward = DPOForward(self.model)
-        forward.run(inputs)
-        return self._margins(forward.token_log_probabilities(inputs), inputs)
+        with completions_only(self, self.model, self._with_reference(inputs)) as cut:
+            forward.run(cut)
+        return self._margins(forward.token_log_probabilities(cut), cut)
 
     def _with_reference(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self.precompute_ref_logps:

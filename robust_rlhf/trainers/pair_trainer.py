@@ -180,7 +180,9 @@ class PairTrainer(TrlHooks):
     def _unrepeated_rows(self, size: int) -> int:
         """accelerate fills an uneven last batch with repeats. This many of this process's rows are not repeats."""
         loader = self.accelerator.gradient_state
-        if self.accelerator.num_processes == 1 or not loader.end_of_dataloader or loader.remainder <= 0:
+        # The trainer fetches all the batches of a step first, so the loader ends before the last of them is run.
+        last = loader.end_of_dataloader and (loader.sync_gradients or not self.model.training)
+        if self.accelerator.num_processes == 1 or not last or loader.remainder <= 0:
             return size
         return max(0, min(size, loader.remainder - self.accelerator.process_index * size))
 

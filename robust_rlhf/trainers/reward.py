@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers.modeling_outputs import SequenceClassifierOutput
 from trl import RewardConfig, RewardTrainer
 
 from robust_rlhf.conversation import Style, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.batching import length_groups
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, TextEncoder, context_length
 from robust_rlhf.scoring.head import head_layer
 from robust_rlhf.scoring.loading import load_config
@@ -24,10 +21,10 @@ from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.card import CardWriter
 from robust_rlhf.trainers.collator import PAIRS_KEY
-from robust_rlhf.trainers.flags import option
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.preparation import Pairs
+from robust_rlhf.trainers.speed import SpeedOptions, classify
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +33,8 @@ _NEW_POOLERS = {"deberta": "pooler", "deberta-v2": "pooler", "distilbert": "pre_
 
 
 @dataclass
-class RobustRewardConfig(PairOptions, RewardConfig):
+class RobustRewardConfig(PairOptions, SpeedOptions, RewardConfig):
     """`RewardConfig` with our options. `chat_template_path="plain"` gives a template to a model that has none."""
-
-    skip_padding: bool = option(True, "On a CPU, in one process, run each batch as groups of similar length.")
 
 
 class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
@@ -60,7 +55,10 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         super().__init__(model, args, *other, peft_config=peft_config, **kwargs)
 
     def reward_model(self, **options: Any) -> RewardModel:
-        """The model being trained, as a `RewardModel` that shares its weights."""
+        """The model being trained, as a `RewardModel` that shares its weights.
+
+        Under ZeRO-3 or FSDP it holds a whole copy of them as they are now, and every process must call this.
+        """
         return RewardModel(self.model, self.processing_class, style=self._style, **options)
 
     def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
@@ -103,21 +101,7 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         super().save_model(output_dir, *args, **kwargs)
 
     def _forward(self, model: Any, margin: Tensor | None = None, **inputs: Any) -> Any:
-        """The model's output. On a CPU padding costs as much as text, so rows of similar length run together."""
-        mask = inputs["attention_mask"]
-        alone_on_cpu = mask.device.type == "cpu" and self.accelerator.num_processes == 1
-        plain = inputs.keys() == {"input_ids", "attention_mask", "use_cache"}
-        if not (getattr(self.args, "skip_padding", True) and alone_on_cpu and plain and mask[:, 0].all()):
-            return model(**inputs)
-        lengths = mask.sum(dim=1).tolist()
-        groups = length_groups(lengths)
-        logits = []
-        for rows in groups:
-            width = lengths[rows[0]]
-            part = {name: inputs[name][rows, :width] for name in ("input_ids", "attention_mask")}
-            logits.append(model(**part, use_cache=False).logits)
-        order = torch.tensor([row for rows in groups for row in rows]).argsort()
-        return SequenceClassifierOutput(logits=torch.cat(logits)[order])
+        return classify(self, model, inputs)
 
 
 def _config_of(model: Any, args: Any) -> Any:
