@@ -36,7 +36,7 @@ _MIN_SAVING = 0.15
 def obstacle(model: Any, width: int = 0) -> str | None:
     """Why rows of up to `width` tokens cannot be packed exactly for this model, or None if they can."""
     config = model.config
-    if config.model_type not in DECODERS | ENCODERS or not type(_backbone(model)).__module__.startswith(
+    if config.model_type not in DECODERS | ENCODERS or not type(backbone_of(model)).__module__.startswith(
         "transformers."
     ):
         return f"packing is not known to be exact for {config.model_type} models"
@@ -117,7 +117,7 @@ class Packing:
             return outputs
 
         with ExitStack() as hooks:
-            for backbone in map(_backbone, models):
+            for backbone in map(backbone_of, models):
                 layers = backbone if self._decoder else backbone.encoder
                 pack = self._pack_ids if self._decoder else self._pack_states
                 hooks.enter_context(layers.register_forward_pre_hook(pack, with_kwargs=True))
@@ -156,7 +156,7 @@ class Packing:
         return states.flatten(0, 1).index_select(0, places.flatten().to(states.device)).unflatten(0, places.shape)
 
 
-def _backbone(model: Any) -> Any:
+def backbone_of(model: Any) -> Any:
     return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 

@@ -52,8 +52,8 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
         inputs = {name: value for name, value in inputs.items() if name != PAIRS_KEY}
-        with completions_only(self, model, inputs) as cut:
-            return super().compute_ref_log_probs(model, cut)
+        with completions_only(self, model, inputs) as (forward, cut):
+            return super().compute_ref_log_probs(forward, cut)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -65,11 +65,12 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         # The reference is read once, here, and TRL takes it as if it had been precomputed.
         inputs = self._with_reference(inputs)
-        forward, precomputed = DPOForward(model), self.precompute_ref_logps
+        # Whoever asks for the outputs expects logits for the prompt too.
+        batch = nullcontext((DPOForward(model), inputs)) if return_outputs else completions_only(self, model, inputs)
+        precomputed = self.precompute_ref_logps
         self.precompute_ref_logps: bool = True
         try:
-            # Whoever asks for the outputs expects logits for the prompt too.
-            with nullcontext(inputs) if return_outputs else completions_only(self, self.model, inputs) as inputs:
+            with batch as (forward, inputs):
                 result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
         finally:
             self.precompute_ref_logps = precomputed
@@ -85,8 +86,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         return (loss, result[1]) if return_outputs else loss
 
     def batch_margins(self, inputs: dict[str, Any]) -> Tensor:
-        forward = DPOForward(self.model)
-        with completions_only(self, self.model, self._with_reference(inputs)) as cut:
+        with completions_only(self, self.model, self._with_reference(inputs)) as (forward, cut):
             forward.run(cut)
         return self._margins(forward.token_log_probabilities(cut), cut)
 

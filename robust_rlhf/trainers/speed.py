@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from robust_rlhf.scoring.batching import length_groups
-from robust_rlhf.scoring.packing import Packing, obstacle, say_once
+from robust_rlhf.scoring.packing import Packing, backbone_of, obstacle, say_once
 from robust_rlhf.trainers.flags import option
+from robust_rlhf.trainers.trl_private import DPOForward
 
 Batch = dict[str, Any]
 _PLAIN = {"input_ids", "attention_mask", "use_cache", "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
@@ -38,15 +39,15 @@ def classify(trainer: Any, model: Any, inputs: Batch) -> Any:
 
 
 @contextmanager
-def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[Batch]:
-    """For DPO. Yields the batch with its prompts cut off, while `model` still reads them, packed.
+def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[tuple[DPOForward, Batch]]:
+    """For DPO. Yields a stand-in for `model`, and the batch with its prompts cut off, which `model` still reads.
 
     The output layer and TRL's loss then work on the completions alone.
     """
-    model = trainer.accelerator.unwrap_model(model)
-    packing = _packing(trainer, model, inputs, "padded batches")
+    bare = trainer.accelerator.unwrap_model(model)
+    packing = _packing(trainer, bare, inputs, "padded batches")
     if packing is None:
-        yield inputs
+        yield DPOForward(model), inputs
         return
     completion, lengths = inputs["completion_mask"], inputs["attention_mask"].sum(dim=1)
     # The last token of the prompt predicts the first of the completion.
@@ -57,8 +58,8 @@ def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[Batch]
         "input_ids": inputs["input_ids"].gather(1, positions),
         "completion_mask": completion.gather(1, positions) * (wanted == positions),
     }
-    with packing.applied(model, positions=positions):
-        yield inputs | cut
+    with packing.applied(bare, positions=positions):
+        yield DPOForward(model, backbone_of(bare)), inputs | cut
 
 
 def _wanted(trainer: Any) -> bool:

@@ -49,15 +49,17 @@ class TrlHooks(_AnyTrainer):
 class DPOForward:
     """Stands in for the model in TRL's DPO loss, and keeps the output, from which TRL gives no per-pair values.
 
-    TRL 1.12 reads logits. Later releases patch the model with a fused head that returns log-probabilities.
+    TRL 1.12 reads logits. Later releases patch the model with a fused head that returns log-probabilities. On a
+    CPU that head works through every position. Given the model's `backbone`, it gets only those with a label.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, backbone: Any = None) -> None:
+        self.model, self.backbone = model, backbone
         self.outputs: Any = None
 
     def __call__(self, **inputs: Any) -> Any:
-        outputs = self.model(**inputs)
+        compact = self.backbone is not None and inputs.get("fused_lm_head") and inputs["labels"].device.type == "cpu"
+        outputs = self._on_labels_only(**inputs) if compact else self.model(**inputs)
         # With `return_outputs`, newer TRL makes a second pass, for the logits alone.
         self.outputs = outputs if self.outputs is None else self.outputs
         return outputs
@@ -75,6 +77,25 @@ class DPOForward:
         if getattr(self.outputs, "log_probs", None) is not None:
             return self.outputs.log_probs[:, -labels.shape[1] :]
         return trl_utils.selective_log_softmax(self.outputs.logits[:, :-1], labels)
+
+    def _on_labels_only(self, labels: Tensor, **inputs: Any) -> Any:
+        """The head is shown one row of labelled positions, and its results go back to their places."""
+        labelled = labels[:, 1:] != -100
+        if not labelled.any():
+            return self.model(**inputs, labels=labels)
+
+        def select(module: Any, arguments: Any, outputs: Any) -> Any:
+            # The head drops the last state and the first label, so each gets a spare.
+            states = outputs.last_hidden_state
+            outputs.last_hidden_state = torch.cat([states[:, :-1][labelled], states[0, :1]])[None]
+            return outputs
+
+        with self.backbone.register_forward_hook(select):
+            outputs = self.model(**inputs, labels=torch.cat([labels[0, :1], labels[:, 1:][labelled]])[None])
+        for name, value in list(outputs.items()):
+            if isinstance(value, Tensor) and value.ndim == 2:
+                outputs[name] = value.new_zeros(labelled.shape).masked_scatter(labelled, value)
+        return outputs
 
 
 def dpo_hides_its_forward(trainer: Any) -> bool:
