@@ -1,13 +1,12 @@
 """Remedies that change the training pairs. Each returns the new pairs, and an account of what it did."""
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from datasets import Dataset
 
 from robust_rlhf.data.duplicates import SIMILARITY, find_repeats, majority_row
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.memorization.scores import PairScores
+from robust_rlhf.memorization.scores import PairScores, rows_by_id
 
 SHARE, WEIGHT = 0.1, 0.25
 
@@ -64,18 +63,6 @@ def drop_mislabelled(pairs: Dataset, scores: PairScores) -> tuple[Dataset, Remed
     row_of = rows_by_id(pairs, scores)
     rows = {row_of[id_] for id_ in scores.likely_mislabelled()["pair_id"] if id_ in row_of}
     return _without(pairs, rows), Remedy("drop_mislabelled", len(pairs), {"dropped": len(rows)})
-
-
-def pair_ids(pairs: Dataset) -> Sequence[Hashable]:
-    """Pairs with no `pair_id` are numbered, as the trainers number them."""
-    return pairs["pair_id"][:] if "pair_id" in pairs.column_names else range(len(pairs))
-
-
-def rows_by_id(pairs: Dataset, scores: PairScores) -> dict[Hashable, int]:
-    row_of = {id_: row for row, id_ in enumerate(pair_ids(pairs))}
-    if row_of.keys().isdisjoint(scores.table["pair_id"]):
-        raise DataError("No pair_id of these pairs is among the scores. Pass the pairs that the scores came from.")
-    return row_of
 
 
 def _most_memorized(pairs: Dataset, scores: PairScores, share: float) -> set[int]:

@@ -1,10 +1,12 @@
 """TM, TG and CM for every pair, whether an ensemble measured them or a rule estimated them."""
 
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 import pandas as pd
+from datasets import Dataset
 
 from robust_rlhf.errors import DataError
 from robust_rlhf.stats.intervals import Estimate, mean
@@ -71,3 +73,19 @@ class PairScores:
     def load(cls, folder: str | Path) -> "PairScores":
         table = read_table(Path(folder, SCORES_FILE), _FORMAT)
         return cls(table, Basis(**table.attrs["basis"]))
+
+
+def rows_by_id(pairs: Dataset, scores: PairScores) -> dict[Hashable, int]:
+    """Pairs with no `pair_id` are numbered, as the trainers number them."""
+    ids = pairs["pair_id"][:] if "pair_id" in pairs.column_names else range(len(pairs))
+    row_of = {id_: row for row, id_ in enumerate(ids)}
+    if row_of.keys().isdisjoint(scores.table["pair_id"]):
+        raise DataError("No pair_id of these pairs is among the scores. Pass the pairs that the scores came from.")
+    return row_of
+
+
+def scored_pairs(pairs: Dataset, scores: PairScores, most: int) -> tuple[Dataset, pd.DataFrame]:
+    """The pairs that have scores, and their scores, row for row. Of more than `most`, a fixed random choice."""
+    rows = scores.table["pair_id"].map(rows_by_id(pairs, scores)).dropna().astype(int)
+    rows = rows.sample(min(most, len(rows)), random_state=0).sort_values()
+    return pairs.select(rows.tolist()), scores.table.loc[rows.index].reset_index(drop=True)

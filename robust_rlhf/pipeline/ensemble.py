@@ -1,14 +1,11 @@
 """The ensemble behind counterfactual memorization: many trainings of one config, of which only scores are kept."""
 
-import copy
-import gc
-import hashlib
 import logging
 import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,9 +13,7 @@ from typing import Any
 import filelock
 import numpy as np
 import pandas as pd
-import torch
 from datasets import Dataset
-from transformers import PrinterCallback
 
 from robust_rlhf.data.splits import group_keys
 from robust_rlhf.errors import ConfigError, DataError
@@ -26,38 +21,20 @@ from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five
 from robust_rlhf.memorization.estimate import load_history
 from robust_rlhf.memorization.identity import STATE_SAMPLE
 from robust_rlhf.memorization.scores import PairScores
+from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
 from robust_rlhf.storage import read_table, write_table
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.flags import option
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.preparation import with_pair_ids
-from robust_rlhf.workspace import claimed, require_same_work, rows_fingerprint
+from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
+_TOKENS_FILE, _REWARDS_FILE, _SETUP_LOCK = "tokens.parquet", "rewards.parquet", ".setup.lock"
 _IDS = ("chosen_ids", "rejected_ids")
 _SCORED_AT_ONCE = 4096
 _SECONDS_BETWEEN_LOOKS = 2
-# A training whose model is thrown away saves, pushes and reports nothing.
-_UNOBSERVED = {
-    "save_strategy": "no",
-    "eval_strategy": "no",
-    "logging_strategy": "no",
-    "eval_on_start": False,
-    "load_best_model_at_end": False,
-    "push_to_hub": False,
-    "report_to": [],
-    "resume_from_checkpoint": None,
-    "watch_memorization": False,
-    "watch_shortcuts": False,
-    "stop_on_memorization": False,
-}
-# Settings that start so cannot change what a member learns, and may differ between jobs.
-_INCIDENTAL = (
-    *_UNOBSERVED,
-    *"output_dir run_name project trackio log save_ eval_ hub_ watch_ show_ do_ dataloader_num dataloader_pin".split(),
-    *"dataset_num_proc disable_tqdm local_rank per_device_eval metric_for greater_is _".split(),
-)
 
 
 @dataclass(kw_only=True)
@@ -72,14 +49,14 @@ class Cost:
     """Of the members that are not finished."""
 
     members: int
-    finished: int
+    left: int
     pairs: int
     tokens: int
     trainings: float
 
     def __str__(self) -> str:
         return (
-            f"{self.members - self.finished} of {self.members} models are left to train, each on four fifths of "
+            f"{self.left} of {self.members} models are left to train, each on four fifths of "
             f"{self.pairs:,} pairs: {self.tokens:,} tokens, about {self.trainings:.0f} times one training run."
         )
 
@@ -107,13 +84,14 @@ class Ensemble:
         self.model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
         self.args, self.folder, self._given = args, Path(args.output_dir), with_pair_ids(pairs.with_format(None))
         held_out_rows(group_keys(self._given, self.options.group_by), 0, args.seed)
-        with self._setting_up():
-            require_same_work(self.folder, self._settings())
+        grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
+        self._settings = training_settings(self.model, args) | grouping
+        self._adopt_folder()
 
     @cached_property
     def pairs(self) -> Dataset:
         """The pairs within `max_length`, with token ids. The first job to need them tokenises for all."""
-        path = self.folder / "tokens.parquet"
+        path = self.folder / _TOKENS_FILE
         with self._setting_up():
             if not path.exists():
                 kept = self._trainer(self._given, self.folder, self.args.seed).train_dataset
@@ -128,16 +106,19 @@ class Ensemble:
         return pairs
 
     @property
-    def dropped(self) -> int:
-        """How many pairs were over `max_length`."""
-        return len(self._given) - len(self.pairs)
-
-    @property
     def finished(self) -> list[int]:
         return [member for member in range(self.options.members) if self._rewards_file(member).exists()]
 
+    @property
+    def left(self) -> list[int]:
+        """The members still to train, which is none once the target reliability is reached."""
+        finished, whole, target = self.finished, self._whole_repeats(), self.options.target_reliability
+        if target and len(whole) > FOLDS and (self.scores_of(whole).basis.reliability or 0) >= target:
+            return []
+        return [member for member in range(self.options.members) if member not in finished]
+
     def cost(self) -> Cost:
-        args, left = self.args, self.options.members - len(self.finished)
+        args, left = self.args, len(self.left)
         tokens = sum(len(ids) for name in _IDS for ids in self.pairs[name][:])
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
         epochs = args.max_steps * batch / len(self.pairs) if args.max_steps > 0 else args.num_train_epochs
@@ -145,11 +126,11 @@ class Ensemble:
         # Scoring every pair once costs a third of an epoch.
         trainings = left * (share + 1 / (3 * epochs))
         total = math.ceil(left * tokens * (share * epochs + 1))
-        return Cost(self.options.members, len(self.finished), len(self.pairs), total, trainings)
+        return Cost(self.options.members, left, len(self.pairs), total, trainings)
 
     def train(self, wait: bool = True) -> None:
-        """Train the members that no other job holds. With `wait`, stay until theirs are done, and take over any left."""
-        while left := self._left():
+        """Train the members that no other job holds. With `wait`, stay until all are done, and take over any left."""
+        while left := self.left:
             if not any(self._try(member) for member in left):
                 if not wait:
                     return
@@ -188,13 +169,6 @@ class Ensemble:
             parts.append(table[table["held_out"]].drop(columns="held_out"))
         return pd.concat(parts).groupby("pair_id", sort=False, as_index=False).mean()
 
-    def _left(self) -> list[int]:
-        finished, target = self.finished, self.options.target_reliability
-        if target and len(members := self._whole_repeats()) > FOLDS:
-            if (self.scores_of(members).basis.reliability or 0) >= target:
-                return []
-        return [member for member in range(self.options.members) if member not in finished]
-
     def _whole_repeats(self) -> list[int]:
         repeats = [member // FOLDS for member in self.finished]
         return [member for member in range(self.options.members) if repeats.count(member // FOLDS) == FOLDS]
@@ -206,7 +180,9 @@ class Ensemble:
             except ConfigError:
                 return False
             # Another job may have finished it since we looked.
-            if not self._rewards_file(member).exists():
+            with self._setting_up():
+                finished = self._rewards_file(member).exists()
+            if not finished:
                 began = time.monotonic()
                 self._train_member(member)
                 release_memory()
@@ -253,16 +229,28 @@ class Ensemble:
         return self.folder / "members" / f"{member:02d}"
 
     def _rewards_file(self, member: int) -> Path:
-        return self._member_folder(member) / "rewards.parquet"
+        return self._member_folder(member) / _REWARDS_FILE
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
-        with filelock.FileLock(self.folder / ".setup.lock"):
+        """One job at a time, and only one with the folder's settings."""
+        with filelock.FileLock(self.folder / _SETUP_LOCK):
+            require_same_work(self.folder, self._settings)
             yield
 
-    def _settings(self) -> dict[str, Any]:
-        grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
-        return training_settings(self.model, self.args) | grouping
+    def _adopt_folder(self) -> None:
+        """After a dry run or a failed start nothing has been trained, so the settings may still change."""
+        with filelock.FileLock(self.folder / _SETUP_LOCK), ExitStack() as idle:
+            try:
+                require_same_work(self.folder, self._settings)
+            except ConfigError:
+                for member in self.folder.glob("members/*"):
+                    idle.enter_context(claimed(member))
+                if any(self.folder.glob(f"members/*/{_REWARDS_FILE}")):
+                    raise
+                for name in (_TOKENS_FILE, WORK_FILE):
+                    (self.folder / name).unlink(missing_ok=True)
+                require_same_work(self.folder, self._settings)
 
 
 def measure_memorization(pairs: Dataset, model: Any, args: Any, **options: Any) -> PairScores:
@@ -273,37 +261,3 @@ def measure_memorization(pairs: Dataset, model: Any, args: Any, **options: Any) 
     scores = ensemble.scores()
     scores.save(args.output_dir)
     return scores
-
-
-def unobserved_trainer(model: Any, args: Any, train: Dataset, held_out: Dataset | None, **changes: Any) -> Any:
-    """A trainer on copies of `model` and `args`, which trainers change, that writes and prints nothing of its own."""
-    args = copy.deepcopy(args)
-    for name, value in (_UNOBSERVED | changes).items():
-        setattr(args, name, value)
-    trainer = launch.reward_trainer(copy.deepcopy(model), args, train, held_out)
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def release_memory() -> None:
-    """A trainer and its callbacks point at each other, so its model outlives the last use of either."""
-    gc.collect()
-    if torch.accelerator.is_available():
-        torch.get_device_module().empty_cache()
-
-
-def training_settings(model: Any, args: Any) -> dict[str, Any]:
-    """Everything that decides what a training learns, other than its data."""
-    settings = {name: value for name, value in args.to_dict().items() if not name.startswith(_INCIDENTAL)}
-    weights = [_sampled_hash(file) for file in sorted(Path(model.model_name_or_path or "").glob("*.safetensors"))]
-    return settings | asdict(model) | {"model weights": weights}
-
-
-def _sampled_hash(file: Path, blocks: int = 256) -> str:
-    """Notices a checkpoint that was trained again in place, without reading all of it."""
-    digest, size = hashlib.sha256(), file.stat().st_size
-    with file.open("rb") as stream:
-        for block in range(blocks):
-            stream.seek(size * block // blocks)
-            digest.update(stream.read(4096))
-    return digest.hexdigest()

@@ -1,7 +1,16 @@
 """The reward model's card, written whenever the model is saved."""
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from datasets import Dataset
+
+from robust_rlhf.memorization.estimate import estimate_memorization
+from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.report.card import CARD_FILE, CardFacts, fit_to_publish, write_card
+from robust_rlhf.report.memorization_results import MemorizationResult
+from robust_rlhf.trainers.memorization_callback import MemorizationCallback
+from robust_rlhf.trainers.memorization_summary import log_to_wandb, summarise
 from robust_rlhf.trainers.stopping import MemorizationStop
 
 if TYPE_CHECKING:
@@ -9,12 +18,82 @@ if TYPE_CHECKING:
 else:
     _AnyTrainer = object
 
+_SUMMARISED = 2000
+
+T = TypeVar("T")
+
 
 class CardWriter(_AnyTrainer):
-    """A mixin that stands before `RewardTrainer`."""
+    """A mixin that stands before `RewardTrainer`.
+
+    Attributes:
+        repairs: what was done to the pairs before the trainer saw them, for the card. Append each `Remedy`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        stops = [c for c in self.callback_handler.callbacks if isinstance(c, MemorizationStop)]
-        if self.options.stop_on_memorization and not stops:
+        self.repairs: list[object] = []
+        self._summary: tuple[tuple[int, int], MemorizationResult | None] | None = None
+        if self.options.stop_on_memorization and not self._callback(MemorizationStop):
             MemorizationStop().attach(self)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._summary = None
+        output = super().train(*args, **kwargs)
+        if "wandb" in self.args.report_to and self.is_world_process_zero() and (summary := self._memorization()):
+            log_to_wandb(summary, self.options.show_training_text, **{"train/global_step": self.state.global_step})
+        return output
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        folder = output_dir or self.args.output_dir
+        # Saving an adapter leaves a blank form where there was no card, and that is not worth keeping.
+        had_card = Path(folder, CARD_FILE).exists()
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            write_card(folder, self._card_facts(), keep_text=had_card)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL writes its own card anew at each checkpoint, and before a push."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            write_card(self.args.output_dir, self._card_facts())
+
+    def _card_facts(self) -> CardFacts:
+        summary = self._memorization()
+        published = fit_to_publish(summary, self.options.show_training_text) if summary else None
+        return CardFacts(self._base_model, published, repairs=[*map(str, self.repairs), *self._own_repairs()])
+
+    def _own_repairs(self) -> list[str]:
+        repairs = []
+        if isinstance(self.train_dataset, Dataset) and "pair_weight" in self.train_dataset.column_names:
+            weighted = sum(weight not in (1, None) for weight in self.train_dataset["pair_weight"][:])
+            repairs += [f"pair weights: {weighted:,} pairs count for other than 1"] if weighted else []
+        if self.offset:
+            listed = ", ".join(f"{name} {logits:+.2f}" for name, logits in self.offset.coefficients.items())
+            repairs.append(f"shortcut offset, in logits for each unit of gap: {listed}")
+        repairs += [f"augmentation: {name}, {ratio:g} for each pair" for name, ratio in self.augmentation.items()]
+        if (stop := self._callback(MemorizationStop)) and stop.stopped_at:
+            repairs.append(f"stopped at step {stop.stopped_at} of {self.state.max_steps}, as memorization took over")
+        return repairs
+
+    def _memorization(self) -> MemorizationResult | None:
+        """One checkpoint asks twice. The final pass changes the history without a step, but adds a log."""
+        moment = self.state.global_step, len(self.state.log_history)
+        if self._summary is None or self._summary[0] != moment:
+            self._summary = moment, self._summarise()
+        return self._summary[1]
+
+    def _summarise(self) -> MemorizationResult | None:
+        callback = self._callback(MemorizationCallback)
+        if callback is None or not len(callback.history) or (history := callback.table())["tie"].all():
+            return None
+        pairs = self.train_dataset if isinstance(self.train_dataset, Dataset) else None
+        roles = Roles() if pairs is None else Roles.find(pairs.column_names)
+        return summarise(pairs, estimate_memorization(history), roles, self._base_model, _SUMMARISED)
+
+    @property
+    def _base_model(self) -> str:
+        return self.accelerator.unwrap_model(self.model).config.name_or_path
+
+    def _callback(self, kind: type[T]) -> T | None:
+        return next((callback for callback in self.callback_handler.callbacks if isinstance(callback, kind)), None)

@@ -1,0 +1,234 @@
+"""`robust-rlhf memorization`, and its `estimate`, `repair` and `compare`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, prepare_output, present, required
+from robust_rlhf.cli.training_data import TrainingData
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
+from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.scores import PairScores
+from robust_rlhf.pipeline import remedies
+from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
+from robust_rlhf.pipeline.memorization import explain_memorization, save_scores
+from robust_rlhf.pipeline.trainings import stand_in
+from robust_rlhf.pipeline.workers import run_workers, worker_environments
+from robust_rlhf.report.card import update_card
+from robust_rlhf.report.memorization import memorization_page
+from robust_rlhf.report.memorization_results import MemorizationResult, RepairResult
+from robust_rlhf.report.remedies import remedies_page, repair_page
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.storage import atomic
+from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.flags import option, parse
+from robust_rlhf.trainers.memorization_summary import report_to_trackers
+from robust_rlhf.trainers.reward import RobustRewardConfig
+
+logger = logging.getLogger(__name__)
+
+USAGE = """\
+robust-rlhf memorization            train the ensemble with your `reward` config, and explain what it memorizes
+robust-rlhf memorization estimate   the same report, estimated from training runs that are done
+robust-rlhf memorization repair     write the pairs without duplicates, or without the memorized or mislabelled ones
+robust-rlhf memorization compare    train with each remedy, and test on a shortcut-adversarial split
+"""
+_MODEL_FILES = ("config.json", "adapter_config.json")
+
+
+@dataclass(kw_only=True)
+class RoleFlags:
+    generator_column: str | None = option(None, "The stem of two columns: `model` for model_a and model_b.")
+    annotator_column: str | None = option(None, "Who judged the pair. Usual names, such as `user_id`, are found.")
+    human_margin_column: str | None = option(None, "How strongly. Graded verdicts and votes are found.")
+
+    def find(self, pairs: Dataset) -> Roles:
+        return Roles.find(pairs.column_names, self.generator_column, self.annotator_column, self.human_margin_column)
+
+
+@dataclass(kw_only=True)
+class CardFlags:
+    card: str | None = option(None, "A checkpoint whose README.md should show this result.")
+
+    def __post_init__(self) -> None:
+        if self.card and not _holds_model(self.card):
+            raise ConfigError(f"--card takes the folder of a saved model, and {self.card} holds none.")
+
+
+@dataclass(kw_only=True)
+class JobFlags:
+    dry_run: bool = option(False, "Say what the ensemble would cost, and stop.")
+    workers: int | None = option(None, "Processes that train members at once. The default is one for each GPU.")
+    train_only: bool = option(False, "Train the members that no other job holds, and write no report.")
+    wait_for_others: bool = option(False, "With --train_only, stay to take over the member of a job that dies.")
+    stand_in: str | None = option(None, "Train this smaller model instead, in full, for three epochs.")
+    stand_in_learning_rate: float = option(1e-4, "The stand-in's learning rate.")
+
+
+@dataclass(kw_only=True)
+class EstimateFlags:
+    runs: list[str] | None = option(None, "Output folders of training runs on these pairs. Other seeds sharpen it.")
+    output_dir: str | None = option(None, "Where to write the scores, the lists and the report.")
+    watch_columns: list[str] | None = option(None, "Further metadata to regress on.")
+    report_to: list[str] | None = option(None, "`wandb` gets the map and the tables.")
+    show_training_text: bool = option(False, "Quote the listed pairs in the card and in W&B.")
+    trust_remote_code: bool = option(False, "Allow the model's own code to run.")
+
+
+@dataclass(kw_only=True)
+class RepairFlags:
+    remedies: list[str] | None = option(None, f"In order, any of: {', '.join(remedies.DATA_REMEDIES)}.")
+    scores: list[str] | None = option(None, "The output folder of `memorization`, or those of training runs.")
+    output_dir: str | None = option(None, "Where to write pairs.parquet.")
+
+
+@dataclass(kw_only=True)
+class CompareFlags:
+    remedies: list[str] | None = option(
+        None, f"Each is tried alone: {', '.join(remedies.DATA_REMEDIES)}, {remedies.STOP}."
+    )
+
+
+def memorization(argv: Sequence[str]) -> None:
+    steps = {"estimate": _estimate, "repair": _repair, "compare": _compare}
+    if argv and argv[0] in steps:
+        return steps[argv[0]](argv[1:])
+    if argv and not argv[0].startswith("-"):
+        raise ConfigError(f"There is no step {argv[0]!r}.\n{USAGE}")
+    if {"-h", "--help"} & set(argv):
+        print(USAGE)
+    return _measure(argv)
+
+
+def _measure(argv: Sequence[str]) -> None:
+    pairs, name, args, model, options, job, naming, card = _parse_training(
+        "memorization", [EnsembleOptions, JobFlags, RoleFlags, CardFlags], argv
+    )
+    roles, columns = naming.find(pairs), _checked_columns(args.watch_columns, pairs)
+    if job.stand_in:
+        model, args = stand_in(job.stand_in, args, job.stand_in_learning_rate)
+    required(model, "model_name_or_path")
+    gpus = 0 if args.use_cpu else torch.cuda.device_count()
+    environments = worker_environments(job.workers, gpus)
+    ensemble = Ensemble(pairs, model, args, options)
+    # TRL refuses a process that sees several GPUs, so there even the tokenising is left to a worker.
+    alone = ["memorization", *argv, "--workers", "1"]
+    if gpus > 1:
+        run_workers([*alone, "--dry_run"], environments[:1])
+    elif job.dry_run or not job.train_only:
+        print(ensemble.cost(), flush=True)
+    if job.dry_run:
+        return
+    wait = job.wait_for_others or not job.train_only
+    if gpus <= 1 and len(environments) == 1:
+        ensemble.train(wait)
+    elif ensemble.left:
+        run_workers([*alone, "--train_only", "--wait_for_others", str(wait)], environments)
+    if job.train_only:
+        return
+    scores = ensemble.scores()
+    result = replace(
+        explain_memorization(pairs, scores, ensemble, roles=roles, columns=columns), stand_in=bool(job.stand_in)
+    )
+    _publish(result, scores, pairs, name, args, card)
+
+
+def _estimate(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, EstimateFlags, RoleFlags, CardFlags]
+    source, layout, flags, naming, card = parse("memorization estimate", kinds, argv)
+    runs = required(flags, "runs")
+    if unknown := set(flags.report_to or ()) - {"wandb", "none"}:
+        raise ConfigError(f"--report_to takes `wandb` here, not {unknown.pop()!r}.")
+    _prepare_own_folder(required(flags, "output_dir"))
+    pairs = layout.read_source(source)[0]
+    roles, columns = naming.find(pairs), _checked_columns(flags.watch_columns, pairs)
+    scores = _of_these_pairs(estimate_memorization(*map(load_history, runs)), pairs)
+    reward = None
+    if (roles.generator or roles.annotator) and _holds_model(runs[0]):
+        reward = RewardModel.from_pretrained(runs[0], trust_remote_code=flags.trust_remote_code)
+    result = replace(explain_memorization(pairs, scores, reward, roles=roles, columns=columns), model=runs[0])
+    _publish(result, scores, pairs, source.dataset_name, flags, card)
+
+
+def _repair(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, RepairFlags, remedies.RemedyOptions]
+    source, layout, flags, options = parse("memorization repair", kinds, argv)
+    names, path = required(flags, "remedies"), Path(required(flags, "output_dir"), "pairs.parquet")
+    remedies.require_remedies(names, remedies.DATA_REMEDIES)
+    inputs = [Path(name).resolve() for name in (required(source, "dataset_name"), *(flags.scores or ()))]
+    if {path.resolve(), path.parent.resolve()} & set(inputs):
+        raise ConfigError(
+            f"{flags.output_dir} holds an input, which is never overwritten. Choose another --output_dir."
+        )
+    _prepare_own_folder(flags.output_dir)
+    pairs = layout.read_source(source)[0]
+    scores = _of_these_pairs(load_scores(*flags.scores), pairs) if flags.scores else None
+    pairs, done = remedies.apply_remedies(pairs, names, scores, options)
+    with atomic(path) as draft:
+        pairs.to_parquet(draft)
+    result = RepairResult(len(pairs), done)
+    present(repair_page(result, source.dataset_name, str(path)), result, flags.output_dir)
+
+
+def _compare(argv: Sequence[str]) -> None:
+    pairs, name, args, model, flags, split, options, naming = _parse_training(
+        "memorization compare", [CompareFlags, remedies.SplitOptions, remedies.RemedyOptions, RoleFlags], argv
+    )
+    required(model, "model_name_or_path")
+    result = remedies.compare_remedies(
+        pairs, model, args, flags.remedies or (), roles=naming.find(pairs), split=split, options=options
+    )
+    present(remedies_page(result, name), result, args.output_dir)
+
+
+def _parse_training(command: str, extra: list[Any], argv: Sequence[str]) -> tuple[Any, ...]:
+    """The flags of `reward`, so that one config file serves both."""
+    kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, RobustRewardConfig, launch.ModelConfig]
+    defaults = launch.defaults_for("reward") | {"output_dir": f"out/{command.split()[-1]}"}
+    script, mixture, layout, args, *others = parse(command, [*kinds, *extra], argv, defaults)
+    _prepare_own_folder(args.output_dir)
+    pairs = TrainingData(script, mixture, layout, evaluated=False).pairs()[0]
+    if not isinstance(pairs, Dataset) or "prompt" not in pairs.column_names:
+        raise DataError("This needs the text of the pairs, and reads them more than once. Give no stream or token ids.")
+    return pairs, script.dataset_name or "a mixture of datasets", args, *others
+
+
+def _publish(
+    result: MemorizationResult, scores: PairScores, pairs: Dataset, name: str, flags: Any, card: CardFlags
+) -> None:
+    save_scores(flags.output_dir, pairs, scores)
+    present(memorization_page(result, name), result, flags.output_dir)
+    if card.card:
+        print(f"Card: {update_card(card.card, memorization=result, show_text=flags.show_training_text)}")
+    report_to_trackers(result, flags.report_to or (), getattr(flags, "run_name", None), flags.show_training_text)
+
+
+def _checked_columns(columns: list[str] | None, pairs: Dataset) -> list[str]:
+    """A wrong name fails now, and not after the training."""
+    PairFeatures.resolve(columns or [], [pairs[0]])
+    return columns or []
+
+
+def _of_these_pairs(scores: PairScores, pairs: Dataset) -> PairScores:
+    if strangers := int((~scores.table["pair_id"].isin(pairs["pair_id"][:])).sum()):
+        logger.warning("%d scored pairs are not in this dataset. Is it the one that they came from?", strangers)
+    return scores
+
+
+def _prepare_own_folder(folder: str) -> None:
+    if _holds_model(folder):
+        raise ConfigError(
+            f"{folder} holds a trained model, whose report this would replace. Choose another --output_dir."
+        )
+    prepare_output(folder)
+
+
+def _holds_model(folder: str) -> bool:
+    return any(Path(folder, name).exists() for name in _MODEL_FILES)

@@ -1,0 +1,54 @@
+"""The reports of `memorization repair` and `memorization compare`."""
+
+from robust_rlhf.memorization.adversarial import ADVERSARIAL, SLICES, USUAL
+from robust_rlhf.report.memorization_results import RemediesResult, RepairResult
+from robust_rlhf.report.page import Page, Section, Table
+from robust_rlhf.report.plots import interval_plot
+
+
+def repair_page(result: RepairResult, data: str, written: str) -> Page:
+    return Page(
+        "Repaired pairs",
+        data,
+        [*(f"{remedy}." for remedy in result.remedies), f"{result.pairs:,} pairs are in {written}."],
+    )
+
+
+def remedies_page(result: RemediesResult, data: str) -> Page:
+    untreated, *arms = result.arms
+    verdict = [
+        f"Accuracy is {untreated.accuracy[USUAL]:.1%} on the usual test pairs, and "
+        f"{untreated.accuracy[ADVERSARIAL]:.1%} on the adversarial ones."
+    ]
+    measured = [arm for arm in arms if arm.change[ADVERSARIAL].low is not None]
+    for word, sign in (("raises", 1), ("lowers", -1)):
+        if moved := [
+            arm.name for arm in measured if arm.name in result.moved and sign * float(arm.change[ADVERSARIAL]) > 0
+        ]:
+            verdict.append(f"What {word} adversarial accuracy: {', '.join(moved)}.")
+    if measured and not result.moved:
+        verdict.append("No remedy changes adversarial accuracy beyond chance.")
+    if empty := [name for name in SLICES if not result.tested[name]]:
+        verdict.append(f"Not measured, for want of such pairs or of their column: {', '.join(empty)}.")
+
+    rows = [
+        [arm.name, f"{arm.accuracy[USUAL]:.1%}", f"{arm.accuracy[ADVERSARIAL]:.1%}", f"{arm.change[ADVERSARIAL]:+.1%}"]
+        for arm in result.arms
+    ]
+    rows[0][-1] = ""
+    slices = [name for name in SLICES if result.tested[name]]
+    explanation = (
+        f"Each model trained on about {result.trained_on:,} pairs, after {result.withheld:,} were withheld to keep "
+        f"some generators and users unseen. In the wrong-way pairs, {result.shortcut} goes against its direction in "
+        "the training labels. The adversarial pairs are all three kinds together."
+    )
+    by_slice = [[name, f"{result.tested[name]:,}", f"{untreated.accuracy[name]:.1%}"] for name in slices]
+    sections = [Section("The split", [explanation, Table(["Slice", "Pairs", "Accuracy, untreated"], by_slice)])]
+    if arms:
+        series = {name: [arm.change[name] for arm in arms] for name in slices}
+        plot = interval_plot([arm.name for arm in arms], series, "Change in accuracy")
+        sections.append(
+            Section("The remedies", [plot, Table(["Remedy", "Over all folds"], [[a.name, a.did] for a in arms])])
+        )
+    summary = Table(["Remedy", "Usual", "Adversarial", "Change in adversarial"], rows)
+    return Page("Adversarial accuracy", f"{result.model}, on {data}; folds: {result.folds}", verdict, summary, sections)

@@ -1,0 +1,119 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import wandb
+from datasets import Dataset
+from huggingface_hub import ModelCard
+from peft import LoraConfig
+
+from robust_rlhf import RobustRewardTrainer, audit
+from robust_rlhf.data.questions import builtin_questions, questions_from_pairs
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.memorization.remedies import deduplicate
+from robust_rlhf.report.card import update_card
+from tests import tiny
+from tests.wandb_files import finished_run
+
+SECRET = "Zebra <b>|[x](http://y)"
+
+
+def graded_pairs():
+    rows = [
+        row | {"prompt": f"{SECRET} {number}", "human_margin": 1 + number % 2}
+        for number, row in enumerate(tiny.pairs(120, quality=0.0))
+    ]
+    return Dataset.from_list(rows)
+
+
+def trained(folder, model=None, pairs=None, peft_config=None, **options):
+    options = {"num_train_epochs": 6, "learning_rate": 5e-3, "per_device_train_batch_size": 30} | options
+    trainer = RobustRewardTrainer(
+        model or tiny.classifier(),
+        tiny.reward_args(folder, watch_shortcuts=False, **options),
+        train_dataset=pairs or graded_pairs(),
+        processing_class=tiny.tokenizer(),
+        peft_config=peft_config,
+    )
+    trainer.train()
+    return trainer
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    pairs, remedy = deduplicate(graded_pairs())
+    trainer = trained(tmp_path_factory.mktemp("card"), pairs=pairs, shortcut_offset=["length"])
+    trainer.repairs.append(remedy)
+    trainer.save_model()
+    return trainer
+
+
+def card_of(folder):
+    return ModelCard.load(f"{folder}/README.md")
+
+
+def test_saving_writes_a_card_with_no_training_text(saved):
+    card = card_of(saved.args.output_dir)
+    assert (card.data.pipeline_tag, card.data.library_name) == ("text-classification", "transformers")
+    for part in ("| Human margin | Pairs | TM (estimate)", "| length |", "- deduplicate: of 120", "- shortcut offset"):
+        assert part in card.text
+    assert "controlled probes" in card.text.split("## Not measured")[1]
+    assert "Zebra" not in card.content + Path(saved.args.output_dir, "card.json").read_text()
+
+
+def test_text_that_is_asked_for_stays_text(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved.options, "show_training_text", True)
+    saved.save_model(str(tmp_path))
+    assert r"Zebra &lt;b&gt;\|[x]\(http\://y)" in card_of(tmp_path).text
+
+
+def test_an_update_keeps_the_rest_and_the_users_own_words(saved, tmp_path):
+    folder = shutil.copytree(saved.args.output_dir, tmp_path / "raw")
+    (folder / "README.md").write_text((folder / "README.md").read_text() + "\n## Contact\n\nWrite to us.\n")
+    result = audit(saved.reward_model(), questions=questions_from_pairs(graded_pairs())[:12], biases=["length"])
+    for _ in range(2):
+        update_card(folder, audit=result, repairs=["a shaping"])
+    text = card_of(folder).text
+    assert [text.count(part) for part in ("## Audit", "- a shaping", "- deduplicate", "Write to us.")] == [1] * 4
+    assert "controlled probes" not in text
+    assert "Zebra" not in text + (folder / "card.json").read_text()
+
+    (tmp_path / "shaped").mkdir()
+    update_card(tmp_path / "shaped", source=folder, repairs=["another"])
+    text = card_of(tmp_path / "shaped").text
+    assert "Human margin" in text and "- a shaping\n- another" in text and "## Audit" not in text
+
+
+def test_a_model_from_elsewhere_gets_a_card_that_admits_its_gaps(saved, tmp_path):
+    result = audit(saved.reward_model(), questions=builtin_questions()[:6], biases=["length"])
+    update_card(tmp_path, audit=result, source="someone/reward-model")
+    assert card_of(tmp_path).data.base_model == "someone/reward-model"
+    assert "Memorization: no history" in card_of(tmp_path).text
+    with pytest.raises(ConfigError, match="not a folder"):
+        update_card(tmp_path / "missing")
+
+
+def test_the_card_survives_trl_and_peft_and_names_no_local_path(tmp_path, classifier_path):
+    options = {"num_train_epochs": 1, "save_strategy": "epoch", "peft_config": LoraConfig(task_type="SEQ_CLS")}
+    trainer = trained(tmp_path, classifier_path, tiny.pairs(60), **options)
+    trainer.save_model()
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        assert classifier_path not in card_of(folder).content
+        assert "More Information Needed" not in card_of(folder).text
+    trainer.create_model_card(dataset_name=str(tmp_path / "pairs.jsonl"))
+    card = card_of(tmp_path)
+    assert card.data.datasets is None and "trl" in card.data.tags
+    assert card.text.count("## Memorization") == 1
+    assert "not ranked" in card.text and "no graded preference" in card.text
+
+
+def test_wandb_gets_the_map_and_tables_without_text(tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    wandb.teardown()
+    trained(tmp_path / "out", report_to="wandb")
+    history, _ = finished_run(tmp_path)
+    logged = {key.split("/")[1] for key in history[-1] if key.startswith("memorization/")}
+    assert {"map_table", "by_margin", "listed_pairs"} <= logged
+    tables = "".join(file.read_text() for file in tmp_path.rglob("*.table.json"))
+    assert "most memorized" in tables and "Zebra" not in tables
