@@ -17,7 +17,7 @@ from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, difference, mean
 
 # Least squares against the reference ensemble: `benchmarks/memorization_estimate.py` fits them again.
-CONSTANT, PER_EARLY, PER_TRAVEL = 0.59, -0.76, 0.28
+CONSTANT, PER_EARLY, PER_TRAVEL = 0.54, -0.64, 0.27
 MIN_GAP = 0.05
 _MIN_REVISITED = 0.9
 
@@ -29,23 +29,25 @@ STAND_IN_AGREEMENT = "TODO"
 
 
 def path_summary(history: pd.DataFrame) -> pd.DataFrame:
-    """From each pair's probability at every visit and after training.
+    """From each pair's probability at every visit, and after training.
 
-    `early` is the mean of the first two, `travel` the whole distance moved from a half, and `last` where it ended.
+    `position` is how far into the first epoch the pair came, from 0 to 1. `early` is the mean of its first two
+    probabilities, the first weighted by `position`, since a model that has hardly trained has no opinion. `travel` is
+    the whole distance that the probability moved, from a half, and `last` is where it ended.
     """
-    margins = history["margins"]
-    paths = [
-        [*visits, *[final][: int(np.isfinite(final))]]
-        for visits, final in zip(margins, history["final_margin"], strict=True)
-    ]
+    ends = ([final] if np.isfinite(final) else [] for final in history["final_margin"])
+    paths = [[*visits, *end] for visits, end in zip(history["margins"], ends, strict=True)]
     counts = np.array([len(path) for path in paths], dtype=int)
     start = counts.cumsum() - counts
     probability = expit(np.array([margin for path in paths for margin in path], dtype=float))
     before = np.roll(probability, 1)
     before[start] = 0.5
+    first_step = np.array([steps[0] for steps in history["steps"]])
+    position = first_step / first_step.max()
     return pd.DataFrame(
         {
-            "early": (probability[start] + probability[start + (counts > 1)]) / 2,
+            "position": position,
+            "early": (position * probability[start] + probability[start + (counts > 1)]) / (position + 1),
             "travel": np.add.reduceat(np.abs(probability - before), start),
             "last": probability[start + counts - 1],
         },
@@ -53,8 +55,12 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def rule(path: pd.DataFrame) -> pd.Series:
+    return CONSTANT + PER_EARLY * path["early"] + PER_TRAVEL * path["travel"]
+
+
 def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
-    """From `MemorizationCallback.table()`. Several runs with different seeds are averaged, and agree far better."""
+    """From `MemorizationCallback.table()`. Several runs with different seeds are averaged, and agree better."""
     runs = [history[~history["tie"]] for history in histories]
     if not runs or not all(map(len, runs)):
         raise DataError("There is no history of any pair other than ties, so there is nothing to estimate from.")
@@ -62,7 +68,9 @@ def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
     table = rows.groupby("pair_id", sort=False, as_index=False).mean()
     table = table.assign(**{f"{name}_error": np.nan for name in MEASURES})
     gap = difference(mean(table["seen_accuracy"]), mean(table["unseen_accuracy"]))
-    return PairScores(table, Basis("estimate", len(runs), declined=why_not_to_rank(runs, gap)))
+    declined = why_not_to_rank(runs, gap)
+    # The rule presumes that there is something to find. Where there is not, even its mean would mislead.
+    return PairScores(table.assign(cm=np.nan) if declined else table, Basis("estimate", len(runs), declined=declined))
 
 
 def why_not_to_rank(runs: Sequence[pd.DataFrame], gap: Estimate) -> str | None:
@@ -92,16 +100,14 @@ def load_history(folder: str | Path) -> pd.DataFrame:
 
 def _one_run(history: pd.DataFrame) -> pd.DataFrame:
     path = path_summary(history)
-    first_step = np.array([steps[0] for steps in history["steps"]])
     # The first steps of training say nothing about how well the model generalises.
-    unseen = history["first_margin"].where(first_step >= np.median(first_step))
-    rule = CONSTANT + PER_EARLY * path["early"] + PER_TRAVEL * path["travel"]
+    unseen = history["first_margin"].where(path["position"] >= 0.5)
     return pd.DataFrame(
         {
             "pair_id": history["pair_id"],
             "tm": path["last"],
             "tg": path["early"],
-            "cm": rule,
+            "cm": rule(path),
             "seen_accuracy": wins(path["last"] - 0.5),
             "unseen_accuracy": wins(unseen),
             "unseen_margin": unseen,

@@ -1,0 +1,77 @@
+import numpy as np
+import pandas as pd
+import pytest
+from datasets import Dataset
+
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.memorization.remedies import deduplicate, downweight_memorized, drop_memorized, drop_mislabelled
+from robust_rlhf.memorization.scores import Basis, PairScores
+
+LONG = " ".join(f"word{number}" for number in range(60))
+OTHER = " ".join(f"term{number}" for number in range(60))
+
+
+def kept(*rows):
+    pairs = Dataset.from_list([dict(zip(("prompt", "chosen", "rejected", "tie"), row, strict=True)) for row in rows])
+    left, remedy = deduplicate(pairs)
+    return left["pair_id"][:], list(remedy.counts.values())
+
+
+def test_a_near_duplicate_goes_whatever_its_case_and_spacing():
+    rows = [("Why?", LONG, OTHER, False), ("WHY? ", LONG.replace("word30", "and"), OTHER.replace(" ", "  "), False)]
+    assert kept(*rows) == ([0], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(LONG, "yes", "no", False), (LONG, "maybe", "never", False)],
+        [("What is 2+2?", LONG, OTHER, False), ("What is 2-2?", LONG, OTHER, False)],
+        [("Why?", LONG, "no", False), ("Why?", LONG, "never", False)],
+    ],
+)
+def test_one_shared_part_is_no_duplicate(rows):
+    assert kept(*rows) == ([0, 1], [0, 0])
+
+
+def test_the_majority_wins_and_a_deadlock_goes():
+    win, loss, tie = ("Q", "a", "b", False), ("Q", "b", "a", False), ("Q", "a", "b", True)
+    alone = ("R", "c", "d", False)
+    assert kept(loss, win, win) == ([1], [1, 1])
+    assert kept(win, loss, alone) == ([2], [0, 2])
+    assert kept(win, tie, tie) == ([1], [1, 1])
+
+
+def test_answers_that_are_a_minimal_edit_of_each_other_keep_their_sides():
+    good, bad = f"{LONG} good", f"{LONG} bad"
+    assert kept(("Q", good, bad, False), ("Q", bad, good, False), ("R", "c", "d", False)) == ([2], [0, 2])
+
+
+def scored(declined=None, accuracy=0.9):
+    """The scores are in another order than the pairs, and lack the last of them."""
+    table = pd.DataFrame(
+        {"pair_id": [f"p{n}" for n in range(20)], "cm": np.arange(20) / 20, "unseen_accuracy": accuracy}
+    )
+    pairs = Dataset.from_dict({"pair_id": [f"p{n}" for n in range(21)], "pair_weight": [2.0] * 20 + [None]})
+    return pairs, PairScores(table.assign(tg=1.01 - table["cm"])[::-1], Basis("ensemble", 25, 0.8, declined))
+
+
+def test_the_remedies_reach_the_pairs_by_id():
+    pairs, scores = scored()
+    assert set(pairs["pair_id"]) - set(drop_memorized(pairs, scores)[0]["pair_id"]) == {"p18", "p19"}
+    assert downweight_memorized(pairs, scores)[0]["pair_weight"][:] == [2.0] * 18 + [0.5, 0.5, 1.0]
+    assert str(drop_mislabelled(pairs, scores)[1]) == "drop_mislabelled: of 21 pairs, 4 dropped"
+
+
+def test_noise_is_not_acted_on():
+    with pytest.raises(DataError, match="One epoch"):
+        drop_memorized(*scored(declined="One epoch."))
+    assert drop_mislabelled(*scored(accuracy=0.5))[1].counts == {"dropped": 0}
+
+
+def test_bad_input_is_named():
+    pairs, scores = scored()
+    with pytest.raises(ConfigError, match="share"):
+        drop_memorized(pairs, scores, share=10)
+    with pytest.raises(DataError, match="No pair_id"):
+        drop_memorized(pairs.remove_columns("pair_id"), scores)
