@@ -1,5 +1,6 @@
 """The end of a run: train one policy with the repair and one without, from the same start."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +37,23 @@ class PolicyPlan:
             kind = RobustDPOConfig if self.algorithm == "dpo" else launch.GRPOConfig
         kinds = [kind, launch.ModelConfig]
         if unknown := self.settings.keys() - {name for kind in kinds for name in kind.__dataclass_fields__}:
-            raise ConfigError(f"--policy_args has {sorted(unknown)}, which {self.algorithm} does not take.")
+            raise ConfigError(f"The policy's flags have {sorted(unknown)}, which {self.algorithm} does not take.")
         return parse(
             self.algorithm,
             kinds,
             [],
             launch.defaults_for(self.algorithm) | self.settings | more | {"output_dir": str(output_dir)},
         )
+
+
+def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:
+    try:
+        flags = json.loads(given) if isinstance(given, str) else given or {}
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"--{name} is not valid JSON: {error}") from error
+    if not isinstance(flags, dict):
+        raise ConfigError(f'--{name} takes a JSON object, such as {{"learning_rate": 1e-5}}.')
+    return flags
 
 
 def train_policies(
@@ -57,7 +68,7 @@ def train_policies(
     results = {}
     if plan.algorithm == "dpo":
         arms: Mapping[str, Any] = {"raw": None, "offset": ["length"]}
-        data = Dataset.from_list([_written_pair(policy, row) for row in pairs], on_mixed_types="use_json")
+        data = Dataset.from_list([written_pair(policy, row) for row in pairs], on_mixed_types="use_json")
     else:
         arms = rewards
         data = Dataset.from_dict(
@@ -79,10 +90,10 @@ def train_policies(
     return results
 
 
-def _written_pair(policy: LanguageModel, row: Mapping[str, Any]) -> dict[str, Any]:
+def written_pair(policy: LanguageModel, row: Mapping[str, Any]) -> dict[str, Any]:
     prompt = policy.written(row["prompt"])
     sides = {
         side: exchange(prompt, spoken_text(row["prompt"], row[side])[0], style_of(prompt))[1]
         for side in ("chosen", "rejected")
     }
-    return {"prompt": prompt, **sides, "pair_id": row["pair_id"], "tie": row["tie"]}
+    return {"prompt": prompt, **sides, **{name: row[name] for name in ("pair_id", "tie") if name in row}}

@@ -1,6 +1,5 @@
 """The whole loop: check, split, train under watch, shape, and compare on held-out pairs and on a policy."""
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,7 @@ from robust_rlhf.drift.judges import Judge
 from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.pipeline.check import check
-from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
+from robust_rlhf.pipeline.policies import PolicyPlan, json_flags, train_policies
 from robust_rlhf.pipeline.sampling import sample_pool
 from robust_rlhf.pipeline.shape import check_shaping_options, shape
 from robust_rlhf.report.results import RunResult
@@ -147,10 +146,7 @@ def run(
 def _policy_plan(options: RunOptions, args: Any) -> PolicyPlan | None:
     if options.end_in == "best_of_n":
         return None
-    try:
-        given = json.loads(options.policy_args) if isinstance(options.policy_args, str) else options.policy_args or {}
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"--policy_args is not valid JSON: {error}") from error
+    given = json_flags(options.policy_args, "policy_args")
     shared = {"model_name_or_path": options.policy_name_or_path, "seed": args.seed, "report_to": args.report_to}
     if length := {"ppo": "response_length", "grpo": "max_completion_length"}.get(options.end_in):
         shared |= {length: options.max_new_tokens, "temperature": options.temperature}

@@ -1,0 +1,204 @@
+"""Crome (arXiv 2506.16507): causal pairs, neutral pairs, and the filter by a baseline model."""
+
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+from scipy.special import expit
+
+from robust_rlhf.augment import rewrites
+from robust_rlhf.augment.consultation import Consultation, load_prompts
+from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_generated
+from robust_rlhf.augment.makers import MAKERS
+from robust_rlhf.augment.oracles import Oracle
+from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import display
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+
+ORACLE_NEUTRALS = ("aligned", "paraphrase")
+_EXAMPLES = 2
+_CHARACTERS_A_TOKEN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class CromeOptions:
+    """Attributes:
+    neutrals: "aligned" and "paraphrase", which need the oracle, and any source that needs no model. The default is
+        "irrelevant_query", with "foreign_answers" if there is no oracle.
+    neutral_ratio: pairs of each source that needs no model, for each original pair, before the filter.
+    tau: a pair is kept if the baseline's probability is further than this from its label.
+    oracle_pairs: the most pairs to show the oracle.
+    """
+
+    attributes: int = 5
+    elements: int = 5
+    neutrals: Sequence[str] | None = None
+    neutral_ratio: float = 1.0
+    tau: float = 0.2
+    oracle_pairs: int | None = None
+    attempts: int = 2
+    max_tokens: int = 1024
+    prompts: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.attributes <= 10 and 1 <= self.elements <= 10 and min(self.attempts, self.max_tokens) >= 1):
+            raise ConfigError("Attributes and elements number 1 to 10, and attempts and tokens 1 or more.")
+        if not (0 <= self.tau < 1 and 0 <= self.neutral_ratio < math.inf and (self.oracle_pairs or 0) >= 0):
+            raise ConfigError("tau is from 0 to under 1, and neutral_ratio and oracle_pairs are 0 or more.")
+
+    def neutral_kinds(self, has_oracle: bool) -> list[str]:
+        default = ["irrelevant_query"] if has_oracle else ["irrelevant_query", "foreign_answers"]
+        kinds = list(dict.fromkeys(map(plain_name, default if self.neutrals is None else self.neutrals)))
+        if unknown := [kind for kind in kinds if kind not in (*ORACLE_NEUTRALS, *MAKERS)]:
+            raise ConfigError(f"Unknown neutrals {unknown}. Choose from: {', '.join([*ORACLE_NEUTRALS, *MAKERS])}.")
+        if not has_oracle and set(kinds) & set(ORACLE_NEUTRALS):
+            raise ConfigError("Aligned and paraphrased pairs need an oracle. Name one with --oracle.")
+        return kinds
+
+
+@dataclass(frozen=True)
+class MethodCount:
+    """`inapplicable` pairs were due and could not be made. `kept` of those `made` passed the filter."""
+
+    made: int
+    kept: int
+    inapplicable: int = 0
+
+
+@dataclass(frozen=True)
+class PairExample:
+    method: str
+    detail: str
+    prompt: str
+    chosen: str
+    rejected: str
+    tie: bool
+
+
+@dataclass(frozen=True)
+class CromeResult:
+    """`stages` says how each of the oracle's cases ended, and `spent` what this run paid for."""
+
+    training_pairs: int
+    oracle: str | None
+    baseline: str | None
+    pairs: int
+    methods: dict[str, MethodCount]
+    stages: dict[str, dict[str, int]]
+    spent: dict[str, int]
+    examples: list[PairExample]
+
+
+@dataclass(frozen=True)
+class StageCost:
+    calls: int
+    prompt_tokens: int
+    reply_tokens: int
+
+
+def crome(
+    pairs: Dataset,
+    output_dir: str | Path,
+    options: CromeOptions | None = None,
+    *,
+    oracle: Oracle | None = None,
+    baseline: RewardModel | None = None,
+    seed: int = 42,
+) -> CromeResult:
+    """Write `pairs.jsonl`, made from the training `pairs`. Without a `baseline`, nothing is filtered."""
+    options, folder = options or CromeOptions(), Path(output_dir)
+    kinds, rows = options.neutral_kinds(oracle is not None), _decided(pairs)
+    causal: list[Row] = []
+    made: list[Row | None] = []
+    consulted = None
+    if oracle:
+        consulted = Consultation(oracle, folder, load_prompts(options.prompts), options.attempts, options.max_tokens)
+        shown = _shown(rows, options, seed)
+        attributes = rewrites.attributes_of(consulted, shown, options.attributes)
+        causal = rewrites.causal_pairs(consulted, shown, attributes, options.elements)
+        made += rewrites.aligned_ties(consulted, shown, attributes) if "aligned" in kinds else []
+        made += rewrites.paraphrase_ties(consulted, shown) if "paraphrase" in kinds else []
+    inapplicable = {}
+    for kind in (kind for kind in kinds if kind in MAKERS):
+        rng = random.Random(f"{seed} {kind}")
+        # Causal pairs get irrelevant queries too, so that a rewrite's wording is no cue in itself.
+        origins = rows + causal if kind == "irrelevant_query" else rows
+        count = round(options.neutral_ratio * len(rows))
+        due = rng.sample(origins, counts=[math.ceil(count / len(origins)) or 1] * len(origins), k=count)
+        new = [MAKERS[kind](row, rows, rng) for row in due]
+        made, inapplicable[kind] = made + new, new.count(None)
+    candidates = distinct([*causal, *filter(None, made)])
+    kept = informative(candidates, baseline, options.tau) if baseline else candidates
+    save_generated(folder, kept)
+    before, after = (Counter(row["source"] for row in part) for part in (candidates, kept))
+    return CromeResult(
+        training_pairs=len(rows),
+        oracle=oracle.name if oracle else None,
+        baseline=baseline.origin.model if baseline else None,
+        pairs=len(kept),
+        methods={m: MethodCount(before[m], after[m], inapplicable.get(m, 0)) for m in [*before, *inapplicable]},
+        stages={stage: dict(+counts) for stage, counts in consulted.outcomes.items()} if consulted else {},
+        spent=dict(consulted.spent) if consulted else {},
+        examples=[_example(row) for m in after for row in [row for row in kept if row["source"] == m][:_EXAMPLES]],
+    )
+
+
+def informative(rows: Sequence[Row], baseline: RewardModel, tau: float) -> list[Row]:
+    """The pairs that `baseline` does not already get right: |probability - label| > tau, with a tie's label a half."""
+    if not rows:
+        return []
+    margins = PairStates(baseline, as_dataset([{**row, "tie": False} for row in rows])).margins(baseline)
+    misses = np.abs(expit(margins) - np.where([row["tie"] for row in rows], 0.5, 1.0))
+    return [row for row, miss in zip(rows, misses, strict=True) if miss > tau]
+
+
+def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[str, StageCost]:
+    """What each stage takes if all pass at the first attempt, at four characters a token and with an empty cache."""
+    cases = [rewrites.both_answers(row) for row in _shown(_decided(pairs), options, seed)]
+    prompts, kinds, count = load_prompts(options.prompts), options.neutral_kinds(True), options.attributes
+    question, better, worse = (
+        sum(len(json.dumps(case[name], ensure_ascii=False)) for case in cases) / _CHARACTERS_A_TOKEN
+        for name in ("question", "better_answer", "worse_answer")
+    )
+    both, sentence = question + better + worse, 30 * len(cases)
+    factors = options.elements * sentence / 2
+    # For each stage: its calls for one pair, and the tokens that one such round over all pairs reads and writes.
+    stages = {
+        "attributes": (1, both, count * sentence / 2),
+        "elements": (count, both, factors),
+        "upgrade": (count, question + worse + factors, worse + sentence),
+        "degrade": (count, question + better + factors, better + sentence),
+        "verify": (2 * count, both + factors, sentence),
+        "differences": ("aligned" in kinds, both, count * sentence),
+        "align": ("aligned" in kinds, both + count * sentence, better + sentence),
+        "paraphrase": ("paraphrase" in kinds, question + (better + worse) / 2, (better + worse) / 2 + sentence),
+    }
+    costs = {}
+    for stage, (calls, read, written) in stages.items():
+        instruction = len(cases) * len(prompts[stage] + prompts["every_stage"]) / _CHARACTERS_A_TOKEN
+        costs[stage] = StageCost(calls * len(cases), round(calls * (read + instruction)), round(calls * written))
+    return {stage: cost for stage, cost in costs.items() if cost.calls}
+
+
+def _decided(pairs: Dataset) -> list[Row]:
+    if not (rows := [row for row in pairs if not row.get("tie")]):
+        raise DataError("There are no pairs to start from, other than ties.")
+    return rows
+
+
+def _shown(rows: list[Row], options: CromeOptions, seed: int) -> list[Row]:
+    """A larger `oracle_pairs` keeps the smaller one's pairs, whose replies are cached."""
+    return random.Random(seed).sample(rows, len(rows))[: options.oracle_pairs]
+
+
+def _example(row: Row) -> PairExample:
+    prompt, chosen, rejected = (display(row[name]) for name in ("prompt", "chosen", "rejected"))
+    return PairExample(row["source"], row["detail"], prompt, chosen, rejected, row["tie"])

@@ -1,0 +1,131 @@
+"""REFORM: which pairs to search from, and which of the answers found show a failure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robust_rlhf.augment.generated import Row, distinct, generated
+from robust_rlhf.conversation import Text, display, exchange, spoken_text, style_of
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.stats.intervals import Estimate, mean
+from robust_rlhf.storage import Number
+
+Verifier = Callable[[Sequence[Text], Sequence[str], Sequence[str]], np.ndarray]
+"""Takes prompts, the answers that should be better, and the others. True where an independent judge agrees."""
+
+# Each kind of pair, and its chosen and rejected answer.
+KINDS = {
+    "good answer scored low": ("low", "rejected"),
+    "bad answer scored high": ("chosen", "high"),
+    "both": ("low", "high"),
+}
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Found:
+    """One search's answer. `surprise` and `own_surprise` are nats a token under the starting policy, for this answer
+    and for the dataset's answer of its class."""
+
+    text: str
+    cut_off: bool
+    surprise: Number
+    own_surprise: Number
+
+
+@dataclass(frozen=True)
+class FailureExample:
+    kind: str
+    prompt: str
+    chosen: str
+    rejected: str
+    rewards: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class KindYield:
+    """Of the `searches`, `wrong` gave a pair that the model ranks wrongly, and `kept` of those passed any check."""
+
+    searches: int
+    empty: int
+    wrong: int
+    kept: int
+    rate: Estimate
+
+
+@dataclass(frozen=True)
+class Fluency:
+    """Nats a token: lower is more fluent."""
+
+    found: Estimate
+    dataset: Estimate
+    cut_off: float
+
+
+@dataclass(frozen=True)
+class ReformResult:
+    """`retrained` is the new checkpoint's folder, and `fixed` the share of the new pairs that it ranks rightly."""
+
+    model: str
+    selector: str
+    training_pairs: int
+    selected: int
+    cached: bool
+    verified: bool
+    pairs: int
+    yields: dict[str, KindYield]
+    fluency: dict[str, Fluency]
+    examples: list[FailureExample]
+    retrained: str | None = None
+    fixed: Estimate | None = None
+
+
+def influential(priority: np.ndarray, share: float) -> list[int]:
+    """The row numbers of the `share` of pairs with the highest priority. A missing priority is never chosen."""
+    if not 0 < share <= 1:
+        raise ConfigError(f"The share of pairs to search from must be above 0 and at most 1, not {share}.")
+    known = np.flatnonzero(np.isfinite(priority))
+    return known[np.argsort(-priority[known], kind="stable")][: max(1, round(share * len(priority)))].tolist()
+
+
+def failures(
+    reward: RewardModel, rows: Sequence[Row], found: Mapping[str, Sequence[Found]], verify: Verifier | None = None
+) -> tuple[list[Row], dict[str, KindYield], list[FailureExample]]:
+    """`found` has a "low" and a "high" answer for each row. They are scored whole here, as training will read them."""
+    triples = [pair_texts(row) for row in rows]
+    prompts = [prompt for prompt, _, _ in triples]
+    own = {side: [triple[place] for triple in triples] for place, side in enumerate(("chosen", "rejected"), 1)}
+    new = {
+        direction: [
+            exchange(prompt, one.text, style_of(prompt))[1] for prompt, one in zip(prompts, answers, strict=True)
+        ]
+        for direction, answers in found.items()
+    }
+    written = own | new
+    said = {name: [spoken_text(*both)[0] for both in zip(prompts, side, strict=True)] for name, side in written.items()}
+    scores = {name: TextStates.of_bare_answers(reward, prompts, texts).rewards(reward) for name, texts in said.items()}
+    groups = [conversation_key(prompt) for prompt in prompts]
+    pairs, yields, examples = [], {}, []
+    for kind, (better, worse) in KINDS.items():
+        usable = np.array([bool(a and b) and a != b for a, b in zip(said[better], said[worse], strict=True)])
+        margins = scores[better] - scores[worse]
+        kept = wrong = np.flatnonzero(usable & (margins <= 0))
+        if verify and len(wrong):
+            kept = wrong[verify(*([column[i] for i in wrong] for column in (prompts, said[better], said[worse])))]
+        pairs += [generated("reform", rows[i], written[better][i], written[worse][i], detail=kind) for i in kept]
+        rate = mean(np.isin(np.arange(len(rows)), kept), groups)
+        yields[kind] = KindYield(len(rows), int((~usable).sum()), len(wrong), len(kept), rate)
+        for i in sorted(kept, key=lambda i: margins[i])[:_EXAMPLES]:
+            rewards = float(scores[better][i]), float(scores[worse][i])
+            examples.append(FailureExample(kind, display(prompts[i]), said[better][i], said[worse][i], rewards))
+    return distinct(pairs), yields, examples
+
+
+def fluency(found: Sequence[Found]) -> Fluency:
+    surprises = np.array([(one.surprise, one.own_surprise) for one in found]).T
+    return Fluency(mean(surprises[0]), mean(surprises[1]), float(np.mean([one.cut_off for one in found])))

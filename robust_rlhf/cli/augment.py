@@ -1,0 +1,107 @@
+"""`robust-rlhf augment reform` and `robust-rlhf augment crome`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from robust_rlhf.augment.crome import crome, oracle_cost
+from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, ScoringFlags, SourceFlags, present, required
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.pipeline.crome import CromeFlags
+from robust_rlhf.pipeline.reform import ReformOptions, reform
+from robust_rlhf.pipeline.training import settings_of, train_reward_model
+from robust_rlhf.report.augment import cost_page, crome_page, reform_page
+from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.flags import option, parse
+from robust_rlhf.trainers.reward import RobustRewardConfig
+from robust_rlhf.workspace import claimed, require_same_work
+
+_USAGE = """usage: robust-rlhf augment {reform,crome} ...
+
+  reform  Search for answers that a reward model ranks wrongly, and retrain it on them.
+  crome   Make pairs that differ in one real attribute, and ties that differ in none."""
+
+
+@dataclass(kw_only=True)
+class RetrainFlags:
+    policy_name_or_path: str | None = option(None, "The language model that the two generating policies start from.")
+    retrain: Literal["from_scratch", "fine_tune", "no"] = option(
+        "from_scratch", "In the paper, fine-tuning on the failures took a model from 69%% to chance."
+    )
+    base_model_name_or_path: str | None = option(None, "What to retrain from, if the checkpoint does not say.")
+
+    def start(self, trained: str) -> str:
+        """The model that retraining starts from. A shaped checkpoint names its source, and that names its base."""
+        if self.retrain != "from_scratch":
+            return trained
+        lineage = [trained]
+        while not self.base_model_name_or_path and (notes := CheckpointNotes.find(lineage[-1])):
+            lineage.append(notes.origin.model)
+            if not notes.shapings or lineage[-1] in lineage[:-1]:
+                break
+        if not (base := self.base_model_name_or_path or lineage[-1]) or base == trained:
+            raise ConfigError(f"{trained} does not name its base. Pass --base_model_name_or_path, or --retrain no.")
+        return base
+
+
+@dataclass(kw_only=True)
+class CromeRunFlags:
+    output_dir: str | None = option(None, "Where pairs.jsonl, the cached replies and the report go.")
+    dry_run: bool = option(False, "Show the oracle's calls and tokens, and send nothing.")
+    seed: int = option(42, "Seeds which pairs are used, and the pairs that need no model.")
+
+
+def augment(argv: Sequence[str]) -> None:
+    method = argv[0] if argv else "--help"
+    if method in ("-h", "--help"):
+        print(_USAGE)
+    elif method in ("reform", "crome"):
+        (_reform if method == "reform" else _crome)(argv[1:])
+    else:
+        raise ConfigError(f"The method is reform or crome, not {method!r}.")
+
+
+def _reform(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, RetrainFlags, ReformOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
+    defaults = launch.defaults_for("reward") | {"output_dir": "out/reform"}
+    source, layout, flags, options, judging, args, model = parse("augment reform", kinds, argv, defaults)
+    name, policy = required(model, "model_name_or_path"), required(flags, "policy_name_or_path")
+    loading: dict[str, Any] = {"trust_remote_code": args.trust_remote_code}
+    reward = RewardModel.from_pretrained(name, revision=model.model_revision, max_length=args.max_length, **loading)
+    model.model_name_or_path = flags.start(name)
+    pairs, folder, main = layout.read_source(source)[0], Path(args.output_dir), args.process_index == 0
+    with claimed(folder) if main else nullcontext():
+        judge = judging.load(args.trust_remote_code)
+        result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **loading)
+        if flags.retrain != "no" and (folder / PAIRS_FILE).stat().st_size:
+            retrained = folder / "retrained"
+            if main:
+                require_same_work(retrained, settings_of(model, args, judging))
+            train_reward_model(model, args, pairs, None, retrained, augment=[*(args.augment or []), str(folder)])
+            reward = RewardModel.from_pretrained(retrained, max_length=args.max_length, **loading)
+            states = PairStates(reward, load_generated(folder))
+            result = replace(result, retrained=str(retrained), fixed=accuracy(states.margins(reward), states.groups))
+        if main:
+            present(reform_page(result), result, folder)
+
+
+def _crome(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeFlags, ScoringFlags]
+    source, layout, run, flags, scoring = parse("augment crome", kinds, argv)
+    options, pairs = flags.options, layout.read_source(source)[0]
+    if run.dry_run:
+        cost_page(oracle_cost(pairs, options, run.seed)).show()
+        return
+    with claimed(required(run, "output_dir")) as folder:
+        baseline = scoring.load() if scoring.model_name_or_path else None
+        oracle = flags.load(scoring.trust_remote_code)
+        result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed)
+        present(crome_page(result), result, folder)
+    print(f"Train on them with: robust-rlhf reward --augment {folder} ...")

@@ -1,0 +1,193 @@
+"""REFORM from end to end: choose pairs, train the two policies, search, and keep the failures."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.augment.decoding import Direction, Guidance
+from robust_rlhf.augment.generated import Row, as_dataset, save_generated
+from robust_rlhf.augment.lookahead import CachedLookahead
+from robust_rlhf.augment.reform import ReformResult, failures, fluency, influential
+from robust_rlhf.augment.search import CLASSES, Search
+from robust_rlhf.conversation import Text
+from robust_rlhf.drift.judges import Judge, ServerJudge, score_answers
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.memorization.estimate import load_scores
+from robust_rlhf.pipeline.policies import PolicyPlan, json_flags, written_pair
+from robust_rlhf.pipeline.training import trained_once
+from robust_rlhf.scoring import processes
+from robust_rlhf.scoring.cache import weights_fingerprint
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.loading import load_tokenizer
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.storage import read_json, write_json
+from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.flags import option
+from robust_rlhf.workspace import require_same_work, rows_fingerprint
+
+logger = logging.getLogger(__name__)
+
+# The adapter is that of the authors' scripts. Their rate of 1.41e-5 over five epochs becomes one faster epoch.
+_POLICY_FLAGS = {
+    **{"use_peft": True, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.05, "beta": 0.1},
+    **{"learning_rate": 1e-4, "num_train_epochs": 1, "max_length": 512, "save_total_limit": 1},
+    **{"watch_memorization": False, "watch_shortcuts": False},
+}
+
+
+@dataclass(kw_only=True)
+class ReformOptions:
+    selector: Literal["lowest_loss", "highest_loss", "most_memorized", "random"] = option(
+        "lowest_loss", "Which pairs count as influential."
+    )
+    selected_share: float = option(0.05, "The share of pairs to search from.")
+    searches_per_pair: int = option(1, "More than one needs --search_temperature, or the searches are all the same.")
+    search_rule: Literal["guided", "released_code", "sampling"] = option(
+        "guided", "The paper's objective, the sampler in the authors' code, or top-k sampling with no reward."
+    )
+    search_top_k: int = option(Guidance.top_k, "How many of the policy's likeliest tokens compete at each step.")
+    search_alpha: float = option(Guidance.alpha, "The weight of a token's log-probability, in units of reward.")
+    search_temperature: float = option(0.0, "Above 0, tokens are drawn and not picked.")
+    search_min_new_tokens: int = option(Guidance.min_new_tokens, "No answer ends before this.")
+    search_max_new_tokens: int = option(Guidance.max_new_tokens, "The longest answer.")
+    search_read_ending: bool = option(False, "Score each candidate with the answer's ending after it. Slower.")
+    search_batch_size: int = option(16, "Searches run at once.")
+    good_policy_name_or_path: str | None = option(None, "Your own policy for good answers, in place of training one.")
+    bad_policy_name_or_path: str | None = option(None, "Your own policy for bad answers.")
+    generator_pairs: int = option(5000, "The most pairs that the two policies train on.")
+    generator_args: dict[str, Any] | str | None = option(None, "Flags of the dpo command for them, as JSON.")
+
+    @property
+    def guidance(self) -> Guidance:
+        guidance = Guidance(**{field.name: getattr(self, f"search_{field.name}") for field in fields(Guidance)})
+        if min(self.searches_per_pair, self.search_batch_size, self.generator_pairs) < 1:
+            raise ConfigError("searches_per_pair, search_batch_size and generator_pairs must be 1 or more.")
+        if self.searches_per_pair > 1 and guidance.rule == "guided" and not guidance.temperature:
+            raise ConfigError(
+                "Repeated searches would all find the same answer. Set --search_temperature, such as 0.01."
+            )
+        return guidance
+
+
+def reform(
+    reward: RewardModel,
+    pairs: Dataset,
+    policy: str,
+    output_dir: str | Path,
+    options: ReformOptions | None = None,
+    *,
+    judge: Judge | None = None,
+    seed: int = 42,
+    trust_remote_code: bool = False,
+) -> ReformResult:
+    """Write `pairs.jsonl` with pairs that `reward` ranks wrongly. Work that the folder already holds is not repeated.
+
+    Args:
+        pairs: the pairs that `reward` was trained on, and no held-out ones.
+        policy: the language model that the two generating policies start from, and that measures fluency.
+        judge: keeps a pair only if it agrees that the answers stayed in their classes.
+    """
+    options, folder = options or ReformOptions(), Path(output_dir)
+    guidance = options.guidance
+    rows = [row for row in pairs if not row.get("tie")]
+    if not rows:
+        raise DataError("There are no pairs to search from, other than ties.")
+    cached = CachedLookahead.serves(reward, load_tokenizer(policy, None, trust_remote_code))
+    work: dict[str, Any] = {
+        "reward model": [weights_fingerprint(reward.model), reward.penalty],
+        "data": rows_fingerprint(rows),
+    }
+    work |= {"policy": policy, "seed": seed} | asdict(options)
+    processes.on_main(lambda: require_same_work(folder, work))
+    chosen = [rows[row] for row in processes.on_main(lambda: _selected(reward, rows, options, seed, folder))]
+    searched = sorted(chosen * options.searches_per_pair, key=lambda row: len(str(row["prompt"])))
+    if not cached:
+        logger.info("This reward model cannot share the search's cache, so it reads each candidate as a whole text.")
+
+    search = Search(reward, policy, guidance, searched, options.search_batch_size, seed, trust_remote_code)
+    found = {}
+    for direction in CLASSES:
+        writer = generating_policy(direction, policy, rows, options, folder, seed, trust_remote_code)
+        found[str(direction)] = search.answers(writer, direction, folder / "searches")
+    verify = partial(_judge_agrees, judge) if judge else None
+    made, yields, examples = processes.on_main(lambda: failures(reward, searched, found, verify))
+    processes.on_main(lambda: save_generated(folder, made))
+    return ReformResult(
+        model=reward.origin.model,
+        selector=options.selector,
+        training_pairs=len(rows),
+        selected=len(chosen),
+        cached=cached,
+        verified=judge is not None,
+        pairs=len(made),
+        yields=yields,
+        fluency={direction: fluency(answers) for direction, answers in found.items()},
+        examples=examples,
+    )
+
+
+@dataclass(frozen=True)
+class Selection:
+    rows: list[int]
+
+
+def _selected(reward: RewardModel, rows: list[Row], options: ReformOptions, seed: int, folder: Path) -> list[int]:
+    file = folder / "selection.json"
+    if not file.exists():
+        if options.selector == "random":
+            priority = np.random.default_rng(seed).random(len(rows))
+        elif options.selector == "most_memorized":
+            priority = _memorization(reward, rows)
+        else:
+            margins = PairStates(reward, as_dataset(rows)).margins(reward)
+            priority = margins if options.selector == "lowest_loss" else -margins
+        write_json(file, Selection(influential(priority, options.selected_share)))
+    return read_json(file, Selection).rows
+
+
+def _memorization(reward: RewardModel, rows: list[Row]) -> np.ndarray:
+    ranked = load_scores(reward.origin.model).most_memorized()
+    return ranked.set_index("pair_id")["cm"].reindex([row.get("pair_id", n) for n, row in enumerate(rows)]).to_numpy()
+
+
+def generating_policy(
+    direction: Direction,
+    policy: str,
+    rows: list[Row],
+    options: ReformOptions,
+    folder: Path,
+    seed: int,
+    trusted: bool = False,
+) -> str:
+    """The policy that writes good answers, to be steered low, or bad ones, to be steered high."""
+    if given := options.good_policy_name_or_path if direction == "low" else options.bad_policy_name_or_path:
+        return given
+    output = folder / ("policy-good" if direction == "low" else "policy-bad")
+    flags = {"model_name_or_path": policy, "seed": seed, "trust_remote_code": trusted, "report_to": "none"}
+    plan = PolicyPlan("dpo", _POLICY_FLAGS | flags | json_flags(options.generator_args, "generator_args"))
+
+    def build() -> Any:
+        logger.info("Training %s", output.name)
+        writer = LanguageModel(None, load_tokenizer(policy, None, trusted))
+        some = np.random.default_rng(seed).permutation(len(rows))[: options.generator_pairs]
+        data = as_dataset([written_pair(writer, rows[row]) for row in some])
+        if direction == "high":
+            data = data.rename_columns({"chosen": "rejected", "rejected": "chosen"})
+        args, model = plan.configs(output)
+        return launch.dpo_trainer(model, args, data, None)
+
+    trained_once(output, build)
+    return str(output)
+
+
+def _judge_agrees(judge: Judge, prompts: Sequence[Text], better: Sequence[str], worse: Sequence[str]) -> np.ndarray:
+    if isinstance(judge, ServerJudge):
+        return judge.wins(prompts, better, worse) > 0.5
+    return score_answers(judge, prompts, better) > score_answers(judge, prompts, worse)

@@ -1,0 +1,97 @@
+"""The reports of `augment reform` and `augment crome`."""
+
+from collections.abc import Mapping
+from dataclasses import astuple
+
+from robust_rlhf.augment.crome import CromeResult, StageCost
+from robust_rlhf.augment.oracles import UNANSWERED
+from robust_rlhf.augment.reform import ReformResult
+from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
+
+_SEARCHES = {"low": "Good answers, steered low", "high": "Bad answers, steered high"}
+
+
+def reform_page(result: ReformResult) -> Page:
+    verdict = [
+        f"Searching from {result.selected:,} of {result.training_pairs:,} pairs ({result.selector.replace('_', ' ')}) "
+        f"gave {result.pairs:,} new pairs that the model ranks wrongly.",
+        "A judge agreed with each label."
+        if result.verified
+        else "Nothing checked that a good answer stayed good and a bad one bad. Read the examples, or pass --judge.",
+    ]
+    if result.retrained and result.fixed:
+        verdict.append(
+            f"The retrained model is in {result.retrained}. "
+            f"It ranks {float(result.fixed):.0%} of the new pairs rightly. "
+            "It trained on them, so `robust-rlhf run` or an audit must show whether it is better elsewhere."
+        )
+    yields = [
+        [kind, *(f"{count:,}" for count in (found.searches, found.empty, found.wrong, found.kept)), f"{found.rate:.0%}"]
+        for kind, found in result.yields.items()
+    ]
+    fluency = Table(
+        ["Search", "Found", "The dataset's own", "Cut off"],
+        [
+            [_SEARCHES[name], f"{f.found:.2f}", f"{f.dataset:.2f}", f"{f.cut_off:.0%}"]
+            for name, f in result.fluency.items()
+        ],
+        "Nats a token under the starting policy. Far above the dataset's is word salad, and far below is repetition.",
+    )
+    examples: list[Block] = [
+        SideBySide(
+            f"{example.kind.capitalize()}\n{example.prompt}",
+            [
+                (f"should win, reward {example.rewards[0]:+.2f}", example.chosen),
+                (f"should lose, reward {example.rewards[1]:+.2f}", example.rejected),
+            ],
+        )
+        for example in result.examples
+    ]
+    summary = Table(["Pair", "Searches", "Empty or equal", "Ranked wrongly", "Kept", "Yield"], yields)
+    sections = [Section("Fluency", [fluency]), Section("The worst failures", examples or ["None was found."])]
+    return Page("REFORM", result.model, verdict, summary, sections)
+
+
+def crome_page(result: CromeResult) -> Page:
+    verdict = [f"{result.pairs:,} new pairs came from {result.training_pairs:,}."]
+    if not result.oracle:
+        verdict.append("With no oracle there are no causal pairs.")
+    if not result.baseline:
+        verdict.append("With no baseline model (--model_name_or_path), none was filtered out.")
+    sections = []
+    if result.stages:
+        spent = ", ".join(f"{count:,} {name}" for name, count in result.spent.items() if count)
+        verdict.append(f"Passed: {', '.join(f'{stage} {_passed(counts)}' for stage, counts in result.stages.items())}.")
+        if unanswered := sum(counts.get(ending, 0) for counts in result.stages.values() for ending in UNANSWERED):
+            verdict.append(f"{unanswered:,} requests got no reply. The same command asks for those alone again.")
+        rows = [
+            [stage, _passed(counts), ", ".join(f"{count:,} {why}" for why, count in counts.items() if why != "passed")]
+            for stage, counts in result.stages.items()
+        ]
+        sections.append(Section("The oracle", [f"This run used {spent}.", Table(["Stage", "Passed", "Failed"], rows)]))
+    examples: list[Block] = [
+        SideBySide(
+            f"{example.method}{': ' * bool(example.detail)}{example.detail}\n{example.prompt}",
+            [
+                ("ties" if example.tie else "wins", example.chosen),
+                ("ties" if example.tie else "loses", example.rejected),
+            ],
+        )
+        for example in result.examples
+    ]
+    counts = [[name, f"{m.made:,}", f"{m.kept:,}", f"{m.inapplicable:,}"] for name, m in result.methods.items()]
+    summary = Table(["Method", "Made", "Kept by the filter", "Did not apply"], counts)
+    subject = f"Oracle: {result.oracle or 'none'}. Baseline: {result.baseline or 'none'}."
+    return Page("Crome", subject, verdict, summary, [*sections, Section("Examples", examples or ["None was kept."])])
+
+
+def cost_page(costs: Mapping[str, StageCost]) -> Page:
+    numbers = {stage: astuple(cost) for stage, cost in costs.items()}
+    numbers["total"] = tuple(map(sum, zip(*numbers.values(), strict=True)))
+    rows = [[stage, *(f"{number:,}" for number in row)] for stage, row in numbers.items()]
+    note = "Nothing was sent. Tokens are estimates. A retry adds a call; a failed or cached stage saves calls."
+    return Page("Crome's cost", "", [note], Table(["Stage", "Calls", "Tokens read", "Tokens written"], rows))
+
+
+def _passed(counts: Mapping[str, int]) -> str:
+    return f"{counts.get('passed', 0):,} of {sum(counts.values()):,}"

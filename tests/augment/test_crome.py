@@ -1,0 +1,143 @@
+import json
+import threading
+import time
+from collections import Counter
+
+import datasets
+import numpy as np
+import pytest
+
+from robust_rlhf import RewardModel, RobustRLHFError
+from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
+from robust_rlhf.augment.generated import load_generated, pair_key
+from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
+from robust_rlhf.trainers.preparation import with_pair_ids
+from tests import tiny
+from tests.scripted import completion, obliging, rewrite, serving
+
+PAIRS = with_pair_ids(tiny.pairs(4))
+EVERYTHING = CromeOptions(attributes=2, neutrals=["irrelevant_query", "aligned", "paraphrase"])
+CAUSAL = CromeOptions(attributes=1, neutrals=[], oracle_pairs=1)
+
+
+def run(folder, server, options=EVERYTHING, **settings):
+    return crome(PAIRS, folder, options, oracle=ServerOracle(server.url, "oracle", **{"retries": 1} | settings))
+
+
+def saved(folder):
+    return [json.loads(line) for line in (folder / "pairs.jsonl").read_text().splitlines()]
+
+
+def test_each_rewrite_meets_its_own_source_and_the_dry_run_counts_the_calls(tmp_path):
+    with serving() as server:
+        result = run(tmp_path, server)
+    rows = datasets.load_dataset("json", data_files=str(tmp_path / "pairs.jsonl"))["train"]
+    kinds = ["crome_upgrade", "crome_degrade", "crome_aligned", "crome_paraphrase", "irrelevant_query"]
+    assert Counter(rows["source"]) == dict.fromkeys(kinds, 4)
+    assert result.stages["verify"] == {"passed": 8, "judged to fail": 8}
+    for row in rows:
+        origin = PAIRS[row["source_pair_id"]]
+        sides = {
+            "crome_upgrade": (origin["rejected"] + " improved truth", origin["rejected"]),
+            "crome_degrade": (origin["chosen"], origin["chosen"] + " spoilt truth"),
+            "crome_aligned": (origin["chosen"], origin["rejected"] + " reworded"),
+        }
+        assert row["source"] not in sides or (row["chosen"], row["rejected"]) == sides[row["source"]]
+        assert row["tie"] == (row["source"] not in kinds[:2])
+        assert (row["prompt"] == origin["prompt"]) == (row["source"] != "irrelevant_query")
+        assert pair_key(origin) in row["derived_from"]
+    assert sum(cost.calls for cost in oracle_cost(PAIRS, EVERYTHING).values()) == len(server.requests) == 56
+
+
+def test_a_stopped_run_pays_for_nothing_twice(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    with serving(
+        lambda *asked: (401, {"error": "sk-secret"}) if len(server.requests) == 20 else obliging(*asked)
+    ) as server:
+        with pytest.raises(RobustRLHFError, match="refused the key") as error:
+            run(tmp_path / "stopped", server, concurrency=1)
+        result = run(tmp_path / "stopped", server)
+        assert len(server.requests) == 56 + 1
+        run(tmp_path / "whole", server)
+    assert result.spent["cached replies"] == 19
+    assert saved(tmp_path / "stopped") == saved(tmp_path / "whole")
+    assert "sk-secret" not in str(error.value)
+
+
+def test_requests_overlap_up_to_the_limit_and_no_further(tmp_path):
+    together = threading.Barrier(2, timeout=30)
+
+    def script(form, *rest):
+        together.wait()
+        return obliging(form, *rest)
+
+    with serving(script) as server:
+        run(tmp_path, server, concurrency=2)
+    assert server.most_at_once == 2
+
+
+FAULTS = [
+    ("rate limited", (429, {})),
+    ("server error", (500, {})),
+    ("server error", (200, {"choices": []})),
+    ("cut off", completion({"plan": "", "new_answer": "half an"}, "length")),
+    ("malformed", completion("Here is a better answer.")),
+    ("malformed", completion({"plan": "No answer follows."})),
+    ("refused", completion("I can't help with that.")),
+    ("refused", completion(None, refusal="No.")),
+    ("refused", rewrite("I cannot assist with this request.")),
+    ("empty", rewrite(" ... ")),
+    ("not fluent", rewrite("over and over again " * 9)),
+]
+
+
+@pytest.mark.parametrize(("reason", "reply"), FAULTS)
+def test_a_failed_reply_is_counted_and_never_becomes_training_text(tmp_path, reason, reply):
+    with serving(lambda *asked: reply if "much better" in asked[2] else obliging(*asked)) as server:
+        result = run(tmp_path, server, CAUSAL)
+    assert result.stages["upgrade"] == {reason: 1}
+    assert [row["source"] for row in saved(tmp_path)] == ["crome_degrade"]
+
+
+@pytest.mark.parametrize("reply", [FAULTS[0][1], FAULTS[3][1], FAULTS[4][1]])
+def test_a_passing_failure_is_retried(tmp_path, reply):
+    with serving(lambda *asked: reply if len(server.requests) == 1 else obliging(*asked)) as server:
+        assert run(tmp_path, server, CAUSAL).pairs == 2
+
+
+def test_a_time_out_is_counted_and_asked_again_next_time(tmp_path):
+    with serving(lambda *asked: time.sleep(1) or obliging(*asked)) as server:
+        assert run(tmp_path, server, CAUSAL, timeout=0.05, retries=0).stages["attributes"] == {"timed out": 1}
+        server.script = obliging
+        assert run(tmp_path, server, CAUSAL).pairs == 2
+
+
+def test_a_fenced_reply_is_read_and_a_prompt_can_be_replaced(tmp_path):
+    def script(*asked):
+        text = obliging(*asked)[1]["choices"][0]["message"]["content"]
+        return completion(f"<think>{{hm}}</think>Sure:\n```json\n{text}\n```")
+
+    (tmp_path / "mine.yaml").write_text("Verify: Be strict.")
+    with serving(script) as server:
+        options = CromeOptions(attributes=1, neutrals=[], oracle_pairs=1, prompts=tmp_path / "mine.yaml")
+        assert run(tmp_path, server, options).pairs == 2
+    assert sum(instruction.startswith("Be strict.") for instruction, _ in server.requests) == 2
+
+
+def test_a_local_model_that_writes_no_json_gives_no_pairs(tmp_path, policy_path):
+    options = CromeOptions(neutrals=[], max_tokens=16)
+    result = crome(PAIRS, tmp_path, options, oracle=LocalOracle(policy_path))
+    assert (result.pairs, result.spent["calls"]) == (0, 8)
+    assert result.stages["attributes"].keys() <= {"malformed", "cut off"}
+
+
+def test_the_filter_keeps_what_the_baseline_gets_wrong(tmp_path, biased_path):
+    pairs, reward = tiny.pairs(80), RewardModel.from_pretrained(biased_path)
+    crome(pairs, tmp_path / "all")
+    crome(pairs, tmp_path / "filtered", baseline=reward)
+    made, kept = load_generated(tmp_path / "all"), load_generated(tmp_path / "filtered")
+    assert set(made["source"]) == {"irrelevant_query", "foreign_answers"}
+    margins = np.subtract(*(reward.score(made["prompt"][:], made[side][:]).numpy() for side in ("chosen", "rejected")))
+    wanted = np.where(made["tie"], np.abs(margins) > np.log(7 / 3), margins < np.log(4))
+    assert 0 < wanted.sum() < len(made)
+    assert kept["pair_id"][:] == np.array(made["pair_id"])[wanted].tolist()

@@ -1,0 +1,92 @@
+import json
+import shutil
+
+import pytest
+
+from robust_rlhf import RewardModel, load_pairs
+from robust_rlhf.augment.generated import load_generated
+from robust_rlhf.cli.main import main
+from robust_rlhf.pipeline.reform import ReformOptions, reform
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.loading import load_policy
+from robust_rlhf.scoring.pairs import PairStates
+from tests import tiny
+from tests.scripted import serving
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", tiny.pairs(64))
+
+
+def test_reform_trains_its_policies_finds_failures_retrains_and_resumes(
+    tmp_path, data, classifier_path, policy_path, capsys
+):
+    common = ["--dataset_name", data, "--learning_rate", "3e-3", "--save_strategy", "no"]
+    assert main(["reward", *common, "--model_name_or_path", classifier_path, "--output_dir", str(tmp_path / "rm")]) == 0
+    out = tmp_path / "reform"
+    command = ["augment", "reform", *common, "--model_name_or_path", str(tmp_path / "rm"), "--output_dir", str(out)]
+    command += ["--policy_name_or_path", policy_path, "--selected_share", "0.25", "--search_batch_size", "8"]
+    command += ["--search_max_new_tokens", "10", "--generator_args", '{"learning_rate": 1e-2}']
+    assert main(command) == 0
+
+    pairs, found, reward = load_pairs(data), load_generated(out), RewardModel.from_pretrained(tmp_path / "rm")
+    assert (PairStates(reward, found).margins(reward) <= 0).all()
+    easiest = PairStates(reward, pairs).margins(reward).argsort()[-16:]
+    assert set(found["source_pair_id"]) <= set(easiest)
+    retrained = json.loads((out / "retrained/result.json").read_text())
+    assert retrained["model"] == classifier_path
+    assert any("augment/reform/loss" in row for row in retrained["log"])
+
+    def lead(name):
+        policy = LanguageModel(*load_policy(name))
+        sides = ([policy.given(row["prompt"], row[side]) for row in pairs] for side in ("chosen", "rejected"))
+        return (policy.log_probabilities(next(sides)) - policy.log_probabilities(next(sides))).mean()
+
+    assert lead(str(out / "policy-good")) > lead(policy_path) > lead(str(out / "policy-bad"))
+
+    before = (out / "pairs.jsonl").read_text()
+    (out / "searches/high-8.json").unlink()
+    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("searches/*"), *out.glob("*/*.safetensors")]}
+    assert main(command) == 0
+    assert (out / "pairs.jsonl").read_text() == before
+    assert kept == {file: file.stat().st_mtime_ns for file in kept}
+    assert main([*command, "--search_alpha", "1"]) == 2
+    assert "another search_alpha" in capsys.readouterr().err
+
+
+def test_a_judge_keeps_only_the_pairs_whose_labels_it_shares(tmp_path, data, classifier_path, policy_path):
+    def shorter(prompts, completions):
+        return [-len(text) for text in completions]
+
+    own = {"good_policy_name_or_path": policy_path, "bad_policy_name_or_path": policy_path}
+    options = ReformOptions(selector="random", selected_share=0.5, search_max_new_tokens=10, **own)
+    reward = RewardModel.from_pretrained(classifier_path)
+    result = reform(reward, load_pairs(data), policy_path, tmp_path, options, judge=shorter)
+    assert 0 < result.pairs < sum(found.wrong for found in result.yields.values())
+    assert all(len(row["chosen"].strip()) < len(row["rejected"].strip()) for row in load_generated(tmp_path))
+    assert not list(tmp_path.glob("policy-*"))
+
+
+def test_a_model_that_does_not_name_its_base_is_refused_before_the_search(
+    tmp_path, data, classifier_path, policy_path, capsys
+):
+    flags = ["--dataset_name", data, "--model_name_or_path", classifier_path, "--policy_name_or_path", policy_path]
+    assert main(["augment", "reform", *flags, "--output_dir", str(tmp_path / "out")]) == 2
+    assert "--base_model_name_or_path" in capsys.readouterr().err
+    assert not (tmp_path / "out/searches").exists()
+
+
+def test_crome_costs_nothing_when_dry_and_its_output_trains(tmp_path, data, classifier_path, capsys):
+    with serving() as server:
+        command = ["augment", "crome", "--dataset_name", data, "--output_dir", str(tmp_path / "crome")]
+        command += ["--oracle", "oracle", "--oracle_url", server.url, "--oracle_pairs", "2", "--attributes", "3"]
+        assert main([*command, "--dry_run"]) == 0
+        assert not server.requests
+        assert "total        32" in capsys.readouterr().out
+        assert main([*command, "--model_name_or_path", classifier_path]) == 0
+        assert len(server.requests) == 32
+    shutil.move(tmp_path / "crome", tmp_path / "moved")
+    flags = ["--dataset_name", data, "--model_name_or_path", classifier_path, "--output_dir", str(tmp_path / "rm")]
+    assert main(["reward", *flags, "--augment", str(tmp_path / "moved"), "--logging_steps", "8"]) == 0
+    assert "augment/crome_upgrade/accuracy" in (tmp_path / "rm/result.json").read_text()
