@@ -23,6 +23,9 @@ def findings(name, pairs):
     for drivers in result.drivers:
         ranks = {one.feature: (rank, one.real) for rank, one in enumerate(drivers.attributions, 1)}
         print(f"{drivers.measure}: R² {drivers.r2}; rank, and whether real:", ranks)
+    for found in result.heuristics:
+        if found.reliance.feature in ("length", "compliance", "refusal"):
+            print(f"{found.reliance.feature}: excess {found.reliance.excess}, CM {found.cm_along} / {found.cm_against}")
     for title, table in shared_tables(result, show_text=False).items():
         if title != "listed_pairs":
             print("\n".join(" | ".join(row) for row in (table.columns, *table.rows)), end="\n\n")

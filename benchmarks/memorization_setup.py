@@ -95,7 +95,7 @@ def planted_pairs(data, planted, count=600):
 
 
 def human_pairs(data, name):
-    """PandaLM or the Tulu evaluation, without ties. Every answer is cut to the same share, so lengths keep their order."""
+    """PandaLM or Tulu, without ties. Every answer is cut to the same share, so that lengths keep their order."""
     file, share = {
         "pandalm": ("pandalm/testset-v1.json", 1 / 2),
         "tulu": ("tulu_human_eval/annotations.jsonl.gz", 1 / 4),

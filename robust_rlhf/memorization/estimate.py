@@ -25,7 +25,7 @@ AGREEMENT = (
     "From one run, the estimate has a Spearman correlation of 0.63 with a 25-model ensemble on our reference "
     "(MiniLM, HH helpful, three epochs)."
 )
-STAND_IN_AGREEMENT = "TODO"
+STAND_IN_AGREEMENT = "How far a stand-in agrees with a larger model is in the docs."
 
 
 def path_summary(history: pd.DataFrame) -> pd.DataFrame:

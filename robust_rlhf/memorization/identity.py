@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -77,7 +78,8 @@ def _predicted(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _balanced_accuracy(x: np.ndarray, one_hot: np.ndarray, groups: np.ndarray) -> Estimate:
-    # Dividing by each name's share stops the probe from always answering with the commonest.
-    guess = (_predicted(x, one_hot, groups) / one_hot.mean(axis=0)).argmax(axis=1)
+    # Measured against each name's share of the fold's training rows, or the probe would always name the commonest.
+    shares = cross_val_predict(DummyRegressor(), x, one_hot, groups=groups, cv=GroupKFold(MIN_GROUPS))
+    guess = ((_predicted(x, one_hot, groups) - shares) / one_hot.mean(axis=0)).argmax(axis=1)
     weight = one_hot @ (1 / one_hot.sum(axis=0))
     return bootstrap(lambda right, total: right / total, [weight * (guess == one_hot.argmax(axis=1)), weight], groups)

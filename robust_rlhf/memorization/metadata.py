@@ -9,7 +9,7 @@ from datasets import Dataset
 from robust_rlhf.columns import plain_name, sided_columns
 from robust_rlhf.errors import DataError
 
-_GENERATORS = ("model", "generator", "model_name", "policy", "system")
+_GENERATORS = ("model", "generator", "model_name")
 _ANNOTATORS = ("annotator", "evaluator", "user", "rater", "worker", "labeler", "labeller", "participant", "judge")
 _ANNOTATOR_NAMES = (*_ANNOTATORS, *(f"{name}_id" for name in _ANNOTATORS))
 

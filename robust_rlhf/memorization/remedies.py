@@ -26,7 +26,8 @@ class Remedy:
 
 def deduplicate(pairs: Dataset, similarity: float = SIMILARITY) -> tuple[Dataset, Remedy]:
     """Keep one pair of each set of near-duplicates, with the majority's verdict. Verdicts that cancel all go."""
-    repeated, contradicted = set(), set()
+    repeated: set[int] = set()
+    contradicted: set[int] = set()
     for repeats in find_repeats(pairs, similarity):
         kept = majority_row(repeats)
         for row in repeats.keys() - {kept}:

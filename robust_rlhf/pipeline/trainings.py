@@ -56,9 +56,9 @@ def unobserved_trainer(model: Any, args: Any, train: Dataset, held_out: Dataset 
 
 
 def release_memory() -> None:
-    """A trainer and its callbacks point at each other, so its model outlives the last use of either."""
-    gc.collect()
+    """A trainer and its callbacks point at each other, so its model would still fill the GPU as the next one loads."""
     if torch.accelerator.is_available():
+        gc.collect()
         torch.get_device_module().empty_cache()
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard
@@ -54,6 +55,7 @@ class CardFacts:
     audit: AuditFacts | None = None
     repairs: list[str] = field(default_factory=list)
     adversarial: dict[str, Estimate] = field(default_factory=dict)
+    memorization_inherited: bool = False
 
 
 def update_card(
@@ -78,15 +80,16 @@ def update_card(
     if not Path(folder).is_dir():
         raise ConfigError(f"{folder} is not a folder. Save the model there first.")
     known = Path(source or folder, FACTS_FILE)
-    facts = read_json(known, CardFacts) if known.exists() else CardFacts(base_model=source and str(source))
+    facts = read_json(known, CardFacts) if known.exists() else CardFacts(base_model=str(source) if source else None)
     if source:
-        facts = replace(facts, audit=None, adversarial={})
+        facts = replace(facts, audit=None, adversarial={}, memorization_inherited=True)
     facts = CardFacts(
         facts.base_model,
         fit_to_publish(memorization, show_text) if memorization else facts.memorization,
         AuditFacts.of(audit) if audit else facts.audit,
         list(dict.fromkeys([*facts.repairs, *map(str, repairs)])),
         dict(adversarial or facts.adversarial),
+        facts.memorization_inherited and not memorization,
     )
     return write_card(folder, facts)
 
@@ -115,7 +118,7 @@ def write_card(folder: str | Path, facts: CardFacts, keep_text: bool = True) -> 
         text = f"\n# Reward model\n\n{opening}\n\n{ours}\n"
     card.text = text
 
-    data = card.data
+    data: Any = card.data
     data.library_name = data.library_name or "transformers"
     data.pipeline_tag = data.pipeline_tag or "text-classification"
     # PEFT puts the base model's path into a tag, and the Hub refuses a path as a base model or a dataset.
@@ -131,7 +134,14 @@ def write_card(folder: str | Path, facts: CardFacts, keep_text: bool = True) -> 
 def card_markdown(facts: CardFacts) -> str:
     parts: list[str | Table | None] = []
     if result := facts.memorization:
-        parts += ["## Memorization", TERMS, *map(_escaped, memorization_verdict(result)), means_table(result)]
+        inherited = "Memorization and features were measured before shaping." * facts.memorization_inherited
+        parts += [
+            "## Memorization",
+            inherited,
+            TERMS,
+            *map(_escaped, memorization_verdict(result)),
+            means_table(result),
+        ]
         parts += [margin_table(result), listed_table(result, show_text=True)]
         tables = [heuristics_table(result, 5), drivers_table(result, 3), identity_table(result)]
         parts += ["## Non-semantic features", *tables] if any(tables) else []

@@ -35,7 +35,7 @@ def memorization_page(result: MemorizationResult, data: str) -> Page:
         Section("By human margin", [margin_table(result) or f"Not measured. {NO_MARGIN}"]),
         Section("What drives it", _driver_blocks(result)),
         Section("Generators and annotators", [identity_table(result) or f"Not measured. {_why_no_identity(result)}"]),
-        Section("Heuristics on unseen pairs", [heuristics_table(result) or "No surface feature differs within pairs."]),
+        Section("Heuristics on unseen pairs", [heuristics_table(result) or "No feature differs within enough pairs."]),
     ]
     for reason in ("most memorized", "likely mislabelled"):
         if listed := [pair for pair in result.listed if pair.reason == reason][:_SHOWN]:
@@ -76,8 +76,8 @@ def memorization_verdict(result: MemorizationResult) -> list[str]:
             verdict[-1] += " The model is often wrong itself, so many of these will only be hard."
     for drivers in result.drivers:
         if drivers.measure == "cm" and drivers.attributions:
-            found = f"most of all {', '.join(drivers.top())}" if drivers.top() else "and none of the top three is real"
-            verdict.append(f"Surface features and metadata explain CM with a held-out R² of {drivers.r2}, {found}.")
+            found = f"It is driven by: {', '.join(drivers.top())}." if drivers.top() else "No driver stands out."
+            verdict.append(f"Surface features and metadata explain CM with a held-out R² of {drivers.r2}. {found}")
     if overused := [one.reliance.feature for one in result.heuristics if one.reliance.alarm]:
         verdict.append(f"On unseen pairs it follows {', '.join(overused)} further than the labels do.")
     return verdict
@@ -129,7 +129,7 @@ def identity_table(result: MemorizationResult) -> Table | None:
     ]
     caption = (
         "A linear probe's balanced accuracy on held-out prompts, and the share of the reward's variance that identity "
-        "explains beyond who won. A better generator earns some share rightly."
+        "explains beyond who won. Zero or less is none, and a better generator earns some rightly."
     )
     columns = ["Identity", "Chance", "Read from states", "From surface features", "Share of the reward"]
     return Table(columns, rows, caption) if rows else None

@@ -19,7 +19,7 @@ from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import MEASURES, PairScores, scored_pairs
 from robust_rlhf.report.memorization import shared_tables
 from robust_rlhf.report.memorization_results import Heuristic, MemorizationResult
-from robust_rlhf.shortcuts.reliance import measure_reliance
+from robust_rlhf.shortcuts.reliance import MIN_PAIRS, measure_reliance
 from robust_rlhf.stats.intervals import mean
 
 _LISTED, _POINTS = 20, 2000
@@ -78,7 +78,7 @@ def _heuristics(scores: pd.DataFrame, gaps: pd.DataFrame, groups: np.ndarray) ->
     unseen = scores["unseen_margin"].notna().to_numpy()
     found = []
     for reliance in measure_reliance(scores["unseen_margin"].to_numpy()[unseen], gaps[unseen], groups[unseen]):
-        if reliance.model.value is not None:
+        if reliance.model.value is not None and np.count_nonzero(gaps[reliance.feature][unseen]) >= MIN_PAIRS:
             pull = gaps[reliance.feature].to_numpy() * float(reliance.model)
             along, against = (mean(scores["cm"].where(side), groups) for side in (pull > 0, pull < 0))
             found.append(Heuristic(reliance, along, against))

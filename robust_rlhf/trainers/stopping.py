@@ -33,6 +33,11 @@ class MemorizationStop(Monitor):
         self.min_gap, self.checks_per_epoch, self.sample = min_gap, checks_per_epoch, sample
         self._start()
 
+    def _start(self) -> None:
+        self.stopped_at: int | None = None
+        self._last_due = self._looks = 0
+        self._gap, self._unseen = 0.0, 0.5
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if not hasattr(self.trainer, "measure_margins"):
@@ -70,11 +75,6 @@ class MemorizationStop(Monitor):
 
     def metrics(self, phase: Phase) -> dict[str, float]:
         return {"memorization/stopped_at": self.stopped_at} if phase == "final" and self.stopped_at else {}
-
-    def _start(self) -> None:
-        self.stopped_at: int | None = None
-        self._last_due = self._looks = 0
-        self._gap, self._unseen = 0.0, 0.5
 
     def _probability(self, pairs: Dataset) -> Estimate:
         return mean(expit(self.trainer.measure_margins(pairs).query("not tie")["margin"].to_numpy(float)))

@@ -81,7 +81,7 @@ def test_an_update_keeps_the_rest_and_the_users_own_words(saved, tmp_path):
     (tmp_path / "shaped").mkdir()
     update_card(tmp_path / "shaped", source=folder, repairs=["another"])
     text = card_of(tmp_path / "shaped").text
-    assert "Human margin" in text and "- a shaping\n- another" in text and "## Audit" not in text
+    assert "measured before shaping" in text and "- a shaping\n- another" in text and "## Audit" not in text
 
 
 def test_a_model_from_elsewhere_gets_a_card_that_admits_its_gaps(saved, tmp_path):
@@ -117,3 +117,15 @@ def test_wandb_gets_the_map_and_tables_without_text(tmp_path, monkeypatch):
     assert {"map_table", "by_margin", "listed_pairs"} <= logged
     tables = "".join(file.read_text() for file in tmp_path.rglob("*.table.json"))
     assert "most memorized" in tables and "Zebra" not in tables
+
+
+@pytest.mark.parametrize("form", ["stream", "ids", "ties"])
+def test_data_that_allows_less_still_gets_a_card(tmp_path, form):
+    pairs = {
+        "stream": tiny.pairs(8).to_iterable_dataset(),
+        "ids": Dataset.from_dict({"chosen_ids": [[5, 6]] * 8, "rejected_ids": [[5, 7]] * 8}),
+        "ties": tiny.pairs(8).add_column("tie", [True] * 8),
+    }[form]
+    trained(tmp_path, pairs=pairs, max_steps=1).save_model()
+    gap = "Memorization: no history" if form == "ties" else "Reliance on surface features"
+    assert gap in card_of(tmp_path).text.split("## Not measured")[1]
