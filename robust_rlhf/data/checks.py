@@ -1,9 +1,9 @@
 """Faults in pairs that can be seen without a model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from datasets import Dataset
 
@@ -37,7 +37,7 @@ def check_pairs(pairs: Dataset, held_out: Dataset | None = None) -> list[Finding
     """Texts are compared without regard to letter case and spacing."""
     empty, identical, glued, duplicates = [], [], [], []
     verdicts: dict[str, dict[str, list[PairId]]] = defaultdict(dict)
-    for row in pairs.select_columns(["prompt", "chosen", "rejected", "pair_id", "tie"]):
+    for row in rows_of(pairs, "prompt", "chosen", "rejected", "pair_id", "tie"):
         prompt, chosen, rejected = (_normal(row[name]) for name in ("prompt", "chosen", "rejected"))
         if not chosen or not rejected:
             empty.append(row["pair_id"])
@@ -65,9 +65,15 @@ def check_leaks(pairs: Dataset, held_out: Dataset | None) -> Finding:
     name = "train/test leaks"
     if held_out is None:
         return Finding(name, "not checked", "There is no test data.")
-    conversations = {fingerprint(conversation_key(prompt)) for prompt in pairs["prompt"]}
+    conversations = {fingerprint(conversation_key(row["prompt"])) for row in rows_of(pairs, "prompt")}
     leaked = [row["pair_id"] for row in held_out if fingerprint(conversation_key(row["prompt"])) in conversations]
     return Finding.of_pairs(name, leaked, "These test pairs share a conversation with training. Use split_pairs.")
+
+
+def rows_of(pairs: Dataset, *names: str) -> Iterator[dict[str, Any]]:
+    """Read in batches, which is several times faster than a Dataset's own rows."""
+    for batch in pairs.select_columns(list(names)).iter(1000):
+        yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
 def _normal(text: Text) -> str:

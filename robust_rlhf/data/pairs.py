@@ -1,29 +1,25 @@
 """`load_pairs`: preference data in any common layout, as a Dataset that TRL takes."""
 
 import logging
-import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
 from datasets import Dataset
 
 from robust_rlhf.columns import plain_name, sided_columns
 from robust_rlhf.data.cells import as_number, as_truth, is_blank
 from robust_rlhf.data.layouts import Layout, find_layout, is_known_column
-from robust_rlhf.data.prompts import chat_texts, explicit_texts
+from robust_rlhf.data.pair_table import TEXT_COLUMNS, PairTable
+from robust_rlhf.data.prompts import explicit_texts
 from robust_rlhf.data.sources import Row, Source, read_rows
 from robust_rlhf.data.verdicts import Comparison, VerdictReader
 from robust_rlhf.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-TEXT_COLUMNS = ("prompt", "chosen", "rejected")
 _SHORTEST_PROMPT = 16
 _NUMBERS = {"margin": 0.0, "pair_weight": 1.0}
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?")
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ def load_pairs(
 
 def decided(pairs: Dataset) -> Dataset:
     """The pairs that are not ties."""
-    return pairs.select([row for row, tie in enumerate(pairs["tie"]) if not tie])
+    return pairs.select([row for row, tie in enumerate(pairs["tie"][:]) if not tie])
 
 
 def read_pairs(
@@ -91,19 +87,21 @@ def read_pairs(
     """`load_pairs` with ties kept, and with an account of the rows."""
     columns = columns or {}
     mapped = {plain_name(name) for name in columns.values()}
-    rows = list(read_rows(source, lambda name: is_known_column(name) or plain_name(name) in mapped, split, config))
-    rows = [row for row in _with_one_spelling(rows) if row.problem or not all(map(is_blank, row.values.values()))]
-    sample = {name: value for row in reversed(rows) for name, value in row.values.items()}
-    if not sample:
-        raise DataError(f"{rows[0].where}: {rows[0].problem}." if rows else f"{source} has no rows.")
-    layout = find_layout(sample, columns, as_chat)
-    reader = VerdictReader(layout, (row.values for row in rows), verdicts or {})
-    converter = PairConverter(layout, list(sample))
 
-    pairs: list[dict[str, Any]] = []
-    places: list[str] = []
+    def read() -> Iterator[Row]:
+        rows = read_rows(source, lambda name: is_known_column(name) or plain_name(name) in mapped, split, config)
+        return (row for row in _with_one_spelling(rows) if row.problem or not all(map(is_blank, row.values.values())))
+
+    # The source is read a row at a time: for its columns, then for its verdicts if it has any, then for its pairs.
+    sample = _first_values(read(), source)
+    layout = find_layout(sample, columns, as_chat)
+    reader = VerdictReader(layout, (row.values for row in read()) if layout.verdicts else (), verdicts or {})
+    converter, table = PairConverter(layout, list(sample)), PairTable(as_chat)
+    first: dict[str, Any] = {}
     skipped = []
-    for row in rows:
+    rows = ties = bare = 0
+    for row in read():
+        rows += 1
         try:
             if row.problem:
                 raise DataError(row.problem)
@@ -113,20 +111,17 @@ def read_pairs(
                 raise DataError(f"{row.where}: {error}. Fix the row, or pass --skip_bad_rows.") from error
             skipped.append(f"{row.where}: {error}")
             continue
-        pairs += made
-        places += [row.where] * len(made)
-    if not pairs:
+        for pair in made:
+            table.add(pair, row.where)
+            first, ties = first or pair, ties + pair["tie"]
+            bare += isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT
+    if not first:
         raise DataError(f"Every row is broken. The first: {skipped[0]}.")
     if skipped:
-        logger.warning("Skipped %d broken rows of %d. The first: %s", len(skipped), len(rows), skipped[0])
-
-    if layout.prompt is None and "chosen" not in columns:
-        _require_shared_prompts(pairs, converter.kept)
-    _identify(pairs, places)
-    if as_chat or len({type(pair["prompt"]) for pair in pairs}) > 1:
-        for pair in pairs:
-            pair.update(zip(TEXT_COLUMNS, chat_texts(pair["prompt"], pair["chosen"], pair["rejected"]), strict=True))
-    return _to_dataset(pairs), LoadReport(len(rows), len(pairs), sum(pair["tie"] for pair in pairs), skipped)
+        logger.warning("Skipped %d broken rows of %d. The first: %s", len(skipped), rows, skipped[0])
+    if layout.prompt is None and "chosen" not in columns and bare > table.size / 2:
+        _refuse_lost_prompts([name for name in converter.kept if isinstance(first[name], str)])
+    return table.dataset(), LoadReport(rows, table.size, ties, skipped)
 
 
 class PairConverter:
@@ -172,57 +167,31 @@ class PairConverter:
         }
 
 
-def _with_one_spelling(rows: list[Row]) -> list[Row]:
+def _with_one_spelling(rows: Iterable[Row]) -> Iterator[Row]:
     """`Chosen` in one row or file and `chosen` in another are one column."""
     first: dict[str, str] = {}
-    names = dict.fromkeys(name for row in rows for name in row.values)
-    spelling = {name: first.setdefault(name.strip().casefold(), name) for name in names}
-    if len(first) == len(spelling):
-        return rows
-    return [Row(row.where, {spelling[name]: value for name, value in row.values.items()}, row.problem) for row in rows]
+    for row in rows:
+        values = {first.setdefault(name.strip().casefold(), name): value for name, value in row.values.items()}
+        yield Row(row.where, values, row.problem)
 
 
-def _require_shared_prompts(pairs: list[dict[str, Any]], others: list[str]) -> None:
+def _first_values(rows: Iterator[Row], source: Source) -> dict[str, Any]:
+    """Each column's first value."""
+    if (opening := next(rows, None)) is None:
+        raise DataError(f"{source} has no rows.")
+    sample = opening.values
+    for row in rows:
+        if not row.values.keys() <= sample.keys():
+            sample = sample | row.values | sample
+    if not sample:
+        raise DataError(f"{opening.where}: {opening.problem}.")
+    return sample
+
+
+def _refuse_lost_prompts(texts: list[str]) -> None:
     """Answers that share next to nothing, beside a column of text, most likely have their prompt in that column."""
-    texts = [name for name in others if isinstance(pairs[0][name], str)]
-    bare = sum(isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT for pair in pairs)
-    if texts and bare > len(pairs) / 2:
+    if texts:
         raise DataError(
             f"The two sides share almost no text, so the prompt may be in one of {texts}. Name it with --columns "
             "prompt=NAME. If there is no prompt, say so with --columns chosen=NAME rejected=NAME."
         )
-
-
-def _identify(pairs: list[dict[str, Any]], places: list[str]) -> None:
-    """Keep the user's `pair_id`, or number the pairs."""
-    if all(is_blank(pair["pair_id"]) for pair in pairs):
-        for number, pair in enumerate(pairs):
-            pair["pair_id"] = number
-        return
-    counts = Counter(str(pair["pair_id"]) for pair in pairs)
-    for pair, place in zip(pairs, places, strict=True):
-        if is_blank(pair["pair_id"]) or counts[str(pair["pair_id"])] > 1:
-            raise DataError(f"{place}: pair_id {pair['pair_id']!r} is missing or repeated. Fix or drop the column.")
-
-
-def _to_dataset(pairs: list[dict[str, Any]]) -> Dataset:
-    table = {name: [pair.get(name) for pair in pairs] for name in dict.fromkeys(n for pair in pairs for n in pair)}
-    for name in table.keys() - set(TEXT_COLUMNS):
-        table[name] = _typed(table[name])
-    return Dataset.from_dict(table, on_mixed_types="use_json")
-
-
-def _typed(values: list[Any]) -> list[Any]:
-    """Give a column one type, the same whether its file stored numbers as numbers or as text."""
-    filled = [value for value in values if not is_blank(value)]
-    if all(isinstance(value, dict | list) for value in filled):
-        return [None if is_blank(value) else value for value in values]
-    if all(isinstance(value, str) and _PLAIN_NUMBER.fullmatch(value) for value in filled):
-        return [
-            None if is_blank(value) else int(value) if value.lstrip("-").isdigit() else float(value) for value in values
-        ]
-    values = [None if is_blank(value) else value for value in values]
-    try:
-        return pa.array(values).to_pylist()
-    except (pa.ArrowException, OverflowError):
-        return [None if value is None else str(value) for value in values]

@@ -1,5 +1,6 @@
 """A file, a folder, a Hub name or a Dataset, read as rows that know where they came from."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -7,11 +8,14 @@ import json
 import logging
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TextIO, TypeAlias
 
 import datasets
 import openpyxl
@@ -27,6 +31,7 @@ logger = logging.getLogger(__name__)
 MAX_ROW_CHARACTERS = 10_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _HEADER_SEARCH_ROWS = 30
+_PARQUET_ROWS = 1000
 _UNREADABLE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid)
 
 Source: TypeAlias = str | Path | datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset
@@ -111,19 +116,38 @@ def _read_file(path: Path, is_known: IsKnown) -> Iterator[Row]:
     if suffix not in SUFFIXES:
         raise DataError(f"{path}: unknown file type. Save it as one of {', '.join(SUFFIXES)}, gzipped or not.")
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        opened: Any = partial(gzip.open if path.suffix.lower() == ".gz" else open, path, "rb")
         if suffix == ".parquet":
-            yield from _numbered(pq.read_table(io.BytesIO(data)).to_pylist(), f"{path}, row")
+            with opened() as file:
+                batches = pq.ParquetFile(file).iter_batches(_PARQUET_ROWS)
+                yield from _numbered((row for batch in batches for row in batch.to_pylist()), f"{path}, row")
         elif suffix == ".xlsx":
-            yield from _workbook_rows(path, data, is_known)
+            with opened() as file:
+                yield from _workbook_rows(path, file.read(), is_known)
         else:
-            decoded = UnicodeDammit(data or b" ", user_encodings=["utf-8", "windows-1252"])
-            if not str(decoded.original_encoding).startswith("utf"):
-                logger.warning("%s is not UTF-8, and was read as %s.", path, decoded.original_encoding)
-            text = decoded.unicode_markup or ""
-            yield from _json_rows(path, text) if "json" in suffix else _delimited_rows(path, text, is_known)
+            with _as_text(path, opened) as text:
+                yield from _json_rows(path, text) if "json" in suffix else _delimited_rows(path, text, is_known)
     except _UNREADABLE as error:
         raise DataError(f"{path} cannot be read as {suffix}: {error}") from error
+
+
+def _as_text(path: Path, opened: Callable[[], BinaryIO]) -> TextIO:
+    """UTF-8 is read as it is needed. A file in another encoding is decoded whole."""
+    with opened() as file, suppress(UnicodeDecodeError):
+        for _ in codecs.iterdecode(iter(partial(file.read, 2**20), b""), "utf-8"):
+            pass
+        return io.TextIOWrapper(opened(), "utf-8-sig", newline="")
+    with opened() as file:
+        decoded = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
+    if not str(decoded.original_encoding).startswith("utf"):
+        _warn_of_encoding(path, path.stat().st_mtime_ns, decoded.original_encoding)
+    return io.StringIO(decoded.unicode_markup or "", newline="")
+
+
+@cache
+def _warn_of_encoding(path: Path, version: int, encoding: str) -> None:
+    """Once, though pairs are read in two passes."""
+    logger.warning("%s is not UTF-8, and was read as %s.", path, encoding)
 
 
 def _numbered(records: Iterable[Any], place: str, start: int = 1) -> Iterator[Row]:
@@ -144,14 +168,20 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    """Either extension may hold either form: one document, or one object a line."""
+def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
+    """Either extension may hold either form: one document, which is read whole, or one object a line."""
+    top = list(islice(filter(str.strip, file), 2))
+    file.seek(0)
+    if len(top) == 2 and _is_object(top[0]):
+        yield from _json_lines(path, file)
+        return
+    text = file.read()
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         if text.lstrip().startswith(("[", "{\n", "{\r")):
             raise DataError(f"{path}, line {error.lineno}: invalid JSON ({error.msg}). Repair it.") from error
-        yield from _json_lines(path, text)
+        yield from _json_lines(path, io.StringIO(text, newline=None))
         return
     if isinstance(document, dict):
         wrapped = [document[key] for key in document if key.lower() in ("data", "rows", "items", "records", "train")]
@@ -162,8 +192,15 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         yield _row(f"{path}, line 1", document)
 
 
-def _json_lines(path: Path, text: str) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except json.JSONDecodeError:
+        return False
+
+
+def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
         where = f"{path}, line {number}"
         try:
             if line.strip():
@@ -172,11 +209,12 @@ def _json_lines(path: Path, text: str) -> Iterator[Row]:
             yield Row(where, {}, f"invalid JSON at column {error.colno} ({error.msg})")
 
 
-def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
+def _delimited_rows(path: Path, file: TextIO, is_known: IsKnown) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    opening = file.read(100_000)
 
     def header(separator: str) -> list[str]:
-        top = islice(csv.reader(io.StringIO(text[:100_000], newline=""), delimiter=separator), _HEADER_SEARCH_ROWS)
+        top = islice(csv.reader(io.StringIO(opening, newline=""), delimiter=separator), _HEADER_SEARCH_ROWS)
         return max(top, key=quality, default=[])
 
     def quality(cells: list[str]) -> tuple[int, int]:
@@ -185,9 +223,8 @@ def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
     def lines(quoting: Any) -> Iterator[_Line]:
         # An answer's leading space matters, so spaces are skipped only if the header has them too.
         spaced = all(name.startswith(" ") for name in header(separator)[1:])
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True
-        )
+        file.seek(0)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True)
         start = 1
         try:
             for cells in reader:
@@ -197,14 +234,14 @@ def _delimited_rows(path: Path, text: str, is_known: IsKnown) -> Iterator[Row]:
             raise DataError(f"{path}, line {start}: {error}. Check this row's quotes and size.") from error
 
     separator = max(",\t;|", key=lambda separator: quality(header(separator)))
-    try:
-        table = list(lines(csv.QUOTE_MINIMAL))
-    except DataError:
-        if separator != "\t":
-            raise
-        # Tab-separated files are often written with no quoting, and then a quote is just text.
-        table = list(lines(csv.QUOTE_NONE))
-    return _table_rows(f"{path}, line", table, is_known)
+    quoting: Any = csv.QUOTE_MINIMAL
+    if separator == "\t":
+        try:
+            deque(lines(quoting), maxlen=0)
+        except DataError:
+            # Tab-separated files are often written with no quoting, and then a quote is just text.
+            quoting = csv.QUOTE_NONE
+    return _table_rows(f"{path}, line", lines(quoting), is_known)
 
 
 def _workbook_rows(path: Path, data: bytes, is_known: IsKnown) -> Iterator[Row]:
@@ -226,18 +263,18 @@ def _known(cells: list[Any], is_known: IsKnown) -> int:
     return sum(isinstance(cell, str) and is_known(cell) for cell in cells)
 
 
-def _table_rows(place: str, lines: list[_Line], is_known: IsKnown) -> Iterator[Row]:
-    lines = [(number, ["" if cell is None else cell for cell in cells]) for number, cells in lines]
-    lines = [(number, cells) for number, cells in lines if any(str(cell).strip() for cell in cells)]
-    if not lines:
+def _table_rows(place: str, lines: Iterable[_Line], is_known: IsKnown) -> Iterator[Row]:
+    lines = ((number, ["" if cell is None else cell for cell in cells]) for number, cells in lines)
+    lines = ((number, cells) for number, cells in lines if any(str(cell).strip() for cell in cells))
+    if not (top := list(islice(lines, _HEADER_SEARCH_ROWS))):
         return
-    header_line, header = max(lines[:_HEADER_SEARCH_ROWS], key=lambda line: _known(line[1], is_known))
+    header_line, header = max(top, key=lambda line: _known(line[1], is_known))
     names = [str(cell).strip() for cell in header]
     named = [name for name in names if name]
     if len(set(named)) < len(named):
         raise DataError(f"{place} {header_line}: two columns have the same name. Rename one.")
     width = max((position + 1 for position, name in enumerate(names) if name), default=0)
-    for number, cells in lines:
+    for number, cells in chain(top, lines):
         if number <= header_line or cells == header:
             continue
         if len(cells) < width or any(str(cell).strip() for cell in cells[len(names) :]):
