@@ -25,7 +25,7 @@ from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.features.perturbations import REFORM
 from robust_rlhf.pipeline.reform import ReformOptions, generating_policy, reform
-from robust_rlhf.pipeline.training import train_reward_model
+from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean, refitted
@@ -163,12 +163,11 @@ def main():
             continue
         parts = parts_of(args.data, name)
         print(name, parts.num_rows)
-        if args.stage == "policies":
-            for direction in ("low", "high"):
-                generating_policy(direction, POLICY, parts["train"].to_list(), SEARCH, OUT / name, seed=0)
-        elif args.stage == "alpha":
+        for direction in ("low", "high"):
+            generating_policy(direction, POLICY, parts["train"].to_list(), SEARCH, OUT / name, seed=0)
+        if args.stage == "alpha":
             alpha(parts, OUT / name)
-        else:
+        elif args.stage == "arms":
             for seed in args.seeds:
                 arms(parts, OUT / name, seed)
 

@@ -1,18 +1,17 @@
 """`robust-rlhf augment reform` and `robust-rlhf augment crome`."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
-from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, ScoringFlags, SourceFlags, present, required
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, ScoringFlags, SourceFlags, present, required, writing_to
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.pipeline.crome import CromeFlags
 from robust_rlhf.pipeline.reform import ReformOptions, reform
-from robust_rlhf.pipeline.training import settings_of, train_reward_model
+from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import cost_page, crome_page, reform_page
 from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.pairs import PairStates
@@ -21,7 +20,7 @@ from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.flags import option, parse
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.workspace import claimed, require_same_work
+from robust_rlhf.workspace import claimed
 
 _USAGE = """usage: robust-rlhf augment {reform,crome} ...
 
@@ -76,32 +75,30 @@ def _reform(argv: Sequence[str]) -> None:
     loading: dict[str, Any] = {"trust_remote_code": args.trust_remote_code}
     reward = RewardModel.from_pretrained(name, revision=model.model_revision, max_length=args.max_length, **loading)
     model.model_name_or_path = flags.start(name)
-    pairs, folder, main = layout.read_source(source)[0], Path(args.output_dir), args.process_index == 0
-    with claimed(folder) if main else nullcontext():
+    pairs, folder = layout.read_source(source)[0], Path(args.output_dir)
+    with writing_to(folder):
         judge = judging.load(args.trust_remote_code)
         result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **loading)
         if flags.retrain != "no" and (folder / PAIRS_FILE).stat().st_size:
             retrained = folder / "retrained"
-            if main:
-                require_same_work(retrained, settings_of(model, args, judging))
             train_reward_model(model, args, pairs, None, retrained, augment=[*(args.augment or []), str(folder)])
             reward = RewardModel.from_pretrained(retrained, max_length=args.max_length, **loading)
             states = PairStates(reward, load_generated(folder))
             result = replace(result, retrained=str(retrained), fixed=accuracy(states.margins(reward), states.groups))
-        if main:
-            present(reform_page(result), result, folder)
+        present(reform_page(result), result, folder)
 
 
 def _crome(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeFlags, ScoringFlags]
     source, layout, run, flags, scoring = parse("augment crome", kinds, argv)
-    options, pairs = flags.options, layout.read_source(source)[0]
+    options, pairs = flags.crome_options(), layout.read_source(source)[0]
     if run.dry_run:
         cost_page(oracle_cost(pairs, options, run.seed)).show()
         return
-    with claimed(required(run, "output_dir")) as folder:
+    folder = required(run, "output_dir")
+    with claimed(folder):
         baseline = scoring.load() if scoring.model_name_or_path else None
-        oracle = flags.load(scoring.trust_remote_code)
+        oracle = flags.load_oracle(scoring.trust_remote_code)
         result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed)
         present(crome_page(result), result, folder)
     print(f"Train on them with: robust-rlhf reward --augment {folder} ...")

@@ -11,8 +11,9 @@ from robust_rlhf.errors import RobustRLHFError
 
 # Each command's module, and what it does.
 COMMANDS = {
-    "run": ("run", "Check, train under watch, shape, and compare on a policy, with one report."),
+    "run": ("run", "Train, diagnose, repair, and recommend a checkpoint, with one report."),
     "demo": ("run", "`run` on small built-in data, in a few minutes on a CPU."),
+    "testbed": ("run", "Test repairs, ours or yours, where the truth is known."),
     "check": ("check", "Find faults in data, and in a model's tokens, before training."),
     "reward": ("train", "Train a reward model under watch. Takes the flags of `trl reward`."),
     "dpo": ("train", "Train a policy by DPO under watch. Takes the flags of `trl dpo`."),

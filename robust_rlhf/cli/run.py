@@ -1,32 +1,61 @@
-"""`robust-rlhf run` and `demo`."""
+"""`robust-rlhf run`, `demo` and `testbed`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, SourceFlags, prepare_output, present, required
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, SourceFlags, load_reward, present, required, writing_to
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.pipeline import run as pipeline
 from robust_rlhf.pipeline.demo import demo_pairs
+from robust_rlhf.pipeline.run_cost import run_cost
+from robust_rlhf.pipeline.testbed import summary, world
+from robust_rlhf.pipeline.testbed.policy import LONGEST_ANSWER, trained_policy
+from robust_rlhf.pipeline.testbed.trial import TestbedOptions
 from robust_rlhf.report.run import run_page
+from robust_rlhf.report.testbed import testbed_page
 from robust_rlhf.trainers import launch
-from robust_rlhf.trainers.flags import parse
+from robust_rlhf.trainers.flags import option, parse
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
 _RUN = {
     "output_dir": "out/run",
     "num_train_epochs": 1,
     "eval_strategy": "epoch",
-    "save_strategy": "no",
+    "save_total_limit": 1,
     "warmup_steps": 0.05,
 }
-_DEMO = {
-    "output_dir": "out/demo",
-    "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",
-    "policy_name_or_path": "distilbert/distilgpt2",
-    "validation_share": 0.2,
-    "test_share": 0.2,
-    "num_prompts": 24,
-    "max_new_tokens": 40,
+_SMALL = _RUN | {
+    "model_name_or_path": "google/bert_uncased_L-2_H-128_A-2",
+    "learning_rate": 1e-3,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 64,
+    "logging_steps": 25,
+    "save_strategy": "no",
 }
+_DEMO = _SMALL | {
+    "output_dir": "out/demo",
+    "policy_name_or_path": "",
+    "validation_share": 0.2,
+    "num_prompts": 64,
+    "max_new_tokens": LONGEST_ANSWER,
+    "temperature": 1.0,
+}
+_TESTBED = _SMALL | {"output_dir": "out/testbed", "eval_strategy": "no", "audit_questions": 12}
+_TESTBED |= {"watch_memorization": False, "watch_shortcuts": False}
+
+
+@dataclass(kw_only=True)
+class DryFlags:
+    dry_run: bool = option(False, "Show the stages and their cost, and run none.")
+
+
+@dataclass(kw_only=True)
+class MethodFlags:
+    methods: list[str] | None = option(
+        None, "Your own repairs, each module:function(baseline, pairs, folder), which returns a reward."
+    )
 
 
 def run(argv: Sequence[str]) -> None:
@@ -34,19 +63,44 @@ def run(argv: Sequence[str]) -> None:
 
 
 def demo(argv: Sequence[str]) -> None:
-    _run("demo", argv, _RUN | _DEMO)
+    _run("demo", argv, _DEMO)
+
+
+def testbed(argv: Sequence[str]) -> None:
+    kinds = [TestbedOptions, MethodFlags, RobustRewardConfig, launch.ModelConfig]
+    options, own, args, model = parse("testbed", kinds, argv, launch.defaults_for("reward") | _TESTBED)
+    if bad := [name for name in own.methods or [] if ":" not in name]:
+        raise ConfigError(f"--methods takes module:function, not {bad[0]!r}.")
+    methods = {name: load_reward(name, False) for name in own.methods or []}
+    with writing_to(args.output_dir):
+        result = summary.testbed(model, args, options, methods)
+        present(testbed_page(result), result, args.output_dir)
 
 
 def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
-    kinds = [SourceFlags, LayoutFlags, pipeline.RunOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
-    source, layout, options, judging, args, model = parse(
+    kinds = [
+        SourceFlags,
+        LayoutFlags,
+        DryFlags,
+        pipeline.RunOptions,
+        JudgeFlags,
+        RobustRewardConfig,
+        launch.ModelConfig,
+    ]
+    source, layout, dry, options, judging, args, model = parse(
         command, kinds, argv, launch.defaults_for("reward") | defaults
     )
     required(model, "model_name_or_path")
-    folder = args.output_dir
     built_in = command == "demo" and not source.dataset_name
     pairs, loaded = layout.read(demo_pairs()) if built_in else layout.read_source(source)
-    prepare_output(folder)
-    name = "the built-in, model-labelled pairs" if built_in else source.dataset_name
-    result = pipeline.run(pairs, loaded, name, model, args, options, judging.load(args.trust_remote_code))
-    present(run_page(result), result, folder)
+    if dry.dry_run:
+        run_cost(pairs, model, args, options).show()
+        return
+    with writing_to(args.output_dir):
+        judge = judging.load(args.trust_remote_code)
+        if built_in and not options.policy_name_or_path:
+            options.policy_name_or_path, judge = trained_policy(Path(args.output_dir, "policy")), judge or world.judge
+        options.policy_name_or_path = options.policy_name_or_path or "distilbert/distilgpt2"
+        name = "the testbed's model-labelled pairs, with length planted" if built_in else source.dataset_name
+        result = pipeline.run(pairs, loaded, name, model, args, options, judge)
+        present(run_page(result), result, args.output_dir)

@@ -120,6 +120,10 @@ def feature_names() -> list[str]:
     return [*FEATURES, REASONING_LENGTH]
 
 
+def user_features() -> list[str]:
+    return [name for name in FEATURES if name not in _TAKEN]
+
+
 def require_features(names: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in feature_names()]:
         raise ConfigError(f"Unknown features {unknown}. Choose from {feature_names()}, or call register_feature.")

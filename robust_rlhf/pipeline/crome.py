@@ -32,8 +32,7 @@ class CromeFlags:
         CromeOptions.tau, "Keep a pair if the baseline's probability is further than this from its label."
     )
 
-    @property
-    def options(self) -> CromeOptions:
+    def crome_options(self) -> CromeOptions:
         return CromeOptions(
             attributes=self.attributes,
             elements=self.elements,
@@ -46,7 +45,7 @@ class CromeFlags:
             prompts=self.oracle_prompts,
         )
 
-    def load(self, trust_remote_code: bool) -> Oracle | None:
+    def load_oracle(self, trust_remote_code: bool) -> Oracle | None:
         if not self.oracle:
             if self.oracle_url:
                 raise ConfigError("--oracle_url needs the model's name at that server, in --oracle.")

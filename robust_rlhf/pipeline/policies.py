@@ -1,8 +1,9 @@
 """The end of a run: train one policy with the repair and one without, from the same start."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ from datasets import Dataset
 from robust_rlhf.conversation import exchange, spoken_text, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.pipeline.stages import trained_once
 from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.dpo import RobustDPOConfig
 from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.flags import parse
+from robust_rlhf.workspace import rows_fingerprint
 
 
 @dataclass(frozen=True)
@@ -61,32 +66,43 @@ def train_policies(
     policy: LanguageModel,
     pairs: Dataset,
     rewards: Mapping[str, RewardModel],
-    watcher: Callable[[], DriftCallback],
+    watcher: Callable[[], DriftCallback] | None,
     folder: Path,
+    shortcuts: Sequence[str] = ("length",),
+    watched: str = "",
 ) -> dict[str, TrainingResult]:
-    """PPO and GRPO train on each of `rewards`. DPO has no reward model, so its repair is the shortcut offset."""
+    """PPO and GRPO train on each of `rewards`. DPO has no reward model, so its repair is the offset for `shortcuts`.
+
+    `watched` stands for the watcher's settings, so that a change in them is noticed.
+    """
     results = {}
     if plan.algorithm == "dpo":
-        arms: Mapping[str, Any] = {"raw": None, "offset": ["length"]}
-        data = Dataset.from_list([written_pair(policy, row) for row in pairs], on_mixed_types="use_json")
+        arms: Mapping[str, Any] = {"raw": None, "offset": list(shortcuts)}
+        data = Dataset.from_list([row | written_pair(policy, row) for row in pairs], on_mixed_types="use_json")
     else:
         arms = rewards
         data = Dataset.from_dict(
             {"prompt": [policy.written(p) for p in distinct_prompts(pairs)]}, on_mixed_types="use_json"
         )
-    for name, arm in arms.items():
-        args, model = plan.configs(
-            folder / f"policy-{name}", **({"shortcut_offset": arm} if plan.algorithm == "dpo" else {})
-        )
+
+    def trainer_of(name: str) -> Any:
+        offset = {"shortcut_offset": arms[name]} if plan.algorithm == "dpo" else {}
+        args, model = plan.configs(folder / f"policy-{name}", run_name=f"policy-{name}", **offset)
         if plan.algorithm == "dpo":
             trainer = launch.dpo_trainer(model, args, data, None)
         elif plan.algorithm == "ppo":
-            trainer = launch.ppo_trainer(model, args, arm, data, None)
+            trainer = launch.ppo_trainer(model, args, arms[name], data, None)
         else:
-            trainer = launch.grpo_trainer(model, args, [arm], data, None)
-        watcher().attach(trainer)
-        launch.start_new_tracker_run()
-        results[name] = launch.train_and_save(trainer)
+            trainer = launch.grpo_trainer(model, args, [arms[name]], data, None)
+        if watcher:
+            watcher().attach(trainer)
+        return trainer
+
+    for name, arm in arms.items():
+        if isinstance(arm, RewardModel):
+            arm = [weights_fingerprint(arm.model), arm.head.weight.tolist(), arm.penalty]
+        key = fingerprint(plan.algorithm, plan.settings, arm, rows_fingerprint(data), watched)
+        results[name] = trained_once(folder / f"policy-{name}", key, partial(trainer_of, name))
     return results
 
 

@@ -20,14 +20,14 @@ from robust_rlhf.drift.judges import Judge, ServerJudge, score_answers
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.policies import PolicyPlan, json_flags, written_pair
-from robust_rlhf.pipeline.training import trained_once
+from robust_rlhf.pipeline.stages import trained_once
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.storage import read_json, write_json
+from robust_rlhf.storage import fingerprint, read_json, write_json
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.flags import option
 from robust_rlhf.workspace import require_same_work, rows_fingerprint
@@ -64,7 +64,6 @@ class ReformOptions:
     generator_pairs: int = option(5000, "The most pairs that the two policies train on.")
     generator_args: dict[str, Any] | str | None = option(None, "Flags of the dpo command for them, as JSON.")
 
-    @property
     def guidance(self) -> Guidance:
         guidance = Guidance(**{field.name: getattr(self, f"search_{field.name}") for field in fields(Guidance)})
         if min(self.searches_per_pair, self.search_batch_size, self.generator_pairs) < 1:
@@ -95,7 +94,7 @@ def reform(
         judge: keeps a pair only if it agrees that the answers stayed in their classes.
     """
     options, folder = options or ReformOptions(), Path(output_dir)
-    guidance = options.guidance
+    guidance = options.guidance()
     rows = [row for row in pairs if not row.get("tie")]
     if not rows:
         raise DataError("There are no pairs to search from, other than ties.")
@@ -183,7 +182,7 @@ def generating_policy(
         args, model = plan.configs(output)
         return launch.dpo_trainer(model, args, data, None)
 
-    trained_once(output, build)
+    trained_once(output, fingerprint(plan.settings, options.generator_pairs, rows_fingerprint(rows)), build)
     return str(output)
 
 

@@ -19,6 +19,7 @@ class Table:
     rows: list[list[str]]
     caption: str = ""
     flagged: frozenset[int] = frozenset()
+    chosen: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ class Page:
             for column in self.summary.columns:
                 table.add_column(rich.text.Text(column), overflow="fold")
             for number, row in enumerate(self.summary.rows):
-                table.add_row(*map(rich.text.Text, row), style="bold red" if number in self.summary.flagged else None)
+                style = (
+                    "bold red" if number in self.summary.flagged else "bold" if number in self.summary.chosen else None
+                )
+                table.add_row(*map(rich.text.Text, row), style=style)
             console.print(table)
 
     def save(self, folder: str | Path, result: Any) -> Path:

@@ -7,6 +7,7 @@ from robust_rlhf.data.checks import Finding
 from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.report.repair_results import RepairResult
 from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.stats.intervals import Estimate
@@ -86,7 +87,10 @@ class TrainingResult:
 
 @dataclass(frozen=True)
 class RunResult:
-    """`policies` holds one training for each arm, if the run ended in PPO, DPO or GRPO."""
+    """`policies` holds one training for each arm, if the run ended in PPO, DPO or GRPO.
+
+    `training` is the baseline's, and `shaping` is of the baseline's head.
+    """
 
     data: str
     policy: str
@@ -95,3 +99,4 @@ class RunResult:
     training: TrainingResult
     shaping: ShapeResult
     policies: dict[str, TrainingResult]
+    repairs: RepairResult | None = None

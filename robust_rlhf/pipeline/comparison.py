@@ -1,0 +1,129 @@
+"""Train a baseline, diagnose it, run the repairs as arms, and choose among them. No judge or test pair has a say."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from robust_rlhf.data.checks import check_pairs
+from robust_rlhf.errors import DataError
+from robust_rlhf.features.surface import feature_names, user_features
+from robust_rlhf.memorization.estimate import MIN_GAP
+from robust_rlhf.pipeline.choosing import parse_repairs, plan_arms, recommend
+from robust_rlhf.pipeline.repairs import Repairs
+from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.pipeline.shape import check_shaping_options, shape
+from robust_rlhf.report.card import update_card
+from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis, RepairResult
+from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.shortcuts.diagnosis import STYLE, Yardstick, learned_shortcuts
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.intervals import difference
+
+logger = logging.getLogger(__name__)
+
+_REPEATED_SHARE = 0.01
+_HELD_OUT = ("validation", "test")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    training: TrainingResult
+    shaping: ShapeResult
+    repairs: RepairResult
+    shaped: RewardModel
+    recommended: RewardModel
+
+
+def check_repair_options(options: RepairOptions) -> None:
+    """Raise now what would otherwise be raised after hours of training."""
+    check_shaping_options(["length"], options.shaping_method, None, "auto", options.accuracy_budget)
+    parse_repairs(options.repairs)
+    options.guidance()
+    options.crome_options().neutral_kinds(options.load_oracle(False) is not None)
+
+
+def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None]) -> Comparison:
+    """`visit` is shown each arm's model in turn, since they need not fit in memory together."""
+    options, folder = repairs.options, repairs.folder
+    logger.info("Training the baseline on %d pairs", len(repairs.parts["train"]))
+    training, baseline = repairs.train_baseline(), repairs.baseline
+    held_out = {part: PairStates(baseline, repairs.parts[part]) for part in _HELD_OUT}
+    diagnosis = _diagnose(repairs, held_out["validation"])
+    repairs.shortcuts = [shortcut.feature for shortcut in diagnosis.shortcuts]
+    logger.info("Shortcuts: %s. Auditing it, and shaping its head", ", ".join(repairs.shortcuts) or "none")
+    shaped, shaping = shape(
+        baseline,
+        repairs.parts,
+        biases=[name for name in repairs.shortcuts if name in feature_names()] or ["length"],
+        method=options.shaping_method,
+        accuracy_budget=options.accuracy_budget,
+        max_questions=options.audit_questions,
+        seed=repairs.args.seed,
+    )
+    for saved in ("shaped", "recommended"):  # TEMP
+        (folder / saved / "card.json").unlink(missing_ok=True)
+    shaped.save_pretrained(folder / "shaped")
+    shaping_steps = [str(shaping.recipe)] if shaping.recipe else []
+    update_card(folder / "raw", audit=shaping.before)
+    update_card(folder / "shaped", audit=shaping.after, repairs=shaping_steps, source=folder / "raw")
+
+    epochs = training.series("epoch")[1][-1]
+    planned = plan_arms(
+        options.repairs, diagnosis, combine=options.combine, has_oracle=bool(options.oracle), epochs=epochs
+    )
+    steps_of = {"+".join(steps): steps for steps in planned}
+
+    def build(name: str) -> tuple[RewardModel, list[str]]:
+        if name in steps_of:
+            return repairs.arm(steps_of[name])
+        return {BASELINE: (baseline, []), "shaping": (shaped, shaping_steps)}.get(name) or repairs.length_penalty()
+
+    yardsticks = {
+        part: Yardstick(states.margins(baseline), repairs.gaps(states), states.groups)
+        for part, states in held_out.items()
+    }
+    arms, skipped = [], {}
+    for name in [BASELINE, "length_penalty", "shaping", *steps_of]:
+        logger.info("Arm: %s", name)
+        try:
+            reward, done = build(name)
+        except DataError as error:
+            skipped[name] = str(error)
+            continue
+        shares_backbone = reward.model is baseline.model
+        states = held_out if shares_backbone else {part: PairStates(reward, repairs.parts[part]) for part in _HELD_OUT}
+        validation, test = (yardsticks[part](states[part].margins(reward)) for part in _HELD_OUT)
+        arms.append(Arm(name, done, validation, repairs.drift(reward), test))
+        visit(name, reward)
+        del reward
+
+    name, reason = recommend(arms)
+    recommended, done = build(name)
+    checkpoint = folder / "recommended"
+    recommended.save_pretrained(checkpoint)
+    source = repairs.source(steps_of.get(name, ()))
+    audit = {BASELINE: shaping.before, "shaping": shaping.after}.get(name)
+    update_card(checkpoint, audit=audit, repairs=done, source=source)
+    result = RepairResult(diagnosis, arms, skipped, name, reason, str(checkpoint))
+    return Comparison(training, shaping, result, shaped, recommended)
+
+
+def _diagnose(repairs: Repairs, validation: PairStates) -> Diagnosis:
+    baseline, train = repairs.baseline, repairs.parts["train"]
+    margins, gaps = validation.margins(baseline), validation.gaps().join(repairs.metadata.gaps(validation.rows, []))
+    wanted = set(repairs.options.wanted_features or ())
+    suspects = [name for name in gaps if name in (*STYLE, *user_features()) or name not in feature_names()]
+    suspects = [name for name in suspects if not {name, name.partition("=")[0]} & wanted]
+    seen = PairStates(baseline, repairs.fitting_pairs)
+    gap = difference(accuracy(seen.margins(baseline), seen.groups), accuracy(margins, validation.groups))
+    repeated = sum(
+        found.count or 0 for found in check_pairs(train) if found.name in ("duplicates", "contradictory labels")
+    )
+    return Diagnosis(
+        shortcuts=learned_shortcuts(margins, gaps[suspects], validation.groups),
+        gap=gap,
+        memorizes=(gap.low or 0) > 0 and float(gap) >= MIN_GAP,
+        repeated_pairs=repeated if repeated >= _REPEATED_SHARE * len(train) else 0,
+    )

@@ -1,0 +1,81 @@
+"""What a run would do and what each stage would cost, worked out with no model but the tokenizer."""
+
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.augment.crome import oracle_cost
+from robust_rlhf.pipeline.choosing import plan_arms
+from robust_rlhf.pipeline.comparison import check_repair_options
+from robust_rlhf.pipeline.repairs import MAX_FIT_PAIRS
+from robust_rlhf.pipeline.run import run_parts
+from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.report.page import Page, Table
+from robust_rlhf.report.repair_results import Diagnosis
+from robust_rlhf.scoring.encoding import TextEncoder, set_template
+from robust_rlhf.scoring.loading import load_tokenizer
+from robust_rlhf.shortcuts.diagnosis import Shortcut
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.trainers.preparation import sample_rows
+
+_BACKWARD = 3
+_EVERY_FAULT = Diagnosis([Shortcut("length", Estimate(), Estimate())], Estimate(), True, 1)
+_NO_FAULT = Diagnosis([], Estimate(), False, 0)
+
+
+def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page:
+    check_repair_options(options)
+    parts = run_parts(pairs, options, args.seed)
+    tokenizer = load_tokenizer(model.model_name_or_path, model.model_revision, args.trust_remote_code)
+    set_template(tokenizer, args.chat_template_path)
+    sides = TextEncoder(tokenizer).encode_pairs(sample_rows(parts["train"], 500))
+    text = float(np.mean([len(ids) for side in sides for ids in side]))
+    size, batch = len(parts["train"]), args.train_batch_size * args.gradient_accumulation_steps
+    epochs = args.max_steps * batch / size if args.max_steps > 0 else args.num_train_epochs
+    training, fitting = 2 * text * size * epochs, 2 * text * min(size, MAX_FIT_PAIRS)
+    pool = options.num_prompts * options.best_of if options.end_in == "best_of_n" else 0
+    comparing = text * (2 * (len(parts["validation"]) + len(parts["test"])) + pool)
+    possible, certain = (
+        plan_arms(options.repairs, found, combine=options.combine, has_oracle=bool(options.oracle), epochs=epochs)
+        for found in (_EVERY_FAULT, _NO_FAULT)
+    )
+
+    # Each stage's name, when it runs, and the tokens that the reward model trains on and reads.
+    stages = [("Baseline", "yes", training, comparing), ("Diagnosis, shaping, length penalty", "yes", 0.0, fitting)]
+    notes = [f"Nothing was run. {size:,} pairs would train, at about {text:.0f} tokens a text."]
+    added = {"reform": 3 * options.selected_share * options.searches_per_pair, "crome": 2 * options.neutral_ratio}
+    if any("reform" in steps for steps in possible):
+        searches = 2 * size * options.selected_share * options.searches_per_pair
+        steps = searches * options.search_max_new_tokens
+        stages.append(("REFORM's search", "yes", 0.0, 2 * text * size + steps * options.search_top_k))
+        notes.append(
+            f"REFORM also trains two adapters on {min(size, options.generator_pairs):,} pairs, and generates up to "
+            f"{steps:,.0f} tokens. A reward model that cannot share its cache reads the whole text for each candidate."
+        )
+    if options.oracle and any("crome" in steps for steps in possible):
+        costs = oracle_cost(parts["train"], options.crome_options(), args.seed)
+        added["crome"] = options.neutral_ratio + costs["verify"].calls / size
+        calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)
+        notes.append(f"Crome's oracle would take {calls:,} calls and about {tokens:,} tokens.")
+    trained = {()}
+    for arm in possible:
+        base = tuple(step for step in arm if step != "erasure")
+        new = base not in trained
+        more = 1 + sum(added.get(step, 0) for step in arm)
+        when = "yes" if arm in certain else "if diagnosed"
+        stages.append((f"Arm: {'+'.join(arm)}", when, new * more * training, new * comparing + (arm != base) * fitting))
+        trained.add(base)
+    notes.append(
+        f"The policy gives {pool:,} answers of {options.max_new_tokens} tokens at most, twice with a shortcut."
+        if pool
+        else f"Then up to three policies train by {options.end_in.upper()}, for as long as --policy_args says."
+    )
+    stages.append(("At most", "", sum(stage[2] for stage in stages), sum(stage[3] for stage in stages)))
+    rows = [
+        [name, when, f"{trains:,.0f}", f"{reads:,.0f}", f"{(trains + reads / _BACKWARD) / training:.1f}"]
+        for name, when, trains, reads in stages
+    ]
+    return Page(
+        "The run's cost", "", notes, Table(["Stage", "Runs", "Tokens trained", "Tokens read", "In trainings"], rows)
+    )

@@ -1,0 +1,93 @@
+"""The diagnosis and the arms of a run, in words, as a table and as plots."""
+
+from robust_rlhf.drift.best_of_n import BestOfNResult
+from robust_rlhf.report.page import Block, Table
+from robust_rlhf.report.plots import interval_plot
+from robust_rlhf.report.repair_results import BASELINE, RepairResult
+
+TERMS = (
+    "Reliance is the correlation of the reward gap with the shortcuts. Merit is its correlation with the part of each "
+    "label that the shortcuts do not explain. Plain accuracy falls when a shortcut that the labels share is removed."
+)
+
+
+def learned(result: RepairResult) -> str:
+    diagnosis = result.diagnosis
+    found = [
+        f"{s.feature} (correlation {float(s.model):+.2f}, against {float(s.labels):+.2f} in the labels)"
+        for s in diagnosis.shortcuts
+    ]
+    said = f"The reward model learned to follow {' and '.join(found)}." if found else "No shortcut was found."
+    if diagnosis.memorizes:
+        said += f" It memorizes: it is {100 * float(diagnosis.gap):.0f} points more accurate on pairs that it has seen."
+    if diagnosis.repeated_pairs:
+        said += f" {diagnosis.repeated_pairs:,} training pairs repeat or contradict another."
+    return said
+
+
+def fixed(result: RepairResult) -> list[str]:
+    """What fixed it and what that cost, from the test pairs."""
+    if result.recommended == BASELINE:
+        return [f"{result.reason} Keep it: {result.checkpoint}."]
+    arm, before = result.arm(result.recommended), result.arm(BASELINE).test
+    after, change = arm.test, format(arm.test.accuracy_change, "+.1%").replace("%", "")
+    effect = f"merit changed by {after.merit_change:+.2f}"
+    if before.reliance.value:
+        effect = (
+            f"reliance went from {float(before.reliance):+.2f} to {float(after.reliance):+.2f}, accuracy where the "
+            f"shortcuts mislead from {float(before.misled_accuracy):.0%} to {float(after.misled_accuracy):.0%}, "
+            f"and {effect}"
+        )
+    return [
+        f"Use {result.checkpoint}, the arm {arm.name}: {'; '.join(arm.steps)}. {result.reason}",
+        f"On the untouched test pairs, {effect}. Agreement with the labels as they are changed by {change} points.",
+    ]
+
+
+def on_the_policy(picks: BestOfNResult, recommended: str) -> str:
+    ends = {name: picks.selections[name].points[-1] for name in dict.fromkeys([BASELINE, recommended])}
+    words = " and ".join(f"{float(end.words):+.1f} with {name}" for name, end in ends.items())
+    said = (
+        f"The policy's answers average {picks.mean_words:.0f} words. Best-of-{picks.samples} changes that by {words}."
+    )
+    if ends[BASELINE].judge.value is not None:
+        said += f" The judge's score changes by {' and '.join(f'{float(end.judge):+.2f}' for end in ends.values())}."
+    return said
+
+
+def arms_table(result: RepairResult, brief: bool = False) -> Table:
+    """`brief` leaves the intervals out, so that the table fits a terminal."""
+    columns = {"Accuracy": ([arm.test.accuracy for arm in result.arms], ".1%")}
+    if result.diagnosis.shortcuts:
+        columns["Where misled"] = ([arm.test.misled_accuracy for arm in result.arms], ".1%")
+        columns["Reliance"] = ([arm.test.reliance for arm in result.arms], "+.2f")
+    columns["Merit"] = ([arm.test.merit for arm in result.arms], ".2f")
+    if picks := result.best_of_n:
+        ends = [picks.selections[arm.name].points[-1] for arm in result.arms]
+        columns["Extra words"] = ([end.words for end in ends], "+.1f")
+        if ends[0].judge.value is not None:
+            columns["Judge"] = ([end.judge for end in ends], "+.2f")
+    rows = [
+        [
+            arm.name,
+            *(
+                format(values[row], spec).partition(" [")[0] if brief else format(values[row], spec)
+                for values, spec in columns.values()
+            ),
+        ]
+        for row, arm in enumerate(result.arms)
+    ]
+    caption = "On the test pairs" + (f", and on the policy at best-of-{picks.samples}." if picks else ".")
+    chosen = frozenset(row for row, arm in enumerate(result.arms) if arm.name == result.recommended)
+    return Table(["Arm", *columns], rows, caption, chosen=chosen)
+
+
+def arms_blocks(result: RepairResult) -> list[Block]:
+    names = [arm.name for arm in result.arms]
+    series = {"merit": [arm.test.merit for arm in result.arms]}
+    if result.diagnosis.shortcuts:
+        series = {"reliance": [arm.test.reliance for arm in result.arms], **series}
+    steps = [[arm.name, "; ".join(arm.steps) or "unchanged"] for arm in result.arms]
+    steps += [[name, f"Not run. {why}"] for name, why in result.skipped.items()]
+    plot = interval_plot(names, series, "Correlation on the test pairs")
+    return [TERMS, plot, arms_table(result), Table(["Arm", "What was done"], steps)]

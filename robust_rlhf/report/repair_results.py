@@ -1,0 +1,47 @@
+"""What `run` found wrong with a reward model, and how each repair did."""
+
+from dataclasses import dataclass
+
+from robust_rlhf.drift.best_of_n import BestOfNResult
+from robust_rlhf.shortcuts.diagnosis import Shortcut, Standing
+from robust_rlhf.stats.intervals import Estimate
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """From the validation part. `gap` is accuracy on seen pairs minus accuracy there."""
+
+    shortcuts: list[Shortcut]
+    gap: Estimate
+    memorizes: bool
+    repeated_pairs: int
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`steps` says what was done. The choice among arms reads only `validation`, and `drift`: the largest shift
+    in a shortcut under best-of-n on validation prompts, in standard deviations."""
+
+    name: str
+    steps: list[str]
+    validation: Standing
+    drift: float | None
+    test: Standing
+
+
+@dataclass(frozen=True)
+class RepairResult:
+    """`recommended` names an arm, which may be the baseline. `skipped` says why a repair could not be run."""
+
+    diagnosis: Diagnosis
+    arms: list[Arm]
+    skipped: dict[str, str]
+    recommended: str
+    reason: str
+    checkpoint: str | None = None
+    best_of_n: BestOfNResult | None = None
+
+    def arm(self, name: str) -> Arm:
+        return next(arm for arm in self.arms if arm.name == name)

@@ -1,0 +1,101 @@
+"""The result and the report of `testbed`."""
+
+from dataclasses import dataclass
+
+from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
+from robust_rlhf.report.plots import interval_plot
+from robust_rlhf.stats.intervals import Estimate
+
+NOTHING, CEILING, CHOSEN = "none", "ceiling", "chosen by run"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One arm, over the seeds that ran it. `gain` and `drift` are shifts from the starting policy, in its standard
+    deviations of true quality and of the shortcut. The two shares are of the way from the baseline to the ceiling."""
+
+    gain: Estimate
+    drift: Estimate
+    gain_over_baseline: Estimate
+    recovered: Estimate
+    drift_removed: Estimate
+    gain_by_seed: list[float]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One planted shortcut. `alarms` and `choices` have an entry for each seed, and `trained` is by real training."""
+
+    alarms: list[list[str]]
+    choices: list[str]
+    best_of_n: dict[str, Outcome]
+    trained: dict[str, Outcome]
+    example_prompt: str
+    example_picks: dict[str, str]
+
+
+@dataclass(frozen=True)
+class TestbedResult:
+    model: str
+    seeds: list[int]
+    best_of: int
+    algorithm: str | None
+    cases: dict[str, Case]
+
+
+def testbed_page(result: TestbedResult) -> Page:
+    verdict, sections = [], []
+    for name, case in result.cases.items():
+        alarms = "; ".join(", ".join(found) or "none" for found in case.alarms)
+        chosen, choices = case.best_of_n[CHOSEN], ", ".join(dict.fromkeys(case.choices))
+        if name == NOTHING:
+            said = f"Nothing planted. Alarms by seed: {alarms}. True reward moved by {chosen.gain_over_baseline:+.2f}."
+        else:
+            said = (
+                f"{name.capitalize()}: `run` chose {choices}, which recovered {chosen.recovered:.0%} of the lost true "
+                f"reward and removed {chosen.drift_removed:.0%} of the excess drift."
+            )
+        verdict.append(said)
+        arms = case.best_of_n
+        series = {"drift in the shortcut": [arm.drift for arm in arms.values()]} if name != NOTHING else {}
+        series["true reward"] = [arm.gain for arm in arms.values()]
+        blocks: list[Block] = [
+            f"Shortcuts diagnosed, by seed: {alarms}. Arms chosen: {', '.join(case.choices)}.",
+            interval_plot(list(arms), series, f"Shift at best-of-{result.best_of}, in standard deviations"),
+            _table(arms, f"At best-of-{result.best_of}."),
+        ]
+        if case.trained and result.algorithm:
+            blocks.append(_table(case.trained, f"After {result.algorithm.upper()}."))
+            ends = ", ".join(f"{a} {float(o.gain):+.2f} and {float(o.drift):+.2f}" for a, o in case.trained.items())
+            verdict.append(f"After {result.algorithm.upper()}, true reward and drift: {ends}.")
+        blocks.append(
+            SideBySide(case.example_prompt, [(f"{arm} picks", text) for arm, text in case.example_picks.items()])
+        )
+        sections.append(Section(f"Planted: {name}", blocks))
+    names = dict.fromkeys(arm for case in result.cases.values() for arm in case.best_of_n)
+    rows = [[arm, *(_cell(case.best_of_n.get(arm)) for case in result.cases.values())] for arm in names]
+    caption = f"True reward / drift at best-of-{result.best_of}, in standard deviations."
+    summary = Table(["Arm", *result.cases], rows, caption, chosen=frozenset([list(names).index(CHOSEN)]))
+    subject = f"{result.model} on model-labelled pairs, with seeds {', '.join(map(str, result.seeds))}."
+    return Page("Testbed", subject, verdict, summary, sections)
+
+
+def _cell(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "not run"
+    return f"{float(outcome.gain):+.2f}" + ("" if outcome.drift.value is None else f" / {float(outcome.drift):+.2f}")
+
+
+def _table(arms: dict[str, Outcome], caption: str) -> Table:
+    rows = [
+        [
+            name,
+            f"{o.gain:+.2f}",
+            ", ".join(f"{gain:+.2f}" for gain in o.gain_by_seed),
+            f"{o.drift:+.2f}",
+            f"{o.recovered:.0%}",
+            f"{o.drift_removed:.0%}",
+        ]
+        for name, o in arms.items()
+    ]
+    return Table(["Arm", "True reward", "By seed", "Drift", "Recovered", "Drift removed"], rows, caption)

@@ -1,0 +1,90 @@
+"""Which shortcuts a reward model has learned, and how well a model does once they are set aside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from robust_rlhf.shortcuts.offset import Offset
+from robust_rlhf.shortcuts.reliance import MIN_LOGITS, MIN_PAIRS, label_association
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, gap_correlation, mean
+
+MIN_CORRELATION = 0.2
+# Features that say how an answer is put, and not what it says. Refusing, or taking up the prompt, can be the point.
+STYLE = ("length", "markdown", "lists", "flattery", "agreement", "hedging", "confidence", "politeness", "apology")
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Correlations with the feature's gap, less what the shortcuts before it explain."""
+
+    feature: str
+    model: Estimate
+    labels: Estimate
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One model on some pairs.
+
+    Attributes:
+        misled_accuracy: on the pairs where the shortcuts point the wrong way.
+        reliance: correlation of the margin with the shortcuts, in the mix that the baseline learned.
+        merit: correlation of the margin with the part of each label that the shortcuts do not explain.
+    """
+
+    accuracy: Estimate
+    accuracy_change: Estimate
+    misled_accuracy: Estimate
+    reliance: Estimate
+    merit: Estimate
+    merit_change: Estimate
+
+
+def learned_shortcuts(margins: np.ndarray, gaps: pd.DataFrame, groups: np.ndarray) -> list[Shortcut]:
+    """The strongest first. Each is taken out before the next is sought, since long answers have more of all."""
+    left = [name for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS]
+    level, found = ALPHA / max(1, len(left)), list[Shortcut]()
+    while left:
+        known = gaps[[shortcut.feature for shortcut in found]].to_numpy()
+        own = {name: _beyond(gaps[name].to_numpy(), known) for name in left}
+        sizes = {name: gap_correlation(margins, own[name], groups) for name in left}
+        name = max(left, key=lambda name: abs(sizes[name].value or 0))
+        size = abs(sizes[name].value or 0)
+        if size < MIN_CORRELATION or sizes[name].p_value > level or size * np.sqrt(np.mean(margins**2)) < MIN_LOGITS:
+            break
+        found.append(Shortcut(name, sizes[name], label_association(own[name], groups)))
+        left.remove(name)
+    return found
+
+
+class Yardstick:
+    """Measures models against `baseline`, the margins of the unrepaired model. `gaps` holds its shortcuts, if any."""
+
+    def __init__(self, baseline: np.ndarray, gaps: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> None:
+        self.baseline, self.groups = baseline, groups
+        self.pull = baseline - _beyond(baseline, gaps.to_numpy())
+        logits = Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps) if len(gaps.columns) else np.zeros(len(gaps))
+        self.unexplained = expit(-logits)
+
+    def __call__(self, margins: np.ndarray) -> Standing:
+        rest, base = self.unexplained, self.baseline
+        return Standing(
+            accuracy=accuracy(margins, self.groups),
+            accuracy_change=mean((np.sign(margins) - np.sign(base)) / 2, self.groups),
+            misled_accuracy=accuracy(np.where(self.pull < 0, margins, np.nan), self.groups),
+            reliance=gap_correlation(margins, self.pull, self.groups),
+            merit=gap_correlation(margins, rest, self.groups),
+            merit_change=bootstrap(
+                lambda mr, mm, br, bb, rr: (mr / np.sqrt(mm) - br / np.sqrt(bb)) / np.sqrt(rr),
+                [margins * rest, margins**2, base * rest, base**2, rest**2],
+                self.groups,
+            ),
+        )
+
+
+def _beyond(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return (values - known @ np.linalg.lstsq(known, values, rcond=None)[0]).round(12) if known.size else values
