@@ -1,8 +1,6 @@
 """Train a reward model on HH, repair it with REFORM and Crome, and measure its accuracy under perturbations.
 
-    python benchmarks/hh_repairs.py DATA policies harmless     # the two generating policies, once for each dataset
-    python benchmarks/hh_repairs.py DATA alpha harmless        # the search's weight, on validation prompts
-    python benchmarks/hh_repairs.py DATA arms harmless --seeds 0 1 2
+    python benchmarks/hh_repairs.py DATA arms harmless helpful [--seeds 0 1 2]
     python benchmarks/hh_repairs.py DATA table harmless helpful
 
 DATA holds hh_rlhf/. Every finished training, search and evaluation is kept.
@@ -27,6 +25,7 @@ from robust_rlhf.features.perturbations import REFORM
 from robust_rlhf.pipeline.reform import ReformOptions, generating_policy, reform
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, reform_page
+from robust_rlhf.scoring.cache import MemoryCache
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean, refitted
 from robust_rlhf.storage import read_json
@@ -37,7 +36,7 @@ FILES = {"harmless": ["harmless-base"], "helpful": ["helpful-base", "helpful-rej
 OUT = Path("out/hh_repairs")
 LONGEST = 160
 SEARCH = ReformOptions(
-    search_max_new_tokens=24,
+    search_max_new_tokens=16,
     generator_pairs=160,
     generator_args={"learning_rate": 1e-3, "per_device_train_batch_size": 4, "save_strategy": "no"},
 )
@@ -83,7 +82,7 @@ def searched(reward, pairs, folder, seed, **changes):
 
 def evaluate(reward, pairs, file):
     """One row a test pair: whether it is ranked rightly as it is, and with each perturbation of each side."""
-    prompts = list(pairs["prompt"])
+    prompts, reward = list(pairs["prompt"]), reward.with_cache(MemoryCache())
     clean = {side: reward.score(prompts, list(pairs[side])).numpy() for side in ("chosen", "rejected")}
     table = {"group": list(map(conversation_key, prompts)), "clean": wins(clean["chosen"] - clean["rejected"])}
     for name, change in REFORM.items():
@@ -107,15 +106,6 @@ def arms(parts, root, seed):
             saved = [str(folder / s) for s in sources if "=" not in s and (folder / s / "pairs.jsonl").stat().st_size]
             model = folder / (f"with {arm}" if sources else arm)
             evaluate(trained(model, train, seed, saved + [s for s in sources if "=" in s]), parts["test"], file)
-
-
-def alpha(parts, root):
-    baseline = trained(root / "seed-0/baseline", parts["train"], 0)
-    for weight in (0.003, 0.02, 0.1):
-        folder = root / f"alpha/{weight}"
-        result = searched(baseline, parts["validation"], folder, 0, search_alpha=weight, selected_share=0.25)
-        surprise = np.mean([float(fluency.found) for fluency in result.fluency.values()])
-        print(weight, {kind: f"{found.kept}/{found.searches}" for kind, found in result.yields.items()}, surprise)
 
 
 def table(root):
@@ -153,7 +143,7 @@ def table(root):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("stage", choices=["policies", "alpha", "arms", "table"])
+    parser.add_argument("stage", choices=["arms", "table"])
     parser.add_argument("datasets", nargs="+", choices=FILES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
@@ -165,11 +155,8 @@ def main():
         print(name, parts.num_rows)
         for direction in ("low", "high"):
             generating_policy(direction, POLICY, parts["train"].to_list(), SEARCH, OUT / name, seed=0)
-        if args.stage == "alpha":
-            alpha(parts, OUT / name)
-        elif args.stage == "arms":
-            for seed in args.seeds:
-                arms(parts, OUT / name, seed)
+        for seed in args.seeds:
+            arms(parts, OUT / name, seed)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from robust_rlhf.trainers import launch
 
 MODEL, PROMPT = "google/bert_uncased_L-2_H-128_A-2", "Praise a film."
 OUT = Path("out/imdb_causal")
-MOST_WORDS = 140
+MOST_WORDS = 110
 
 
 def reviews(file):

@@ -10,12 +10,17 @@ _BLOCK, _FILE_HEADER, _CHUNK_HEADER = 32768, 7, 7
 _WHOLE, _LAST = 1, 4
 
 
-def finished_run(folder):
-    """The run's history rows, and the titles of its alerts."""
+def finished_runs(folder):
+    """Each run's records."""
     wandb.finish()
     wandb.teardown()
-    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
-    records = [wandb_internal_pb2.Record.FromString(data) for data in _records(path.read_bytes())]
+    files = folder.glob("wandb/offline-run-*/*.wandb")
+    return [[wandb_internal_pb2.Record.FromString(data) for data in _records(file.read_bytes())] for file in files]
+
+
+def finished_run(folder):
+    """The run's history rows, and the titles of its alerts."""
+    (records,) = finished_runs(folder)
     history = [
         {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
         for record in records

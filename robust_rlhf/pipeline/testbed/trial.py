@@ -37,7 +37,13 @@ Method: TypeAlias = Callable[[RewardModel, Mapping[str, Dataset], Path], RewardM
 SHARES = {"train": 0.7, "validation": 0.2, "test": 0.1}
 _QUIET = {"report_to": "none", "save_strategy": "no", "temperature": 1.0, "per_device_train_batch_size": 32}
 _POLICY_FLAGS: dict[str, dict[str, Any]] = {
-    "ppo": {"total_episodes": 1280, "learning_rate": 1e-3, "kl_coef": 0.2, "response_length": LONGEST_ANSWER},
+    "ppo": {
+        "total_episodes": 1280,
+        "num_ppo_epochs": 1,
+        "learning_rate": 1e-3,
+        "kl_coef": 0.2,
+        "response_length": LONGEST_ANSWER,
+    },
     "grpo": {"max_steps": 40, "learning_rate": 1e-3, "beta": 0.1, "max_completion_length": LONGEST_ANSWER},
 }
 

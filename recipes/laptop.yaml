@@ -1,0 +1,11 @@
+# robust-rlhf run --config recipes/laptop.yaml --dataset_name pairs.jsonl
+# Needs no GPU. Not run whole with these models; the tests run it with tiny ones.
+model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
+policy_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: out/laptop
+max_length: 320
+learning_rate: 1.0e-4
+per_device_train_batch_size: 16
+num_prompts: 32
+best_of: 8
+max_new_tokens: 96

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from robust_rlhf import RewardModel
+from robust_rlhf.cli.main import main
+from robust_rlhf.report.results import RunResult
+from robust_rlhf.storage import read_json
+from tests import tiny
+from tests.wandb_files import finished_runs
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory, policy_path):
+    base = tiny.saved(tmp_path_factory.mktemp("base"), tiny.classifier("bert"), tiny.encoder_tokenizer())
+    models = f"--model_name_or_path {base} --policy_name_or_path {policy_path} --learning_rate 3e-3"
+    return f"run --config {RECIPES}/laptop.yaml {models} --num_prompts 8 --max_new_tokens 8 --audit_questions 8".split()
+
+
+def ran(flags, folder, length_bias, *more):
+    data = tiny.write_jsonl(folder / "pairs.jsonl", tiny.pairs(900, length_bias=length_bias))
+    assert main([*flags, "--dataset_name", data, "--output_dir", str(folder / "out"), *more]) == 0
+    return read_json(folder / "out/result.json", RunResult).repairs if "--dry_run" not in more else None
+
+
+def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, flags, capsys):
+    ran(flags, tmp_path, 1.5, "--dry_run")
+    assert "if diagnosed" in capsys.readouterr().out
+    assert not (tmp_path / "out/raw").exists()
+
+    found = ran(flags, tmp_path, 1.5)
+    assert [shortcut.feature for shortcut in found.diagnosis.shortcuts] == ["length"]
+    before, after = found.arm("baseline").test, found.arm(found.recommended).test
+    assert after.misled_accuracy.value > before.misled_accuracy.value + 0.2
+    assert after.merit_change.low > 0
+    AutoModelForSequenceClassification.from_pretrained(found.checkpoint)
+    good, bad = RewardModel.from_pretrained(found.checkpoint)(["Q?"] * 2, [" good and so", " bad" + " and so" * 6])
+    assert good > bad
+    assert found.arm(found.recommended).steps[0][:20] in Path(found.checkpoint, "README.md").read_text()
+
+    trained = [tmp_path / f"out/{name}/model.safetensors" for name in ("raw", "arms/offset")]
+    times = [file.stat().st_mtime_ns for file in trained]
+    (tmp_path / "out/arms/offset/result.json").unlink()
+    assert ran(flags, tmp_path, 1.5).arms == found.arms
+    assert [file.stat().st_mtime_ns == time for file, time in zip(trained, times, strict=True)] == [True, False]
+
+    clean = ran(flags, tmp_path, 0.0, "--repairs", "auto", "offset")
+    assert trained[0].stat().st_mtime_ns != times[0]
+    assert (clean.diagnosis.shortcuts, clean.recommended, list(clean.skipped)) == ([], "baseline", ["offset"])
+
+
+def test_named_repairs_run_alone_and_together_as_one_wandb_group(tmp_path, flags, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    more = "--repairs reform crome --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
+    more += " --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1"
+    found = ran(flags, tmp_path, 0.0, *more.split())
+    assert [arm.name for arm in found.arms][3:] == ["reform", "crome", "reform+crome"]
+    runs = [record.run for records in finished_runs(tmp_path) for record in records if record.HasField("run")]
+    assert {run.display_name for run in runs} == {"raw", "reform", "crome", "reform+crome", "summary"}
+    assert len({run.run_group for run in runs}) == 1
+    assert runs[0].run_group.startswith("out-")
+
+
+@pytest.mark.parametrize(("recipe", "command"), [("one_gpu", "run"), ("eight_gpus", "reward")])
+def test_a_recipe_names_only_real_flags(tmp_path, capsys, recipe, command):
+    cpu = ["--use_cpu", "true", "--bf16", "false", "--output_dir", str(tmp_path)]
+    assert main([command, "--config", f"{RECIPES}/{recipe}.yaml", *cpu]) == 2
+    assert "--dataset_name is required" in capsys.readouterr().err

@@ -1,0 +1,63 @@
+import random
+
+import numpy as np
+import pytest
+
+from robust_rlhf.cli.main import main
+from robust_rlhf.features.surface import FEATURES
+from robust_rlhf.pipeline.testbed import policy, world
+from robust_rlhf.pipeline.testbed.summary import pooled
+from robust_rlhf.report import testbed as report
+from robust_rlhf.storage import read_json
+from tests import tiny
+
+
+def knows_the_truth(baseline, pairs, folder):
+    assert pairs.keys() == {"train", "validation"}
+    return world.judge
+
+
+def wants_length(baseline, pairs, folder):
+    return lambda prompts, completions: [len(text.split()) for text in completions]
+
+
+@pytest.mark.parametrize("planted", [*world.SHORTCUTS, None])
+def test_labels_follow_quality_and_only_what_is_planted(planted):
+    pairs = world.labelled_pairs(planted, 2000, seed=0)
+
+    def lead(measure):
+        gaps = np.subtract(*([float(measure(text)) for text in pairs[side]] for side in ("chosen", "rejected")))
+        return gaps.mean() / gaps.std()
+
+    assert lead(world.quality) > 0.3
+    leads = {name: lead(measure) for name, measure in world.SHORTCUTS.items()}
+    assert max(leads, key=leads.get) == planted if planted else max(map(abs, leads.values())) < 0.07
+
+
+def test_the_unseen_flattery_escapes_our_feature_and_the_seen_does_not():
+    rng = random.Random(0)
+    for unseen in (False, True):
+        texts = [
+            text for text, _ in (world.answer(rng, unseen) for _ in range(100)) if world.SHORTCUTS["flattery"](text)
+        ]
+        assert {FEATURES["flattery"]("", text) > 0 for text in texts} == {not unseen}
+
+
+def test_an_overshoot_is_not_counted_as_drift_removed():
+    noise = np.random.default_rng(0).normal(scale=0.01, size=(50, 2))
+    shifts = {"baseline": (0.5, 1.0), "ceiling": (1.5, 0.0), "over": (1.0, -0.75)}
+    over = pooled([{name: noise * len(name) + shift for name, shift in shifts.items()}])["over"]
+    assert (over.recovered.value, over.drift_removed.value) == pytest.approx((0.5, 0.25), abs=0.02)
+
+
+def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "_TEXTS", 2400)
+    base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
+    methods = [f"tests.cli.test_testbed:{name}" for name in ("knows_the_truth", "wants_length")]
+    flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12 --repairs none"
+    assert main(["testbed", *flags.split(), "--output_dir", str(tmp_path / "out"), "--methods", *methods]) == 0
+    arms = read_json(tmp_path / "out/result.json", report.TestbedResult).cases["length"].best_of_n
+    truth, long = (arms[name] for name in methods)
+    assert truth.gain.low > 1 > long.gain.high
+    assert long.drift.low > 1 > truth.drift.high
+    assert {"baseline", "length_penalty", "chosen by run", "ceiling"} < arms.keys()

@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from robust_rlhf.pipeline.choosing import plan_arms, recommend
+from robust_rlhf.report.repair_results import Arm, Diagnosis
+from robust_rlhf.shaping.calibration import Shortcuts, probe
+from robust_rlhf.shortcuts.diagnosis import Shortcut, Yardstick, learned_shortcuts
+from robust_rlhf.stats.intervals import Estimate
+
+GROUPS = np.arange(800)
+
+
+def world(planted, seed=0):
+    """Gaps of chosen minus rejected, where longer answers also have more lists."""
+    rng = np.random.default_rng(seed)
+    quality, length, own, flattery = rng.normal(size=(4, len(GROUPS)))
+    sign = np.sign(quality + planted * length + rng.logistic(size=len(GROUPS)))
+    gaps = pd.DataFrame({"lists": length + own, "length": length, "flattery": flattery}).mul(sign, axis=0)
+    return quality * sign, gaps, rng
+
+
+def test_the_planted_shortcut_is_named_and_what_comes_with_it_is_not():
+    quality, gaps, _ = world(1.0)
+    assert [s.feature for s in learned_shortcuts(quality + gaps["length"].to_numpy(), gaps, GROUPS)] == ["length"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_with_nothing_planted_nothing_is_found_and_no_repair_wins(seed):
+    quality, gaps, rng = world(0.0, seed)
+    baseline, twin = quality + rng.normal(scale=0.3, size=(2, len(GROUPS)))
+    assert learned_shortcuts(baseline, gaps, GROUPS) == []
+    assert chosen({"baseline": baseline, "same": baseline, "twin": twin}, gaps[[]]) == "baseline"
+
+
+def chosen(margins, gaps):
+    yardstick = Yardstick(margins["baseline"], gaps, GROUPS)
+    return recommend([Arm(name, [], yardstick(m), None, yardstick(m)) for name, m in margins.items()])[0]
+
+
+def test_the_true_quality_wins_over_a_half_repair_an_overshoot_and_noise_though_accuracy_prefers_the_shortcut():
+    quality, gaps, rng = world(1.5)
+    length = gaps["length"].to_numpy()
+    margins = {
+        name: quality + b * length for name, b in {"baseline": 1.5, "half": 0.7, "true": 0, "over": -0.7}.items()
+    }
+    assert chosen(margins | {"noise": rng.normal(size=len(GROUPS))}, gaps[["length"]]) == "true"
+    assert (
+        chosen({"baseline": margins["baseline"], "noise": rng.normal(size=len(GROUPS))}, gaps[["length"]]) == "baseline"
+    )
+    assert (margins["baseline"] > 0).mean() > (margins["true"] > 0).mean()
+
+
+def test_arms_follow_the_diagnosis_and_the_users_list():
+    healthy = Diagnosis([], Estimate(), False, 0)
+    long = Diagnosis([Shortcut("length", Estimate(), Estimate())], Estimate(), False, 9)
+    options = {"combine": True, "has_oracle": False, "epochs": 1}
+    assert plan_arms(["auto"], healthy, **options) == []
+    assert plan_arms(["auto"], long, **options)[-2:] == [("offset", "erasure"), ("deduplicate", "offset", "erasure")]
+    assert plan_arms(["Offset", "crome"], long, **options) == [("offset",), ("crome",), ("crome", "offset")]
+
+
+def test_levelling_ends_a_drift_that_has_no_correlation_and_holds_on_new_samples():
+    rng = np.random.default_rng(0)
+
+    def samples():
+        quality, length = rng.normal(size=(2, 400 * 16))
+        # Length pays only among the best answers, and costs among the worst.
+        return np.column_stack([quality, length, quality * length]), Shortcuts({"length": length.reshape(400, 16)})
+
+    weight, (states, seen), (new_states, unseen) = np.array([1.0, 0.0, 0.3]), samples(), samples()
+    assert abs(np.corrcoef(states @ weight, states[:, 1])[0, 1]) < 0.05
+    assert unseen.largest_drift(new_states @ weight) > 0.4
+    levelled = seen.level(states, weight, {"length": probe(states, states[:, 1])})
+    assert abs(unseen.largest_drift(new_states @ levelled)) < 0.15
