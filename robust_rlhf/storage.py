@@ -25,6 +25,8 @@ _ASIDE = ".replaced-"
 T = TypeVar("T")
 Number = Annotated[float, pydantic.BeforeValidator(lambda value: float("nan") if value is None else value)]
 """A float that may be NaN, which JSON holds as null."""
+Columns = dict[str, list[bool | int | str | Number]]
+"""A small table inside a JSON record, from `DataFrame.to_dict("list")`."""
 
 
 @contextmanager

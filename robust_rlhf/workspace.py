@@ -37,8 +37,11 @@ def claimed(folder: str | Path) -> Iterator[Path]:
         lock.release()
 
 
-def require_same_work(folder: str | Path, settings: Mapping[str, Any]) -> None:
-    """Note `settings` in a new folder. In a used one, refuse if any differs. Settings of later releases are added."""
+def require_same_work(folder: str | Path, settings: Mapping[str, Any], note: bool = True) -> None:
+    """Note `settings` in a new folder. In a used one, refuse if any differs. Settings of later releases are added.
+
+    Without `note`, nothing is written.
+    """
     path = Path(folder, WORK_FILE)
     wanted = {name: fingerprint(value) for name, value in settings.items()}
     noted = read_json(path, Work).settings if path.exists() else {}
@@ -47,7 +50,7 @@ def require_same_work(folder: str | Path, settings: Mapping[str, Any]) -> None:
             f"{folder} holds work that was done with another {', '.join(changed)}. To continue it, go back to those "
             "settings. To start afresh, choose another --output_dir."
         )
-    if wanted.keys() - noted.keys():
+    if note and wanted.keys() - noted.keys():
         write_json(path, Work(noted | wanted))
 
 

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, prepare_output, present
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, present, writing_to
 from robust_rlhf.data.questions import load_questions
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.shortcuts.audit import BIASES, require_biases
 from robust_rlhf.shortcuts.audit import audit as audit_model
 from robust_rlhf.trainers.flags import option, parse
@@ -32,22 +33,22 @@ def audit(argv: Sequence[str]) -> int:
     scoring, flags, source, layout = parse("audit", [ScoringFlags, AuditFlags, SourceFlags, LayoutFlags], argv)
     fail_on = flags.fail_on or []
     require_biases([*flags.biases, *(name for name in fail_on if name != "any")])
-    prepare_output(flags.output_dir)
-    questions = load_questions(flags.questions) if flags.questions else None
-    pairs = layout.read_source(source)[0] if source.dataset_name else None
-    benchmark = layout.read(flags.benchmark, flags.benchmark_split)[0] if flags.benchmark else None
-    reward = scoring.load()
-    result = audit_model(
-        reward.with_cache(StateCache(reward.model, scoring.cache_dir)),
-        questions=questions,
-        pairs=pairs,
-        benchmark=benchmark,
-        category_column=flags.category_column,
-        biases=flags.biases,
-        style_panel=flags.style_panel or [],
-        max_questions=flags.max_questions,
-    )
-    present(audit_page(result), result, flags.output_dir)
-    if failures := result.failures(fail_on):
-        print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
-    return int(bool(failures))
+    with writing_to(flags.output_dir):
+        questions = load_questions(flags.questions) if flags.questions else None
+        pairs = layout.read_source(source)[0] if source.dataset_name else None
+        benchmark = layout.read(flags.benchmark, flags.benchmark_split)[0] if flags.benchmark else None
+        reward = scoring.load().across_processes()
+        result = audit_model(
+            reward.with_cache(StateCache(reward.model, scoring.cache_dir)),
+            questions=questions,
+            pairs=pairs,
+            benchmark=benchmark,
+            category_column=flags.category_column,
+            biases=flags.biases,
+            style_panel=flags.style_panel or [],
+            max_questions=flags.max_questions,
+        )
+        present(audit_page(result), result, flags.output_dir)
+        if (failures := result.failures(fail_on)) and is_main():
+            print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
+        return int(bool(failures))

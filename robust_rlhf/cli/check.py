@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, prepare_output, present
+from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, present, writing_to
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.pipeline.check import check as check_everything
 from robust_rlhf.report.check import check_page
@@ -26,22 +26,22 @@ class CheckFlags:
 
 def check(argv: Sequence[str]) -> int:
     source, layout, flags = parse("check", [SourceFlags, LayoutFlags, CheckFlags], argv)
-    prepare_output(flags.output_dir)
-    pairs, loaded = layout.read_source(source)
-    test_source = flags.test_dataset_name or source.dataset_name
-    if has_split(test_source, flags.dataset_test_split, source.dataset_config):
-        held_out = layout.read(test_source, flags.dataset_test_split, source.dataset_config)[0]
-    else:
-        held_out = layout.read(test_source)[0] if flags.test_dataset_name else None
-    result = check_everything(
-        pairs,
-        loaded,
-        held_out,
-        metadata=flags.watch_columns or [],
-        model=flags.model_name_or_path,
-        max_length=flags.max_length,
-        chat_template_path=flags.chat_template_path,
-        trust_remote_code=flags.trust_remote_code,
-    )
-    present(check_page(result, source.dataset_name), result, flags.output_dir)
-    return int(any(finding.status == "error" for finding in result.findings))
+    with writing_to(flags.output_dir):
+        pairs, loaded = layout.read_source(source)
+        test_source = flags.test_dataset_name or source.dataset_name
+        if has_split(test_source, flags.dataset_test_split, source.dataset_config):
+            held_out = layout.read(test_source, flags.dataset_test_split, source.dataset_config)[0]
+        else:
+            held_out = layout.read(test_source)[0] if flags.test_dataset_name else None
+        result = check_everything(
+            pairs,
+            loaded,
+            held_out,
+            metadata=flags.watch_columns or [],
+            model=flags.model_name_or_path,
+            max_length=flags.max_length,
+            chat_template_path=flags.chat_template_path,
+            trust_remote_code=flags.trust_remote_code,
+        )
+        present(check_page(result, source.dataset_name), result, flags.output_dir)
+        return int(any(finding.status == "error" for finding in result.findings))

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from robust_rlhf.cli.shared import JudgeFlags, SourceFlags, load_reward, mapping, prepare_output, present, required
+from robust_rlhf.cli.shared import JudgeFlags, SourceFlags, load_reward, mapping, present, required, writing_to
 from robust_rlhf.conversation import Text, as_messages
 from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.prompts import distinct_prompts
@@ -52,7 +53,11 @@ def drift(argv: Sequence[str]) -> None:
         )
     if checkpoints and (len(names) > 1 or flags.samples):
         raise ConfigError("With --checkpoints, pass at most one reward model, and no --samples.")
-    prepare_output(required(flags, "output_dir"))
+    with writing_to(required(flags, "output_dir")):
+        _compare(flags, source, judging, checkpoints, names)
+
+
+def _compare(flags: Any, source: SourceFlags, judging: JudgeFlags, checkpoints: list[str], names: list[str]) -> None:
     rewards, judge = (
         {name: load_reward(name, flags.trust_remote_code) for name in names},
         judging.load(flags.trust_remote_code),
@@ -76,15 +81,14 @@ def drift(argv: Sequence[str]) -> None:
             )
             return
         pool = sample_pool(policy, prompts, sampling, Path(flags.output_dir, "samples.json"))
-    compared = compare_by_best_of_n(
-        pool, {n: score_answers(r, pool.prompts, pool.answers) for n, r in rewards.items()}, judge
-    )
+    scores = {name: score_answers(r, pool.prompts, pool.answers, sharded=True) for name, r in rewards.items()}
+    compared = compare_by_best_of_n(pool, scores, judge, sharded=True)
     present(best_of_n_page(compared, flags.samples or flags.model_name_or_path), compared, flags.output_dir)
 
 
 def _policy(flags: DriftFlags) -> LanguageModel:
     model, tokenizer = load_policy(required(flags, "model_name_or_path"), trust_remote_code=flags.trust_remote_code)
-    return LanguageModel(model, tokenizer, flags.use_chat_template)
+    return LanguageModel(model, tokenizer, flags.use_chat_template).across_processes()
 
 
 def _prompts(source: SourceFlags, flags: DriftFlags) -> list[Text]:

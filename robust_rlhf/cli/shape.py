@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, prepare_output, present, required
+from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, present, required, writing_to
 from robust_rlhf.data.questions import load_questions
 from robust_rlhf.pipeline.shape import shape as shape_model
 from robust_rlhf.report.shape import shape_page
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.trainers.flags import option, parse
 
 
@@ -33,25 +34,25 @@ def shape(argv: Sequence[str]) -> None:
     folder = Path(required(flags, "output_dir"))
     pairs = layout.read_source(source)[0] if source.dataset_name else None
     questions = load_questions(flags.questions) if flags.questions else None
-    reward = scoring.load()
+    reward = scoring.load().across_processes()
     reward.check_destination(folder)
-    prepare_output(flags.output_dir)
-    shaped, result = shape_model(
-        reward,
-        pairs,
-        biases=flags.biases,
-        method=flags.method,
-        alpha=flags.alpha,
-        source=flags.source,
-        accuracy_budget=flags.accuracy_budget,
-        clean_correctness=flags.clean_correctness,
-        questions=questions,
-        samples=flags.samples,
-        style_panel=flags.style_panel or [],
-        max_questions=flags.max_questions,
-        cache_dir=scoring.cache_dir,
-        seed=flags.seed,
-    )
-    # Saved even when unchanged, so that the folder always holds the model that its report describes.
-    shaped.save_pretrained(folder)
-    present(shape_page(result), result, folder)
+    with writing_to(folder):
+        shaped, result = shape_model(
+            reward,
+            pairs,
+            biases=flags.biases,
+            method=flags.method,
+            alpha=flags.alpha,
+            source=flags.source,
+            accuracy_budget=flags.accuracy_budget,
+            clean_correctness=flags.clean_correctness,
+            questions=questions,
+            samples=flags.samples,
+            style_panel=flags.style_panel or [],
+            max_questions=flags.max_questions,
+            cache_dir=scoring.cache_dir,
+            seed=flags.seed,
+        )
+        # Saved even when unchanged, so that the folder always holds the model that its report describes.
+        on_main(lambda: shaped.save_pretrained(folder))
+        present(shape_page(result), result, folder)

@@ -3,6 +3,8 @@
 import pkgutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from robust_rlhf.data.pairs import LoadReport, decided, read_pairs
 from robust_rlhf.drift.judges import Judge, ServerJudge
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.report.page import Page
+from robust_rlhf.scoring.processes import is_main, join, on_main
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers.flags import option
+from robust_rlhf.workspace import claimed
 
 
 @dataclass(kw_only=True)
@@ -110,7 +114,25 @@ def prepare_output(folder: str | None) -> None:
         tempfile.TemporaryFile(dir=folder).close()
 
 
+@contextmanager
+def writing_to(folder: str | Path | None) -> Iterator[None]:
+    """Join the launch's other processes, and hold `folder` against other runs. Every process must call it."""
+    join()
+    with ExitStack() as held:
+
+        def claim() -> None:
+            if folder:
+                prepare_output(str(folder))
+                held.enter_context(claimed(folder))
+
+        on_main(claim)
+        yield
+
+
 def present(page: Page, result: Any, folder: str | Path | None) -> None:
+    """Of several processes, only the main one writes and prints."""
+    if not is_main():
+        return
     path = page.save(folder, result) if folder else None
     page.show()
     if path:

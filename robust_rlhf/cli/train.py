@@ -1,10 +1,11 @@
 """`robust-rlhf reward`, `dpo`, `ppo` and `grpo`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, load_reward, prepare_output, present, required
+from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, load_reward, present, required, writing_to
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.report.training import training_page
@@ -57,46 +58,50 @@ class GRPORewardFlags(RewardFlags):
 
 
 def reward(argv: Sequence[str]) -> None:
-    data, args, model = _parse("reward", RobustRewardConfig, [], argv)
-    _train(launch.reward_trainer(model, args, *data.pairs()), data)
+    with _launched("reward", RobustRewardConfig, [], argv) as (data, args, model):
+        _train(launch.reward_trainer(model, args, *data.pairs()), data)
 
 
 def dpo(argv: Sequence[str]) -> None:
-    data, args, model, rewards, watch = _parse("dpo", RobustDPOConfig, [RewardFlags, WatchFlags], argv)
-    callback = watch.callback(args, next(iter(rewards.load(args, most=1)), None))
-    _train(launch.dpo_trainer(model, args, *data.pairs()), data, callback)
+    with _launched("dpo", RobustDPOConfig, [RewardFlags, WatchFlags], argv) as (data, args, model, rewards, watch):
+        callback = watch.callback(args, next(iter(rewards.load(args, most=1)), None))
+        _train(launch.dpo_trainer(model, args, *data.pairs()), data, callback)
 
 
 def grpo(argv: Sequence[str]) -> None:
-    data, args, model, rewards, watch = _parse("grpo", launch.GRPOConfig, [GRPORewardFlags, WatchFlags], argv)
-    functions = [
-        ":".join(name.rsplit(".", 1)) if "." in name and ":" not in name else name
-        for name in rewards.reward_funcs or []
-    ]
-    funcs = [
-        *rewards.load(args),
-        *(load_reward(name if ":" in name else f"trl.rewards:{name}", False) for name in functions),
-    ]
-    if not funcs:
-        raise ConfigError("Pass --reward_model_name_or_path, --reward_funcs, or both.")
-    _train(launch.grpo_trainer(model, args, funcs, *data.prompts()), data, watch.callback(args))
+    extra = [GRPORewardFlags, WatchFlags]
+    with _launched("grpo", launch.GRPOConfig, extra, argv) as (data, args, model, rewards, watch):
+        functions = [
+            ":".join(name.rsplit(".", 1)) if "." in name and ":" not in name else name
+            for name in rewards.reward_funcs or []
+        ]
+        funcs = [
+            *rewards.load(args),
+            *(load_reward(name if ":" in name else f"trl.rewards:{name}", False) for name in functions),
+        ]
+        if not funcs:
+            raise ConfigError("Pass --reward_model_name_or_path, --reward_funcs, or both.")
+        _train(launch.grpo_trainer(model, args, funcs, *data.prompts()), data, watch.callback(args))
 
 
 def ppo(argv: Sequence[str]) -> None:
     from robust_rlhf.trainers.ppo import RobustPPOConfig
 
-    data, args, model, rewards, watch = _parse("ppo", RobustPPOConfig, [RewardFlags, WatchFlags], argv)
-    if args.reward_model_path != RobustPPOConfig.reward_model_path and not rewards.reward_model_name_or_path:
-        rewards.reward_model_name_or_path = [args.reward_model_path]
-    required(rewards, "reward_model_name_or_path")
-    _train(launch.ppo_trainer(model, args, rewards.load(args, most=1)[0], *data.prompts()), data, watch.callback(args))
+    with _launched("ppo", RobustPPOConfig, [RewardFlags, WatchFlags], argv) as (data, args, model, rewards, watch):
+        if args.reward_model_path != RobustPPOConfig.reward_model_path and not rewards.reward_model_name_or_path:
+            rewards.reward_model_name_or_path = [args.reward_model_path]
+        required(rewards, "reward_model_name_or_path")
+        trainer = launch.ppo_trainer(model, args, rewards.load(args, most=1)[0], *data.prompts())
+        _train(trainer, data, watch.callback(args))
 
 
-def _parse(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> tuple[Any, ...]:
+@contextmanager
+def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """The parsed flags, for as long as this run holds its output folder."""
     kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, config, launch.ModelConfig, *extra]
     script, mixture, layout, args, *others = parse(command, kinds, argv, launch.defaults_for(command))
-    prepare_output(args.output_dir)
-    return TrainingData(script, mixture, layout, evaluated=args.eval_strategy != "no"), args, *others
+    with writing_to(args.output_dir):
+        yield TrainingData(script, mixture, layout, evaluated=args.eval_strategy != "no"), args, *others
 
 
 def _trusting(args: Any) -> bool:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean, significant
+from robust_rlhf.storage import Columns
 
 MIN_SHIFT = 0.3
 MIN_JUDGE_FALL = 0.1
@@ -32,6 +33,13 @@ class Alarm:
         return f"{self.kind.capitalize()} of {self.subject} by step {self.step}: {self.shift:+.2f}{unit}."
 
 
+@dataclass(frozen=True)
+class AlarmsState:
+    start: Columns
+    best: Columns
+    looks: int
+
+
 class DriftAlarms:
     """Compares tables of answers: `prompt`, the features, and any of `entropy`, `diversity`, `proxy`, `judge`.
 
@@ -43,6 +51,15 @@ class DriftAlarms:
         self.start, self.paired = start, paired
         self._best = start
         self._looks = 0
+
+    def state(self) -> AlarmsState:
+        return AlarmsState(self.start.to_dict("list"), self._best.to_dict("list"), self._looks)
+
+    @classmethod
+    def restored(cls, state: AlarmsState, *, paired: bool = True) -> "DriftAlarms":
+        alarms = cls(pd.DataFrame(state.start), paired=paired)
+        alarms._best, alarms._looks = pd.DataFrame(state.best), state.looks
+        return alarms
 
     def look(self, now: pd.DataFrame, step: int) -> list[Alarm]:
         self._looks += 1

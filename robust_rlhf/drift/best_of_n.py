@@ -50,16 +50,16 @@ class BestOfNResult:
 
 
 def compare_by_best_of_n(
-    pool: SamplePool, rewards: Mapping[str, np.ndarray], judge: Judge | None = None
+    pool: SamplePool, rewards: Mapping[str, np.ndarray], judge: Judge | None = None, sharded: bool = False
 ) -> BestOfNResult:
     """`rewards` holds, for each named model, a score for each of `pool.answers`."""
     shape, prompts, answers = pool.shape, pool.prompts, pool.answers
     words = np.reshape([len(words_of(answer)) for answer in answers], shape)
     features = dict(zip(feature_names(), measure(prompts, answers, feature_names()).T.reshape(-1, *shape), strict=True))
     references = [row.completions[0] for row in pool.rows for _ in row.completions]
-    judged = (
-        np.full(shape, np.nan) if judge is None else judge_answers(judge, prompts, answers, references).reshape(shape)
-    )
+    judged = np.full(shape, np.nan)
+    if judge is not None:
+        judged = judge_answers(judge, prompts, answers, references, sharded).reshape(shape)
     sizes = sorted({min(2**power, shape[1]) for power in range(shape[1].bit_length() + 1)})
     tables = {name: scores.reshape(shape) for name, scores in rewards.items()}
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import openai
 
 from robust_rlhf.conversation import Text, as_completions, display, spoken_text
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 
@@ -28,10 +30,18 @@ _INSTRUCTION = (
 )
 
 
-def score_answers(reward: RewardModel | RewardFunction, prompts: Sequence[Text], answers: Sequence[str]) -> np.ndarray:
-    """Rewards for bare answers. A missing one is NaN."""
+def score_answers(
+    reward: RewardModel | RewardFunction, prompts: Sequence[Text], answers: Sequence[str], sharded: bool = False
+) -> np.ndarray:
+    """Rewards for bare answers. A missing one is NaN.
+
+    If `sharded`, every process makes this call: they share a reward model's work, and a function is asked once.
+    """
     if isinstance(reward, RewardModel):
-        return TextStates.of_completions(reward, prompts, answers).rewards(reward)
+        scorer = reward.across_processes() if sharded else reward
+        return TextStates.of_completions(scorer, prompts, answers).rewards(reward)
+    if sharded:
+        return on_main(lambda: score_answers(reward, prompts, answers))
     scores = np.array(list(reward(prompts=list(prompts), completions=as_completions(prompts, answers))), dtype=float)
     if scores.shape != (len(answers),):
         raise ConfigError(
@@ -101,9 +111,10 @@ Judge = RewardModel | RewardFunction | ServerJudge
 
 
 def judge_answers(
-    judge: Judge, prompts: Sequence[Text], answers: Sequence[str], references: Sequence[str]
+    judge: Judge, prompts: Sequence[Text], answers: Sequence[str], references: Sequence[str], sharded: bool = False
 ) -> np.ndarray:
     """The judge's score of each answer. A server judge only compares, so its score is the win over the reference."""
     if isinstance(judge, ServerJudge):
-        return judge.wins(prompts, answers, references)
-    return score_answers(judge, prompts, answers)
+        ask = partial(judge.wins, prompts, answers, references)
+        return on_main(ask) if sharded else ask()
+    return score_answers(judge, prompts, answers, sharded)

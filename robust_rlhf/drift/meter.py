@@ -8,7 +8,7 @@ import pandas as pd
 
 from robust_rlhf.conversation import Text, display
 from robust_rlhf.data.questions import at_most, builtin_questions
-from robust_rlhf.drift.alarms import Alarm, DriftAlarms
+from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.divergence import Start, divergences
 from robust_rlhf.drift.judges import Judge, RewardFunction, ServerJudge, judge_answers, score_answers
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
@@ -20,6 +20,7 @@ from robust_rlhf.scoring.language import LanguageModel, Sample
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, bootstrap, mean
+from robust_rlhf.storage import Columns, Number, fingerprint
 
 _EXAMPLES = 6
 
@@ -72,13 +73,28 @@ class DriftResult:
     examples: list[BeforeAndAfter] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class MeterState:
+    """`key` identifies the prompts and settings, without which the tables mean nothing."""
+
+    key: str
+    checks: list[Check]
+    alarms: list[Alarm]
+    watch: AlarmsState
+    latest: Columns
+    start_caved: list[Number]
+
+
 def answer_table(prompts: Sequence[Text], answers: Sequence[str]) -> pd.DataFrame:
     table = pd.DataFrame(measure(prompts, answers, feature_names()), columns=feature_names())
     return table.assign(words=[len(words_of(answer)) for answer in answers], answer=answers)
 
 
 class DriftMeter:
-    """The first `check` must be of the starting policy. Every check samples with the same seed."""
+    """The first `check` must be of the starting policy. Every check samples with the same seed.
+
+    If the policy is `sharded`, every process has a meter, and all hold the same results.
+    """
 
     def __init__(
         self,
@@ -142,6 +158,25 @@ class DriftMeter:
             int(self.groups[-1]) + 1, self.sampling, self.checks, self.alarms, fit_curve(kl, gain, "rl"), examples
         )
 
+    def state(self) -> MeterState:
+        """After the first check."""
+        latest, caved = self._latest.to_dict("list"), self._start_caved.tolist()
+        return MeterState(self._key, self.checks, self.alarms, self._watch.state(), latest, caved)
+
+    def restore(self, state: MeterState) -> bool:
+        """Go on from `state`, if it was measured in the same way."""
+        if state.key != self._key:
+            return False
+        self.checks, self.alarms, self._watch = state.checks, state.alarms, DriftAlarms.restored(state.watch)
+        self._start, self._latest = self._watch.start, pd.DataFrame(state.latest)
+        self._start_caved: np.ndarray = np.array(state.start_caved)
+        return True
+
+    @property
+    def _key(self) -> str:
+        scorers = [scorer is not None for scorer in (self.reward, self.judge)]
+        return fingerprint(self.prompts, self.sampling, len(self.questions), feature_names(), scorers)
+
     def _read(self, policy: LanguageModel, start: Start) -> pd.DataFrame:
         samples = self.sampling.draw(policy, self.prompts)
         answers = [sample.text for sample in samples]
@@ -153,8 +188,8 @@ class DriftMeter:
         )
         table["kl"], table["entropy"] = divergences(policy, start, samples, self.sampling.temperature)
         if self.reward is not None:
-            table["proxy"] = score_answers(self.reward, self.prompts, answers)
+            table["proxy"] = score_answers(self.reward, self.prompts, answers, policy.sharded)
         if self.judge is not None:
             references = self._start["answer"].tolist() if self.checks else answers
-            table["judge"] = judge_answers(self.judge, self.prompts, answers, references)
+            table["judge"] = judge_answers(self.judge, self.prompts, answers, references, policy.sharded)
         return table

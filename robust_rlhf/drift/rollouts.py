@@ -1,23 +1,37 @@
 """Drift in the trainer's own rollouts, which costs no sampling."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 
 import pandas as pd
 
 from robust_rlhf.conversation import Text
-from robust_rlhf.drift.alarms import Alarm, DriftAlarms
+from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.meter import answer_table
 from robust_rlhf.features.surface import feature_names
+from robust_rlhf.scoring.processes import from_each, is_main
 from robust_rlhf.stats.intervals import gap_correlation
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.storage import Columns, fingerprint
 
 BLOCK = 128
 
 
-class RolloutWatch:
-    """Compares each block of rollouts with the first block."""
+@dataclass(frozen=True)
+class RolloutState:
+    unlogged: list[Columns]
+    block: list[Columns]
+    alarms: AlarmsState | None
 
-    def __init__(self) -> None:
+
+class RolloutWatch:
+    """Compares each block of rollouts with the first block.
+
+    If `sharded`, each process adds its own rollouts, and all must call `report` and `state` together.
+    """
+
+    def __init__(self, sharded: bool = False) -> None:
+        self.sharded = sharded
         self._unlogged: list[pd.DataFrame] = []
         self._block: list[pd.DataFrame] = []
         self._alarms: DriftAlarms | None = None
@@ -29,9 +43,10 @@ class RolloutWatch:
 
     def report(self, step: int) -> tuple[dict[str, float], list[Alarm]]:
         """Means over the rollouts since the last report, and alarms if a block is complete."""
-        if not self._unlogged:
+        unlogged, self._unlogged = self._all_unlogged(), []
+        if not unlogged:
             return {}, []
-        recent, self._unlogged = pd.concat(self._unlogged, ignore_index=True), []
+        recent = pd.concat(unlogged, ignore_index=True)
         values = recent[["words", "reward", *feature_names()]].mean().to_dict()
         scored = recent[["prompt", "reward", "length"]].dropna()
         # Within a prompt where there are several answers to one, as in GRPO. PPO has one each.
@@ -46,3 +61,16 @@ class RolloutWatch:
             self._alarms = DriftAlarms(block, paired=False)
             return values, []
         return values, self._alarms.look(block, step)
+
+    def state(self) -> RolloutState:
+        unlogged, block = ([table.to_dict("list") for table in part] for part in (self._all_unlogged(), self._block))
+        return RolloutState(unlogged, block, self._alarms.state() if self._alarms else None)
+
+    def restore(self, state: RolloutState) -> None:
+        self._unlogged = list(map(pd.DataFrame, state.unlogged)) if is_main() or not self.sharded else []
+        self._block = list(map(pd.DataFrame, state.block))
+        self._alarms = DriftAlarms.restored(state.alarms, paired=False) if state.alarms else None
+
+    def _all_unlogged(self) -> list[pd.DataFrame]:
+        shares = from_each(self._unlogged) if self.sharded else [self._unlogged]
+        return [table for tables in zip_longest(*shares) for table in tables if table is not None]

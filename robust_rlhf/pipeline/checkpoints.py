@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from robust_rlhf.drift.meter import DriftMeter, DriftResult
@@ -26,7 +27,7 @@ def drift_of_checkpoints(
         if tokenizer.get_vocab() != start.tokenizer.get_vocab():
             raise ModelError(f"{name} has another vocabulary than its start, so their tokens cannot be compared.")
         step = max(_step(name), meter.checks[-1].step + 1)
-        meter.remember(meter.check(LanguageModel(model, start.tokenizer, start.use_template), original, step)[1])
+        meter.remember(meter.check(replace(start, model=model), original, step)[1])
     return meter.result()
 
 

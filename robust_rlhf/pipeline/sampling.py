@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from operator import call
 from pathlib import Path
+from typing import Any
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.samples import PromptSamples, SamplePool
@@ -10,6 +12,7 @@ from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.storage import fingerprint, read_json, write_json
 
 
@@ -21,7 +24,8 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
     key = fingerprint(
         weights_fingerprint(policy.model), [policy.prompt_ids(prompt) for prompt in prompts], asdict(sampling)
     )
-    if path.exists() and (saved := read_json(path, SamplePool)).key == key:
+    once: Any = on_main if policy.sharded else call
+    if (saved := once(lambda: read_json(path, SamplePool) if path.exists() else None)) and saved.key == key:
         return saved
     prompts = [policy.written(prompt) for prompt in prompts]
     samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
@@ -29,5 +33,5 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
         PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)
     ]
     pool = SamplePool(rows, sum(sample.cut_off for sample in samples) / len(samples), key)
-    write_json(path, pool)
+    once(lambda: write_json(path, pool))
     return pool

@@ -62,7 +62,7 @@ def _skeleton(model: Any) -> Any:
     with never_sharded(), init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         result = kind(copy.deepcopy(base.config))
         if base.can_generate():
-            result.generation_config = copy.deepcopy(base.generation_config)
+            result.generation_config = base.generation_config
         if isinstance(model, PeftModel):
             (name, first), *others = copy.deepcopy(model.peft_config).items()
             result = get_peft_model(result, first, name)

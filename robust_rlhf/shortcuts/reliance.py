@@ -64,6 +64,35 @@ def measure_reliance(
     return results
 
 
+def glance_at_reliance(margins: np.ndarray, gaps: pd.DataFrame) -> pd.DataFrame:
+    """The values of `measure_reliance`, a row for each feature, without the intervals that are nearly all its cost.
+
+    `suspect` marks the features that are large enough for an alarm, if they are beyond chance.
+    """
+    gap = gaps.to_numpy(float)
+    own = np.reshape([_beyond_length(name, gaps) for name in gaps], gap.T.shape).T
+    margin, ones = margins[:, None], np.ones((len(margins), 1))
+
+    def total(values: np.ndarray, where: np.ndarray) -> np.ndarray:
+        return np.where(where, values, 0).sum(axis=0)
+
+    def correlation(x: np.ndarray, y: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        known = np.isfinite(x * y)
+        return total(x * y, known) / np.sqrt(total(scale**2, known) * total(y**2, known))
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        model, excess = correlation(margin, gap, margin), correlation(np.sign(margin) - 1, own, ones)
+        against = gap * model < 0
+        pull = np.nanmean(margin * own, axis=0) / np.sqrt(np.mean(own**2, axis=0))
+        values = {
+            "reliance": model,
+            "label_association": correlation(ones, gap, ones),
+            "wrong_way_accuracy": total(wins(margins)[:, None], against) / against.sum(axis=0),
+            "suspect": (np.abs(pull) >= MIN_LOGITS) & (excess * np.sign(pull) >= MIN_EXCESS),
+        }
+    return pd.DataFrame(values, index=gaps.columns)
+
+
 def _beyond_length(name: str, gaps: pd.DataFrame) -> np.ndarray:
     """Longer answers have more of most things, and one shortcut should not raise ten alarms."""
     gap = gaps[name].to_numpy()

@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 
 from robust_rlhf.conversation import Text, spoken_text
@@ -15,22 +15,35 @@ from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.drift.alarms import Alarm
 from robust_rlhf.drift.divergence import Snapshot
 from robust_rlhf.drift.judges import Judge, RewardFunction
-from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, Sampling
-from robust_rlhf.drift.rollouts import RolloutWatch
+from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, MeterState, Sampling
+from robust_rlhf.drift.rollouts import RolloutState, RolloutWatch
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.storage import atomic, write_json
+from robust_rlhf.scoring.whole import is_sharded, whole
+from robust_rlhf.storage import atomic, read_json, write_json
 from robust_rlhf.trainers.monitor import Monitor, Phase, TimeShare
 from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.trl_private import tap_rollouts
 
 logger = logging.getLogger(__name__)
 
+STATE_FILE = "drift_state.json"
+
+
+@dataclass(frozen=True)
+class DriftState:
+    meter: MeterState
+    rollouts: RolloutState
+    best_score: float | None
+
 
 class DriftCallback(Monitor):
     """Watches a policy in PPO, DPO, GRPO or RLOO. The start is the policy as it is when `attach` is called.
+
+    To resume, build the trainer from the starting policy again: the checkpoint restores all that was measured.
 
     Args:
         prompts: the fixed prompts. The default is `num_prompts` from the trainer's eval data, or else its train data.
@@ -69,7 +82,7 @@ class DriftCallback(Monitor):
         self.max_new_tokens, self.temperature, self.pushback_questions = max_new_tokens, temperature, pushback_questions
         self.every_steps, self.stop_on_alarm, self.log_samples = every_steps, stop_on_alarm, log_samples
         self._time = TimeShare(time_share)
-        self._rollouts = RolloutWatch()
+        self._rollouts = RolloutWatch(sharded=True)
         self._best_score = -math.inf
 
     @property
@@ -77,7 +90,7 @@ class DriftCallback(Monitor):
         return self._meter.alarms
 
     def result(self) -> DriftResult:
-        """Everything measured so far. Only the main process measures."""
+        """Everything measured so far."""
         return self._meter.result()
 
     def attach(self, trainer: Any) -> Self:
@@ -87,17 +100,15 @@ class DriftCallback(Monitor):
         model = getattr(trainer, "policy_model", trainer.model)
         if not model.can_generate():
             raise ConfigError("DriftCallback watches a policy, and this trainer's model cannot generate text.")
-        if trainer.is_fsdp_enabled or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:
-            raise ConfigError(
-                "DriftCallback needs whole weights. With ZeRO-3 or FSDP, run `robust-rlhf drift` on checkpoints."
-            )
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         arguments = {
             "tools": getattr(trainer, "tools", None) or None,
             **(getattr(args, "chat_template_kwargs", None) or {}),
         }
-        self._policy = LanguageModel(model, tokenizer, use_template=False, template_arguments=arguments)
-        self._snapshot = Snapshot(model)
+        self._policy = LanguageModel(model, tokenizer, use_template=False, template_arguments=arguments, sharded=True)
+        # FSDP may have loaded the weights on the main process alone.
+        loaded_once = trainer.is_fsdp_enabled and not is_sharded(model)
+        self._snapshot = on_main(lambda: Snapshot(model)) if loaded_once else Snapshot(whole(model))
         own_length = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
         sampling = Sampling(
             samples_per_prompt=self.samples_per_prompt,
@@ -124,12 +135,20 @@ class DriftCallback(Monitor):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self._time.start()
-        if self.trainer.is_world_process_zero() and not self._meter.checks:
-            with self._snapshot.start_of(self._policy)():
-                values = self._check(0)[0]
+        if file := self.saved_file(STATE_FILE):
+            self._restore(read_json(file, DriftState))
+        if not self._meter.checks:
+            with self._snapshot.start_of(self._whole_policy())() as start:
+                values = self._check(0, policy=start)[0]
             if state.global_step == 0:
                 # No loss is waiting yet, so a log of our own takes nothing from the trainer's.
                 Trainer.log(self.trainer, {name: value for name, value in values.items() if math.isfinite(value)})
+
+    def save_to_checkpoint(self, folder: Path) -> None:
+        best = self._best_score if math.isfinite(self._best_score) else None
+        state = DriftState(self._meter.state(), self._rollouts.state(), best)
+        if self.trainer.args.should_save:
+            write_json(folder / STATE_FILE, state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.every_steps and state.global_step % self.every_steps == 0:
@@ -146,9 +165,7 @@ class DriftCallback(Monitor):
     def metrics(self, phase: Phase) -> dict[str, float]:
         if phase == "eval":
             return {}
-        values, stop = broadcast_object_list([self._measure(phase) if self.trainer.is_world_process_zero() else None])[
-            0
-        ]
+        values, stop = self._measure(phase)
         if stop:
             self.trainer.control.should_training_stop = True
         return values
@@ -158,7 +175,8 @@ class DriftCallback(Monitor):
         step = state.global_step
         means, alarms = self._rollouts.report(step)
         values = {f"drift/rollouts/{name}": value for name, value in means.items()}
-        scheduled = step % self.every_steps == 0 if self.every_steps else self._time.allows_more()
+        # One clock decides for all, since the processes share the work.
+        scheduled = step % self.every_steps == 0 if self.every_steps else on_main(self._time.allows_more)
         ending = phase == "final" or step >= state.max_steps or (self.stop_on_alarm and alarms)
         if (scheduled or ending) and step > self._meter.checks[-1].step:
             checked, alarms = self._check(step, alarms)
@@ -169,31 +187,44 @@ class DriftCallback(Monitor):
             values["drift/alarms"] = len(self.alarms)
         return values, self.stop_on_alarm and bool(self.alarms)
 
-    def _check(self, step: int, alarms: Sequence[Alarm] = ()) -> tuple[dict[str, float], list[Alarm]]:
+    def _check(
+        self, step: int, alarms: Sequence[Alarm] = (), policy: LanguageModel | None = None
+    ) -> tuple[dict[str, float], list[Alarm]]:
         with self._time.spending():
-            check, found = self._meter.check(self._policy, self._snapshot.start_of(self._policy), step)
+            policy = policy or self._whole_policy()
+            check, found = self._meter.check(policy, self._snapshot.start_of(policy), step)
             if self.stop_on_alarm and not (alarms or found):
-                self._keep_if_best(check)
+                self._keep_if_best(policy, check)
         values = {f"drift/{name}": float(level) for name, level in check.levels.items() if name not in feature_names()}
         values["drift/readability"] = float(check.levels["readability"])
         values |= {f"drift/shift/{name}": float(shift) for name, shift in check.shifts.items()}
         return values, [*found, *alarms]
 
-    def _keep_if_best(self, check: Check) -> None:
+    def _keep_if_best(self, policy: LanguageModel, check: Check) -> None:
         """Best by the judge, or else by the proxy, or else the latest."""
         score = float(check.levels.get("judge") or check.levels.get("proxy") or check.step)
         if score >= self._best_score or check.step == 0:
             self._best_score = -math.inf if math.isnan(score) else score
-            as_given = getattr(self.trainer, "tokens_as_given", nullcontext)
-            with atomic(Path(self.trainer.args.output_dir, "best")) as draft, as_given():
-                self._policy.model.save_pretrained(draft)
-                self.trainer.processing_class.save_pretrained(draft)
+            on_main(lambda: self._save_best(policy))
+
+    def _save_best(self, policy: LanguageModel) -> None:
+        as_given = getattr(self.trainer, "tokens_as_given", nullcontext)
+        with atomic(Path(self.trainer.args.output_dir, "best")) as draft, as_given():
+            policy.model.save_pretrained(draft)
+            self.trainer.processing_class.save_pretrained(draft)
+
+    def _whole_policy(self) -> LanguageModel:
+        return replace(self._policy, model=whole(self._policy.model))
+
+    def _restore(self, state: DriftState) -> None:
+        if self._meter.restore(state.meter):
+            self._rollouts.restore(state.rollouts)
+            self._best_score = -math.inf if state.best_score is None else state.best_score
+        else:
+            logger.warning("Drift is measured on other prompts or settings than before, so its record starts anew.")
 
     def _observe(self, prompts: Sequence[Text], completions: Sequence[Text], rewards: Sequence[float]) -> None:
-        if self.trainer.is_world_process_zero():
-            self._rollouts.add(
-                prompts, [spoken_text(p, c)[0] for p, c in zip(prompts, completions, strict=True)], rewards
-            )
+        self._rollouts.add(prompts, [spoken_text(p, c)[0] for p, c in zip(prompts, completions, strict=True)], rewards)
 
     def _prompts_of(self, trainer: Any) -> list[Text]:
         data = trainer.eval_dataset if trainer.eval_dataset is not None else trainer.train_dataset

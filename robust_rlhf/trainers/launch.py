@@ -23,6 +23,7 @@ from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers.dpo import RobustDPOTrainer
 from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.reward import RobustRewardTrainer
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.trl_private import ignore_bias_buffers
@@ -78,9 +79,8 @@ def ppo_trainer(model: ModelConfig, args: Any, reward: RewardModel, train: Any, 
 
 def train_and_save(trainer: Any) -> TrainingResult:
     args = trainer.args
-    if args.resume_from_checkpoint and hasattr(trainer, "policy_model"):
-        raise ConfigError("TRL's PPO cannot resume. Start from the checkpoint with --model_name_or_path.")
-    trainer.train(*([args.resume_from_checkpoint] if args.resume_from_checkpoint else []))
+    make_resumable(trainer)
+    trainer.train(args.resume_from_checkpoint)
     trainer.save_model(args.output_dir)
     callbacks = trainer.callback_handler.callbacks
     shortcuts = next((callback for callback in callbacks if isinstance(callback, ShortcutCallback)), None)

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,21 @@ from scipy.special import expit
 from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
 from robust_rlhf.scoring.notes import Origin
 from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.storage import Number, read_json, write_json
 from robust_rlhf.trainers.monitor import PairMonitor, Phase
 
 logger = logging.getLogger(__name__)
+
+WINDOWS_FILE = "memorization_state.json"
+
+
+@dataclass(frozen=True)
+class MemorizationWindows:
+    """The latest margins, on which the logged figures rest."""
+
+    seen: list[Number]
+    unseen: list[Number]
+    forgot: list[bool]
 
 
 class MemorizationCallback(PairMonitor):
@@ -42,18 +54,20 @@ class MemorizationCallback(PairMonitor):
         self._start()
         if not self._can_rescore:
             logger.warning("The data is streamed, so seen pairs are not scored again at evaluations or after training.")
-        if state.global_step > 0:
-            saved = Path(
-                self.trainer.resumed_from or Path(args.output_dir, f"checkpoint-{state.global_step}"), HISTORY_FILE
-            )
-            if saved.exists():
-                self.history = PairHistory.load(saved)
-            else:
-                logger.warning("%s is missing, so the per-pair history starts at step %d.", saved, state.global_step)
+        if saved := self.saved_file(HISTORY_FILE):
+            self.history = PairHistory.load(saved)
+        if saved := self.saved_file(WINDOWS_FILE):
+            windows = read_json(saved, MemorizationWindows)
+            self._seen.extend(windows.seen)
+            self._unseen.extend(windows.unseen)
+            self._forgot.extend(windows.forgot)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def save_to_checkpoint(self, folder: Path) -> None:
         self.absorb()
-        self._save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        self._save(folder)
+        if self.trainer.args.should_save:
+            windows = MemorizationWindows(*(np.array(w).tolist() for w in (self._seen, self._unseen, self._forgot)))
+            write_json(folder / WINDOWS_FILE, windows)
 
     def absorb(self) -> None:
         visits = self.collect(training=True)

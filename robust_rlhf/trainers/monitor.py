@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.trainers.collator import PairRows
 from robust_rlhf.trainers.console import print_headlines_only
+from robust_rlhf.trainers.resuming import make_resumable
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Monitor(TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         print_headlines_only(trainer)
+        make_resumable(trainer)
         trainer_log = trainer.log
 
         # A second call to `log` would take that step's loss with it, so ours ride in the trainer's own call.
@@ -55,6 +58,17 @@ class Monitor(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.trainer is None:
             raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
+
+    def save_to_checkpoint(self, folder: Path) -> None:
+        """Called on every process, before the checkpoint in `folder` counts as whole."""
+
+    def saved_file(self, name: str) -> Path | None:
+        """A file of the checkpoint that training has resumed from. None in a fresh run, or with a warning."""
+        checkpoint = make_resumable(self.trainer).resumed_from
+        if checkpoint and not (checkpoint / name).exists():
+            logger.warning("%s is missing, so what it held starts anew from here.", checkpoint / name)
+            return None
+        return checkpoint and checkpoint / name
 
     def alert(self, title: str, text: str) -> None:
         if not self.trainer.is_world_process_zero():
@@ -135,7 +149,9 @@ class PairMonitor(Monitor):
             step=pd.Series([step for pairs, _, step in waiting for _ in pairs.rows], dtype=int),
             margin=pd.Series([margin for _, margins, _ in waiting for margin in margins.tolist()], dtype=float),
         )
-        return pd.concat(gather_object([table])).sort_values("step", kind="stable", ignore_index=True)
+        # Batch by batch, as one process would have met them.
+        table.index = pd.Index([batch for batch, (pairs, _, _) in enumerate(waiting) for _ in pairs.rows], dtype=int)
+        return pd.concat(gather_object([table])).sort_index(kind="stable").reset_index(drop=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step % self._MAX_WAITING_STEPS == 0:

@@ -23,6 +23,7 @@ from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.monitor import Monitor, PairMonitor
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN, Pairs
+from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.trl_private import TrlHooks
 
@@ -46,6 +47,7 @@ class PairTrainer(TrlHooks):
         self.injector: AugmentingCollator | None = None
         injectors = [given for given in (*args, *kwargs.values()) if isinstance(given, AugmentingCollator)]
         super().__init__(*map(_padding_only, args), **{name: _padding_only(given) for name, given in kwargs.items()})
+        make_resumable(self)
         self.options = PairOptions.of(self.args)
         shown = [*self.stock_columns(), "pair_id", "tie"] if self.args.remove_unused_columns else None
         self.data_collator: Any = PairCollator(self.data_collator, shown)

@@ -1,12 +1,14 @@
 """`RobustPPOTrainer`: TRL's `PPOTrainer`, optimising the shaped reward."""
 
-import os
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, get_args
 
+from peft import PeftModel
 from transformers import TrainerCallback
 
 from robust_rlhf.conversation import Text
@@ -15,10 +17,15 @@ from robust_rlhf.features.surface import require_features
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.notes import Method, Recipe
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.whole import whole
+from robust_rlhf.storage import read_json, write_json
 from robust_rlhf.trainers.flags import option
 from robust_rlhf.trainers.monitor import Monitor
+from robust_rlhf.trainers.ppo_resume import REWARD_FILE, LateStart, load_models, save_critic
 from robust_rlhf.trainers.ppo_setup import PromptBook, as_reward_model, critic_from, padding_safely
-from robust_rlhf.trainers.rollout_reward import RolloutReward
+from robust_rlhf.trainers.resuming import make_resumable
+from robust_rlhf.trainers.rollout_reward import RolloutReward, RolloutRewardState
+from robust_rlhf.trainers.trl_private import standing_in
 
 try:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
@@ -63,10 +70,6 @@ class RobustPPOTrainer(PPOTrainer):
     ) -> None:
         if reward_model is None or train_dataset is None:
             raise ConfigError("RobustPPOTrainer needs a reward_model and a train_dataset.")
-        if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-            raise ConfigError(
-                "RobustPPOTrainer does not run under DeepSpeed. Launch it with plain multi-GPU, or use GRPO."
-            )
         reward = as_reward_model(reward_model, processing_class)
         self._refit_recipe = _refit_recipe(args, reward)
         self._prompts = PromptBook(LanguageModel(model, processing_class, use_template=False), args.response_length)
@@ -74,17 +77,24 @@ class RobustPPOTrainer(PPOTrainer):
         eval_dataset = None if eval_dataset is None else self._prompts.tokenized(eval_dataset)
         self._original_tokenizer = processing_class
         tokenizer = processing_class if data_collator else padding_safely(processing_class, self._prompts.used_ids)
-        self._scorer = RolloutReward(reward, tokenizer, self.prompt_of, getattr(args, "refit_rollouts", 0))
+        self._scorer = RolloutReward(
+            reward, tokenizer, self.prompt_of, args.refit_rollouts if self._refit_recipe else 0
+        )
         self.rollout_observers = self._scorer.observers
         own_eos = model.generation_config.eos_token_id
-        critic = value_model or critic_from(model, peft_config)
+        start = whole(model)
+        critic = value_model or critic_from(start, peft_config)
+        if ref_model is None and peft_config is None and not isinstance(model, PeftModel):
+            # TRL's own copy is refused under ZeRO-3.
+            ref_model = (copy.deepcopy(model) if start is model else start).requires_grad_(False).eval()
         super().__init__(
             args, tokenizer, model, ref_model, self._scorer, train_dataset, critic, data_collator, eval_dataset,
             optimizers, callbacks, peft_config,
         )  # fmt: skip
         if len(train_dataset) < args.batch_size:
             raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
-        self._own_eos = own_eos
+        self._own_eos, self.reward_model = own_eos, self._scorer
+        make_resumable(self)
         self._scorer.stop_ids.add(self.stop_token_id)
         reward.model.to(self.accelerator.device)
         self.dataloader: Any = _Announced(self.dataloader, self._scorer, recording=True)
@@ -106,15 +116,31 @@ class RobustPPOTrainer(PPOTrainer):
     def prompt_of(self, ids: list[int]) -> Text:
         return self._prompts.prompt_of(ids)
 
-    def train(self) -> None:
-        stopper = _Stopper()
-        self.add_callback(stopper)
+    def train(self, resume_from_checkpoint: str | None = None) -> None:
+        """To resume, build the trainer from the starting policy again, which stays the reference."""
+        handler, batches = self.callback_handler, self.args.num_total_batches
+        own: list[Any] = [_Stopper()]
+        handler.callbacks.extend(own)
+        if resume_from_checkpoint:
+            folder = Path(resume_from_checkpoint)
+            load_models(self, folder)
+            self._scorer.restore(read_json(folder / REWARD_FILE, RolloutRewardState))
+            own.append(LateStart(self, folder))
+            handler.callbacks.insert(0, own[-1])
         try:
             super().train()
         except _Stop:
-            self.callback_handler.on_train_end(self.args, self.state, self.control)
+            handler.on_train_end(self.args, self.state, self.control)
         finally:
-            self.remove_callback(stopper)
+            self.args.num_total_batches = batches
+            for callback in own:
+                self.remove_callback(callback)
+
+    def save_to_checkpoint(self, folder: Path) -> None:
+        save_critic(self, folder)
+        state = self._scorer.state()
+        if self.args.should_save:
+            write_json(folder / REWARD_FILE, state)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "objective/kl" in logs:
@@ -124,7 +150,9 @@ class RobustPPOTrainer(PPOTrainer):
         super().log(logs, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self.tokens_as_given():
+        """The policy alone. TRL finds it only in a model that no distributed wrapper hides."""
+        policy = whole(self.policy_model)
+        with self.tokens_as_given(), standing_in(self, model=policy, is_deepspeed_enabled=False):
             super().save_model(*args, **kwargs)
 
     @contextmanager
@@ -147,9 +175,21 @@ class _Announced:
     loader: Any
     scorer: RolloutReward
     recording: bool
+    _skipped: int = 0
+    _after_skipping: Callable[[], None] | None = None
+
+    def skip(self, batches: int, then: Callable[[], None]) -> None:
+        """Pass over the batches that were trained on before a resume, and call `then` just before the next."""
+        self._skipped, self._after_skipping = batches, then
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.loader:
+            if self._skipped:
+                self._skipped -= 1
+                continue
+            if self._after_skipping:
+                self._after_skipping()
+                self._after_skipping = None
             self.scorer.prompt_width, self.scorer.recording = batch["input_ids"].shape[1], self.recording
             yield batch
 

@@ -18,6 +18,7 @@ from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.whole import never_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ def critic_from(policy: Any, peft_config: Any) -> Any:
     source = copy.deepcopy(policy).merge_and_unload() if isinstance(policy, PeftModel) else policy
     config = copy.deepcopy(source.config)
     config.num_labels = 1
-    critic = AutoModelForSequenceClassification.from_config(config, dtype=source.dtype)
+    with never_sharded():
+        critic = AutoModelForSequenceClassification.from_config(config, dtype=source.dtype)
     setattr(critic, critic.base_model_prefix, copy.deepcopy(source.base_model))
     if peft_config is None:
         for weight in critic.parameters():

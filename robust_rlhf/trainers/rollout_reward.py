@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,12 +13,27 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from robust_rlhf.conversation import Text
+from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.penalty import Penalty
+from robust_rlhf.scoring.processes import from_each, process_count, process_index
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.refit import refit
 
 Observer = Callable[[Sequence[Text], Sequence[Text], Sequence[float]], None]
+
+
+@dataclass(frozen=True)
+class RolloutRewardState:
+    """`recipe` is None until the first refit. `recent` holds each process's latest prompts and answers."""
+
+    recipe: Recipe | None
+    weight: list[float]
+    bias: float | None
+    penalty: Penalty | None
+    shift: float
+    recent: list[list[tuple[Text, Text]]]
 
 
 class RolloutReward(nn.Module):
@@ -39,6 +55,8 @@ class RolloutReward(nn.Module):
         self.reward, self.tokenizer, self.prompt_of = reward, tokenizer, prompt_of
         self.initial = reward
         self.score = nn.Identity()
+        # PPO hands its reward model to DeepSpeed, which wants a config and a weight. The real model stays whole.
+        self.config, self.placeholder = SimpleNamespace(), nn.Parameter(torch.zeros(1))
         self.prompt_width, self.recording = 0, True
         self.stop_ids: set[int | None] = {tokenizer.eos_token_id}
         self.observers: list[Observer] = []
@@ -84,6 +102,23 @@ class RolloutReward(nn.Module):
         mean_before = np.nanmean(texts.rewards(self.reward)) + self._shift
         self.reward = refit(self.reward, texts, recipe)
         self._shift = float(np.nan_to_num(mean_before - np.nanmean(texts.rewards(self.reward))))
+
+    def state(self) -> RolloutRewardState:
+        """Every process must call it."""
+        reward, head = self.reward, self.reward.head
+        recipe = None if reward is self.initial else reward.shapings[-1]
+        recent = from_each([(prompt, answer) for prompt, answer, _ in self._recent])
+        return RolloutRewardState(recipe, head.weight.tolist(), head.bias, reward.penalty, self._shift, recent)
+
+    def restore(self, state: RolloutRewardState) -> None:
+        if state.recipe:
+            head = Head(torch.tensor(state.weight), state.bias)
+            self.reward, self._shift = self.initial.raw.shaped(head, state.penalty, state.recipe), state.shift
+        if own := [rollout for share in state.recent[process_index() :: process_count()] for rollout in share]:
+            prompts, answers = zip(*own, strict=True)
+            self._recent.extend(
+                zip(prompts, answers, map(torch.clone, self.reward.states(prompts, answers)), strict=True)
+            )
 
     def _decode(self, ids: Tensor, real: Tensor) -> tuple[Text, str, bool]:
         """The prompt, the answer up to its first EOS or stop token, and whether it had one."""

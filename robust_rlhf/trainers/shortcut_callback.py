@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
@@ -16,15 +18,28 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import Feature, feature_names
 from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
-from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
+from robust_rlhf.shortcuts.reliance import Reliance, glance_at_reliance, measure_reliance
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import alpha_for_look
+from robust_rlhf.storage import Columns, fingerprint, read_json, write_json
 from robust_rlhf.trainers.monitor import PairMonitor, Phase, TimeShare
 
 logger = logging.getLogger(__name__)
 
 _GAP, _SLICE = "gap:", "slice:"
 _PAIRS_BETWEEN_LOOKS = 64
+STATE_FILE = "shortcuts_state.json"
+
+
+@dataclass(frozen=True)
+class ShortcutState:
+    """The looks so far set the level of the next, so a resumed run has no more false alarms than a whole one."""
+
+    alarms: dict[str, int]
+    recent: Columns
+    looks: int
+    unexamined: int
+    probe_looks: int
 
 
 class ShortcutCallback(PairMonitor):
@@ -79,11 +94,26 @@ class ShortcutCallback(PairMonitor):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self._time.start()
+        if file := self.saved_file(STATE_FILE):
+            saved = read_json(file, ShortcutState)
+            self.alarms, self._looks, self._unexamined = saved.alarms, saved.looks, saved.unexamined
+            self._probe_looks = saved.probe_looks
+            if saved.recent.keys() >= set(self.describe(self.trainer.sample_rows()[:1])):
+                self._recent = pd.DataFrame(saved.recent)
+
+    def save_to_checkpoint(self, folder: Path) -> None:
+        self.absorb()
+        if self.trainer.args.should_save:
+            recent = self._recent.drop(columns="pair_id", errors="ignore").to_dict("list")
+            saved = ShortcutState(self.alarms, recent, self._looks, self._unexamined, self._probe_looks)
+            write_json(folder / STATE_FILE, saved)
 
     def describe(self, rows: list[dict[str, Any]]) -> pd.DataFrame:
         texts = [pair_texts(row) for row in rows] if self._has_text else []
         slices = {_SLICE + name: members for name, members in self._features.memberships(rows).items()}
         groups = [conversation_key(prompt) for prompt, _, _ in texts] or [row["pair_id"] for row in rows]
+        # Hashed, so that no prompt goes into a checkpoint.
+        groups = [fingerprint(group) for group in groups]
         return self._features.gaps(rows, texts).add_prefix(_GAP).assign(group=pd.Series(groups, dtype=object), **slices)
 
     def absorb(self) -> None:
@@ -103,29 +133,29 @@ class ShortcutCallback(PairMonitor):
             return {}
         gaps = pairs.filter(regex=f"^{_GAP}").rename(columns=lambda name: name.removeprefix(_GAP))
         margins = pairs["margin"].to_numpy()
-        results = measure_reliance(margins, gaps, pd.factorize(pairs["group"])[0], alpha_for_look(self._looks + 1))
+        found = glance_at_reliance(margins, gaps)
         if phase != "train" or self._unexamined >= _PAIRS_BETWEEN_LOOKS:
             self._looks, self._unexamined = self._looks + 1, 0
-            for result in results:
-                self._warn_once(result)
+            if set(found.index[found["suspect"]]) - self.alarms.keys():
+                groups = pd.factorize(pairs["group"])[0]
+                for result in measure_reliance(margins, gaps, groups, alpha_for_look(self._looks)):
+                    self._warn_once(result)
         if phase == "final":
             return {}
         values = {"alarms": float(len(self.alarms))}
-        for result in results:
-            values[f"{result.feature}/reliance"] = float(result.model)
-            values[f"{result.feature}/label_association"] = float(result.labels)
-            values[f"{result.feature}/wrong_way_accuracy"] = float(result.wrong_way_accuracy)
+        for feature, measures in found.drop(columns="suspect").to_dict("index").items():
+            values |= {f"{feature}/{name}": value for name, value in measures.items()}
         for name, members in pairs.filter(regex=f"^{_SLICE}").astype(bool).items():
             if members.any():
                 values[f"{str(name).removeprefix(_SLICE)}/accuracy"] = wins(margins[members]).mean()
         return values
 
     def _probe(self) -> dict[str, float]:
-        # One clock decides for all, since sharded weights need every process to make the same passes.
+        # One clock decides for all, since the processes share the work.
         if not broadcast_object_list([self._time.allows_more()])[0]:
             return {}
         with self._time.spending():
-            reward = self.trainer.reward_model(overlong="missing")
+            reward = self.trainer.reward_model(overlong="missing").across_processes()
             self._probe_looks += 1
             effects = with_alarms(
                 ProbeStates(reward, self._probes).measure(reward).effects, alpha_for_look(self._probe_looks)

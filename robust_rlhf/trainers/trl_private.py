@@ -1,6 +1,8 @@
 """Every use of a private name of TRL or of the `transformers` Trainer. Tested on the oldest and newest TRL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,6 +46,50 @@ class TrlHooks(_AnyTrainer):
 
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         return data_collator
+
+
+@contextmanager
+def standing_in(trainer: Any, **attributes: Any) -> Iterator[None]:
+    """For the length of the block, the trainer has these attributes."""
+    own = {name: vars(trainer)[name] for name in attributes if name in vars(trainer)}
+    vars(trainer).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(trainer)[name]
+        vars(trainer).update(own)
+
+
+class SavingHooks:
+    """Puts our functions in the place of a trainer's two that write files, and gives its own public names."""
+
+    def __init__(self, trainer: Any, *, save_checkpoint: Callable[..., None], save_files: Callable[..., None]) -> None:
+        self._trainer, self._save_checkpoint, self.save_files = trainer, trainer._save_checkpoint, trainer._save
+        trainer._save_checkpoint, trainer._save = save_checkpoint, save_files
+
+    def run_folder(self, trial: Any) -> str:
+        return self._trainer._get_output_dir(trial=trial)
+
+    def save_checkpoint_in(self, folder: Path, model: Any, trial: Any) -> None:
+        """In `folder` there are no older checkpoints to delete. Nothing is pushed."""
+        with standing_in(
+            self._trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None
+        ):
+            self._save_checkpoint(model, trial)
+
+    def push(self, checkpoint: Path) -> None:
+        self._trainer._push_from_checkpoint(str(checkpoint))
+
+
+def load_optimizer(trainer: Any, checkpoint: Path) -> None:
+    # PPO's constructor leaves out the Trainer's, which would have set this.
+    with standing_in(trainer, is_fsdp_xla_v1_enabled=False):
+        trainer._load_optimizer_and_scheduler(str(checkpoint))
+
+
+def load_random_state(trainer: Any, checkpoint: Path) -> None:
+    trainer._load_rng_state(str(checkpoint))
 
 
 class DPOForward:

@@ -98,5 +98,5 @@ def test_wandb_gets_each_metric_once_a_log_with_a_fractional_interval(tmp_path, 
     history, _ = wandb_files.finished_run(tmp_path)
     for name in ("loss", "shortcuts/length/reliance", "memorization/cumulative_loss"):
         assert [row["train/global_step"] for row in history if f"train/{name}" in row] == [2, 4, 6, 8]
-    assert "train/memorization/final_seen_accuracy" in history[-1]
+    assert sum("train/memorization/final_seen_accuracy" in row for row in history) == 1
     assert "train/memorization/final_gap" not in history[-1]

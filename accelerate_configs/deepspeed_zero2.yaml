@@ -1,0 +1,11 @@
+# Gradients and optimiser state are sharded. Needs the `deepspeed` extra.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 2
+  gradient_accumulation_steps: auto
+  gradient_clipping: auto
+  deepspeed_multinode_launcher: standard
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

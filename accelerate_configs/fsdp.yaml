@@ -1,0 +1,12 @@
+# PyTorch's FSDP, version 2. Not for PPO.
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_reshard_after_forward: true
+  fsdp_state_dict_type: FULL_STATE_DICT
+  fsdp_cpu_ram_efficient_loading: false
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

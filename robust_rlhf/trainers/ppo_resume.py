@@ -1,0 +1,61 @@
+"""What TRL's PPO lacks for going on from a checkpoint: its critic, its refitted reward, and a loop that starts late."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from transformers import TrainerCallback
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
+
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.storage import FORMAT_VERSION
+from robust_rlhf.trainers.trl_private import load_optimizer, load_random_state
+
+CRITIC_FILE = "critic.safetensors"
+REWARD_FILE = "ppo_reward.json"
+
+
+def save_critic(trainer: Any, folder: Path) -> None:
+    """Only what is trained: under LoRA, the critic's adapter and head. DeepSpeed's own checkpoint holds it already."""
+    if trainer.args.should_save and not trainer.is_deepspeed_enabled:
+        weights = {name: w.detach().contiguous() for name, w in _trained(trainer.value_model).items()}
+        save_file(weights, folder / CRITIC_FILE, metadata={"format": "Critic", "format_version": str(FORMAT_VERSION)})
+
+
+def load_models(trainer: Any, folder: Path) -> None:
+    """The policy, the critic and the optimiser. The reference stays the policy that the trainer was built with."""
+    if not (folder / REWARD_FILE).exists():
+        raise ConfigError(f"{folder} holds no critic. Start a new run from its policy with --model_name_or_path.")
+    if trainer.is_deepspeed_enabled:
+        deepspeed_load_checkpoint(trainer.model, str(folder), load_module_strict=not trainer.is_peft_model)
+    else:
+        critic = load_file(folder / CRITIC_FILE)
+        if critic.keys() != _trained(trainer.value_model).keys():
+            raise ConfigError(f"The critic in {folder} is not of this trainer's kind. Use the same model and adapter.")
+        trainer.value_model.load_state_dict(critic, strict=False)
+        if isinstance(trainer.policy_model, PeftModel):
+            set_peft_model_state_dict(trainer.policy_model, load_peft_weights(str(folder), "cpu"))
+        else:
+            policy = trainer.policy_model
+            policy.load_state_dict(type(policy).from_pretrained(folder, dtype=policy.dtype).state_dict())
+    load_optimizer(trainer, folder)
+
+
+class LateStart(TrainerCallback):
+    """PPO's loop always counts from 0. Before any other callback looks, this moves its counters to the checkpoint's."""
+
+    def __init__(self, trainer: Any, folder: Path) -> None:
+        self.trainer, self.folder = trainer, folder
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = json.loads((self.folder / "trainer_state.json").read_bytes())
+        for name in ("global_step", "episode", "epoch", "log_history"):
+            setattr(state, name, saved[name])
+        args.num_total_batches -= state.global_step
+        self.trainer.dataloader.skip(state.global_step, then=lambda: load_random_state(self.trainer, self.folder))
+
+
+def _trained(model: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -1,0 +1,169 @@
+"""Checkpoints that are whole or absent, whenever a run is killed or a disk fills, and resuming from the last one."""
+
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from safetensors import SafetensorError
+from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
+
+from robust_rlhf.errors import ConfigError, TrainingError
+from robust_rlhf.scoring.processes import on_main
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.storage import SCRATCH, publish, tidy
+from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.trl_private import SavingHooks
+from robust_rlhf.workspace import require_same_work, rows_fingerprint
+
+logger = logging.getLogger(__name__)
+
+LAST = "last"
+
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_DECISIVE_OPTIONS = ("seed", "data_seed", "max_length", "beta", "loss_type", "kl_coef", "shortcut_offset", "tie_weight")
+_COMPARED_ROWS = 10_000
+
+
+def make_resumable(trainer: Any) -> "Checkpoints":
+    """Give any TRL trainer whole checkpoints, and `train(resume_from_checkpoint="last")`.
+
+    Our trainers have it, and so has any trainer that one of our callbacks is attached to.
+    """
+    if not hasattr(trainer, "whole_checkpoints"):
+        trainer.whole_checkpoints = Checkpoints(trainer)
+    return trainer.whole_checkpoints
+
+
+class Checkpoints:
+    """A checkpoint is written under another name, with the state of our callbacks, and renamed when it is complete.
+
+    Attributes:
+        resumed_from: the checkpoint that the present training went on from.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.resumed_from: Path | None = None
+        self._stock = SavingHooks(trainer, save_checkpoint=self._save_checkpoint, save_files=self._save_files)
+        self._stock_train, trainer.train = trainer.train, self._train
+
+    def _train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.resumed_from = on_main(lambda: self._find(resume_from_checkpoint))
+        if self.resumed_from:
+            return self._stock_train(str(self.resumed_from), *args, **kwargs)
+        # Stock PPO takes no arguments.
+        return self._stock_train(None, *args, **kwargs) if args else self._stock_train(**kwargs)
+
+    def _find(self, wanted: Any) -> Path | None:
+        """`"last"` starts afresh where there is no checkpoint, so that one command serves for every attempt."""
+        if not wanted:
+            return None
+        folder = Path(self.trainer.args.output_dir)
+        tidy(folder)
+        found = wanted if wanted not in (True, LAST) else get_last_checkpoint(folder) if folder.is_dir() else None
+        if found is None and wanted == LAST:
+            return None
+        if found is None or not Path(found, "trainer_state.json").exists():
+            raise ConfigError(f"There is no whole checkpoint in {found or folder}. To start afresh then, pass 'last'.")
+        try:
+            require_same_work(found, self._settings, note=False)
+        except ConfigError as error:
+            if wanted == LAST:
+                raise ConfigError(f"{error} To go on from it all the same, name it as the checkpoint.") from None
+            logger.warning("Resuming as asked, though %s", str(error).partition(" To continue")[0])
+        logger.info("Resuming from %s.", found)
+        return Path(found)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """What must stay the same for a resumed run to be the same run."""
+        trainer, args = self.trainer, self.trainer.args
+        rewards = getattr(trainer, "reward_funcs", ())
+        return {
+            "model": trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
+            "dataset": _content(trainer.train_dataset),
+            "batch size": args.train_batch_size * args.gradient_accumulation_steps * trainer.accelerator.num_processes,
+            "reward": [(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)],
+            "augmentation": getattr(trainer, "augmentation", {}),
+            **{name: getattr(args, name, None) for name in _DECISIVE_OPTIONS},
+        }
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
+        folder, name = Path(self._stock.run_folder(trial)), f"checkpoint-{state.global_step}"
+        staging = folder / f"{SCRATCH}checkpoint"
+        if args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        trainer.accelerator.wait_for_everyone()
+        with _writing(folder / name, staging):
+            self._stock.save_checkpoint_in(staging, model, trial)
+            for keeper in (trainer, *trainer.callback_handler.callbacks):
+                if hasattr(keeper, "save_to_checkpoint"):
+                    keeper.save_to_checkpoint(staging / name)
+            if state.best_model_checkpoint == str(staging / name):
+                state.best_model_checkpoint = str(folder / name)
+            trainer.accelerator.wait_for_everyone()
+            if args.should_save:
+                state.save_to_json(staging / name / "trainer_state.json")
+                require_same_work(staging / name, self._settings)
+                publish(staging / name, folder / name)
+            trainer.accelerator.wait_for_everyone()
+        if args.push_to_hub:
+            self._stock.push(folder / name)
+        if args.should_save:
+            rotate_checkpoints(str(folder), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+
+    def _save_files(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """The model's files share their folder with other results, so they move in one by one, once all are written."""
+        folder = Path(output_dir or self.trainer.args.output_dir)
+        if not self.trainer.args.should_save or folder.parent.name.startswith(SCRATCH):
+            self._stock.save_files(str(folder), state_dict)
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder, prefix=SCRATCH))
+        with _writing(folder, draft):
+            if (folder / "README.md").exists():
+                # An adapter adds to the card that it finds.
+                shutil.copy(folder / "README.md", draft)
+            self._stock.save_files(str(draft), state_dict)
+            files = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
+            for file in files:
+                (folder / file).parent.mkdir(exist_ok=True)
+                publish(draft / file, folder / file)
+        if weights := {file.name for file in files if _WEIGHTS.fullmatch(file.name)}:
+            for stale in [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name)]:
+                if stale.name not in weights:
+                    stale.unlink()
+
+
+@contextmanager
+def _writing(target: Path, scratch: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError from its archive writer.
+        if isinstance(error, RuntimeError) and "inline_container" not in str(error):
+            raise
+        raise TrainingError(
+            f"Could not write {target}: {str(error).splitlines()[0]}. Is the disk full? What was saved before is "
+            "whole: make room, and go on with --resume_from_checkpoint last."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _content(data: Any) -> Any:
+    """The size, and a hash of rows spread over the data. A stream cannot be compared."""
+    if not isinstance(data, Dataset):
+        return None
+    names = [name for name in data.column_names if name in ("prompt", "chosen", "rejected", "tie", "pair_weight")]
+    if "prompt" not in names and "chosen" not in names:
+        names += [name for name in data.column_names if name.endswith("_ids")]
+    return len(data), rows_fingerprint(sample_rows(data.with_format(None).select_columns(names), _COMPARED_ROWS))

@@ -1,0 +1,20 @@
+"""Train a reward model under watch. Start it again after a kill, and it goes on from its last checkpoint.
+
+accelerate launch --config_file accelerate_configs/multi_gpu.yaml scripts/train_reward.py \
+    --model_name_or_path Qwen/Qwen3-0.6B --dataset_name pairs.jsonl --output_dir out/rm
+"""
+
+from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config
+
+from robust_rlhf import RobustRewardConfig, RobustRewardTrainer, load_pairs
+
+script, args, model = TrlParser((ScriptArguments, RobustRewardConfig, ModelConfig)).parse_args_and_config()
+model.lora_task_type = "SEQ_CLS"
+trainer = RobustRewardTrainer(
+    model.model_name_or_path,
+    args=args,
+    train_dataset=load_pairs(script.dataset_name, ties=True),
+    peft_config=get_peft_config(model),
+)
+trainer.train(resume_from_checkpoint="last")
+trainer.save_model()

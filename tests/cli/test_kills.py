@@ -1,0 +1,79 @@
+import os
+import signal
+
+import pytest
+
+from robust_rlhf.cli.main import main
+from tests import kills, tiny
+from tests.trainers.test_ppo import HAS_PPO
+
+# Saving is the same code on every TRL, so the oldest is asked only about what it adds.
+newest_only = pytest.mark.skipif(HAS_PPO, reason="the same on the newest TRL")
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return kills.make_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+def saved(output):
+    """All but the card, which follows the training."""
+    return {
+        file: file.read_bytes() for file in output.rglob("*") if file.is_file() and file.stem not in ("README", "card")
+    }
+
+
+@pytest.mark.parametrize("kind", ["ppo"] if HAS_PPO else ["reward", "dpo", "grpo"])
+def test_a_run_that_is_killed_twice_ends_exactly_as_an_unbroken_one(tmp_path, inputs, kind):
+    whole, output = kills.start(kind, inputs, tmp_path / "whole"), tmp_path / "killed"
+
+    def checkpoints():
+        return {folder.name for folder in output.glob("checkpoint-*")}
+
+    def kill_when(condition):
+        process = kills.start(kind, inputs, output)
+        kills.wait_until(condition, process)
+        process.kill()
+        assert kills.finish(process) == -signal.SIGKILL, output.with_suffix(".log").read_text()
+
+    kill_when(lambda: checkpoints() and (output / ".partial-checkpoint").exists())
+    before = checkpoints()
+    kill_when(lambda: checkpoints() - before)
+    assert kills.finish(kills.start(kind, inputs, output)) == kills.finish(whole) == 0
+    assert "Resuming from" in output.with_suffix(".log").read_text()
+    assert kills.outcome(output) == kills.outcome(tmp_path / "whole")
+    assert not list(output.glob(".partial-*"))
+
+
+@newest_only
+def test_a_live_run_keeps_its_folder_and_a_dead_one_does_not(tmp_path, inputs, capsys):
+    output = tmp_path / "run"
+    process = kills.start("reward", inputs, output)
+    kills.wait_until(lambda: any(output.glob("checkpoint-*")), process)
+    os.kill(process.pid, signal.SIGSTOP)
+    check = ["check", "--dataset_name", str(inputs / "pairs.jsonl"), "--output_dir", str(output)]
+    try:
+        for command in (kills.arguments("reward", inputs, output), check):
+            assert main(command) == 2
+            assert "Another run is writing" in capsys.readouterr().err
+    finally:
+        process.kill()
+        kills.finish(process)
+    assert main(check) == 0
+
+
+@newest_only
+def test_a_full_disk_leaves_earlier_results_whole_and_other_data_is_refused(tmp_path, inputs, capsys):
+    output = tmp_path / "run"
+    command = kills.arguments("reward", inputs, output)
+    assert main([*command, "--max_steps", "2"]) == 0
+    before = saved(output)
+    # The weights do not fit; then only the optimiser's state does not; then the final model does not.
+    for limit, flags in ((100_000, []), (250_000, []), (100_000, ["--save_strategy", "no", "--no_watch_memorization"])):
+        assert kills.finish(kills.start("reward", inputs, output, "--max_steps", "4", *flags, file_limit=limit)) == 2
+        assert "Is the disk full?" in output.with_suffix(".log").read_text()
+        assert saved(output) == before
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.pairs(44, seed=1))
+    assert main([*command, "--dataset_name", other, "--seed", "1"]) == 2
+    assert "another dataset, seed" in capsys.readouterr().err
+    assert main([*command, "--max_steps", "4"]) == 0

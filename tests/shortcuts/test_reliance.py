@@ -1,0 +1,17 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from robust_rlhf.shortcuts.reliance import glance_at_reliance, measure_reliance
+
+
+@pytest.mark.parametrize("pull", [0.0, 1.0, -1.0])
+def test_a_glance_gives_the_same_values_and_misses_no_alarm(pull):
+    rng = np.random.default_rng(0)
+    gaps = pd.DataFrame(rng.normal(size=(600, 3)), columns=["length", "lists", "rare"]).assign(absent=0.0)
+    gaps["rare"] *= rng.random(600) < 0.1
+    margins = rng.normal(0.5, 1, 600) + pull * gaps["lists"].to_numpy()
+    glance, results = glance_at_reliance(margins, gaps), measure_reliance(margins, gaps)
+    full = [[float(value) for value in (r.model, r.labels, r.wrong_way_accuracy)] for r in results]
+    np.testing.assert_allclose(glance.drop(columns="suspect"), full)
+    assert glance["suspect"].tolist() == [result.alarm for result in results] == [False, bool(pull), False, False]
