@@ -11,7 +11,7 @@ reward() { sharded reward --config "$here/eight_gpus.yaml" --dataset_name "$trai
 
 reward --output_dir $out/baseline
 whole augment reform --model_name_or_path $out/baseline --dataset_name "$train" --as_chat --output_dir $out/reform \
-    --policy_name_or_path mistralai/Mistral-7B-Instruct-v0.1 --search_max_new_tokens 256 --retrain no \
+    --policy_name_or_path mistralai/Mistral-7B-Instruct-v0.1 --search_max_new_tokens 256 --max_length 4096 --retrain no \
     --generator_args '{"learning_rate": 1.41e-5, "num_train_epochs": 3, "per_device_train_batch_size": 4}'
 robust-rlhf augment crome --model_name_or_path $out/baseline --dataset_name "$train" --as_chat --output_dir $out/crome \
     --oracle "$oracle" --oracle_url "$oracle_url" --oracle_concurrency 64

@@ -84,7 +84,7 @@ class Consultation:
         return Request(messages, form.model_json_schema(), self.max_tokens, attempt)
 
     def _replies(self, stage: str, requests: Sequence[Request]) -> list[Reply]:
-        keys = [fingerprint(self.oracle.name, self.oracle.temperature, asdict(request)) for request in requests]
+        keys = [fingerprint(self.oracle.settings, asdict(request)) for request in requests]
         with closing(_open(self.file)) as cache:
             select = "SELECT ending, text, prompt_tokens, reply_tokens FROM replies WHERE key = ?"
             replies = {key: Reply(*row) for key in keys for row in cache.execute(select, [key])}

@@ -51,7 +51,7 @@ def generated(
         "source_pair_id": origin.get("source_pair_id", origin.get("pair_id")),
         "derived_from": keys if asking is origin else [*keys, pair_key(asking)],
         "detail": detail,
-        **{name: asking[name] for name in _TEMPLATE_COLUMNS if asking.get(name)},
+        **{name: asking[name] for name in _TEMPLATE_COLUMNS if name in asking},
     }
 
 

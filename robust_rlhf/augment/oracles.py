@@ -37,8 +37,10 @@ class Reply:
 
 
 class Oracle(Protocol):
+    """`settings` are those that decide a reply. The address is not one, since a server may move."""
+
     name: str
-    temperature: float
+    settings: tuple[Any, ...]
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """Each request's number and reply, as soon as it is there."""
@@ -71,6 +73,7 @@ class ServerOracle:
         key = os.environ.get(api_key_variable) or "unused"
         self._client = openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=retries)
         self.name, self.temperature, self.concurrency, self.json_schema = model, temperature, concurrency, json_schema
+        self.settings: tuple[Any, ...] = (model, temperature, json_schema)
         self._key_variable = api_key_variable
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
@@ -126,6 +129,7 @@ class LocalOracle:
         if temperature <= 0 or batch_size < 1:
             raise ConfigError("A local oracle samples, so its temperature must be above 0, and its batch 1 or more.")
         self.name, self.temperature, self.batch_size = name, temperature, batch_size
+        self.settings: tuple[Any, ...] = (name, temperature)
         self._trusted = trust_remote_code
         self._model: LanguageModel | None = None
 

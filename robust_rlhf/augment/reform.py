@@ -9,9 +9,8 @@ from robust_rlhf.augment.generated import Row, distinct, generated
 from robust_rlhf.conversation import Text, display, exchange, spoken_text, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_key
-from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import Number
 
@@ -87,8 +86,6 @@ class ReformResult:
 
 def influential(priority: np.ndarray, share: float) -> list[int]:
     """The row numbers of the `share` of pairs with the highest priority. A missing priority is never chosen."""
-    if not 0 < share <= 1:
-        raise ConfigError(f"The share of pairs to search from must be above 0 and at most 1, not {share}.")
     known = np.flatnonzero(np.isfinite(priority))
     return known[np.argsort(-priority[known], kind="stable")][: max(1, round(share * len(priority)))].tolist()
 
@@ -108,7 +105,8 @@ def failures(
     }
     written = own | new
     said = {name: [spoken_text(*both)[0] for both in zip(prompts, side, strict=True)] for name, side in written.items()}
-    scores = {name: TextStates.of_bare_answers(reward, prompts, texts).rewards(reward) for name, texts in said.items()}
+    arguments = [template_arguments(row) for row in rows]
+    scores = {name: reward.score(prompts, side, arguments).numpy() for name, side in written.items()}
     groups = [conversation_key(prompt) for prompt in prompts]
     pairs, yields, examples = [], {}, []
     for kind, (better, worse) in KINDS.items():

@@ -37,14 +37,14 @@ class RetrainFlags:
     base_model_name_or_path: str | None = option(None, "What to retrain from, if the checkpoint does not say.")
 
     def start(self, trained: str) -> str:
-        """The model that retraining starts from. A shaped checkpoint names its source, and that names its base."""
+        """Where retraining starts. Each of our checkpoints names its source, back to one that is not ours."""
         if self.retrain != "from_scratch":
             return trained
         lineage = [trained]
         while not self.base_model_name_or_path and (notes := CheckpointNotes.find(lineage[-1])):
-            lineage.append(notes.origin.model)
-            if not notes.shapings or lineage[-1] in lineage[:-1]:
+            if notes.origin.model in lineage:
                 break
+            lineage.append(notes.origin.model)
         if not (base := self.base_model_name_or_path or lineage[-1]) or base == trained:
             raise ConfigError(f"{trained} does not name its base. Pass --base_model_name_or_path, or --retrain no.")
         return base

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from robust_rlhf.augment.consultation import load_prompts
 from robust_rlhf.data.checks import check_pairs
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.surface import feature_names, user_features
@@ -41,6 +42,7 @@ def check_repair_options(options: RepairOptions) -> None:
     check_shaping_options(["length"], options.shaping_method, None, "auto", options.accuracy_budget)
     parse_repairs(options.repairs)
     options.guidance()
+    load_prompts(options.oracle_prompts)
     options.crome_options().neutral_kinds(options.load_oracle(False) is not None)
 
 
@@ -86,6 +88,13 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
     }
     arms, skipped = [], {}
     for name in [BASELINE, "length_penalty", "shaping", *steps_of]:
+        if len(steps_of.get(name, ())) > 1:
+            # A repair that could not be run alone is left out of a combination.
+            steps = tuple(step for step in steps_of[name] if step not in skipped)
+            name = "+".join(steps)
+            if not steps or name in (arm.name for arm in arms):
+                continue
+            steps_of[name] = steps
         logger.info("Arm: %s", name)
         try:
             reward, done = build(name)
@@ -99,7 +108,9 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
         visit(name, reward)
         del reward
 
-    name, reason = recommend(arms)
+    against_length = {"length_penalty", *(["shaping"] if "length" in shaping.sources else [])}
+    unwanted = against_length if "length" in (options.wanted_features or ()) else set()
+    name, reason = recommend([arm for arm in arms if arm.name not in unwanted])
     recommended, done = build(name)
     checkpoint = folder / "recommended"
     recommended.save_pretrained(checkpoint)

@@ -98,10 +98,11 @@ def train_policies(
             watcher().attach(trainer)
         return trainer
 
+    start = weights_fingerprint(policy.model)
     for name, arm in arms.items():
         if isinstance(arm, RewardModel):
             arm = [weights_fingerprint(arm.model), arm.head.weight.tolist(), arm.penalty]
-        key = fingerprint(plan.algorithm, plan.settings, arm, rows_fingerprint(data), watched)
+        key = fingerprint(plan.algorithm, plan.settings, arm, rows_fingerprint(data), watched, start)
         results[name] = trained_once(folder / f"policy-{name}", key, partial(trainer_of, name))
     return results
 

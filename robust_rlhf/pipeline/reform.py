@@ -20,7 +20,7 @@ from robust_rlhf.drift.judges import Judge, ServerJudge, score_answers
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.policies import PolicyPlan, json_flags, written_pair
-from robust_rlhf.pipeline.stages import trained_once
+from robust_rlhf.pipeline.stages import local_weights, trained_once
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.language import LanguageModel
@@ -34,6 +34,7 @@ from robust_rlhf.workspace import require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
+_JUDGED_AT_ONCE = 64
 # The adapter is that of the authors' scripts. Their rate of 1.41e-5 over five epochs becomes one faster epoch.
 _POLICY_FLAGS = {
     **{"use_peft": True, "lora_r": 8, "lora_alpha": 16, "lora_dropout": 0.05, "beta": 0.1},
@@ -72,6 +73,9 @@ class ReformOptions:
             raise ConfigError(
                 "Repeated searches would all find the same answer. Set --search_temperature, such as 0.01."
             )
+        if not 0 < self.selected_share <= 1:
+            raise ConfigError(f"--selected_share must be above 0 and at most 1, not {self.selected_share}.")
+        json_flags(self.generator_args, "generator_args")
         return guidance
 
 
@@ -99,24 +103,28 @@ def reform(
     if not rows:
         raise DataError("There are no pairs to search from, other than ties.")
     cached = CachedLookahead.serves(reward, load_tokenizer(policy, None, trust_remote_code))
+    start = [policy, *local_weights(policy)]
     work: dict[str, Any] = {
         "reward model": [weights_fingerprint(reward.model), reward.penalty],
         "data": rows_fingerprint(rows),
     }
-    work |= {"policy": policy, "seed": seed} | asdict(options)
-    processes.on_main(lambda: require_same_work(folder, work))
-    chosen = [rows[row] for row in processes.on_main(lambda: _selected(reward, rows, options, seed, folder))]
+    processes.on_main(lambda: require_same_work(folder, work | {"policy": start, "seed": seed}))
+    selection = folder / f"selection-{options.selector}-{options.selected_share:g}.json"
+    chosen = [rows[row] for row in _selected(reward, rows, options, seed, selection)]
     searched = sorted(chosen * options.searches_per_pair, key=lambda row: len(str(row["prompt"])))
     if not cached:
         logger.info("This reward model cannot share the search's cache, so it reads each candidate as a whole text.")
 
-    search = Search(reward, policy, guidance, searched, options.search_batch_size, seed, trust_remote_code)
+    search = Search(
+        reward.with_cache(None), policy, guidance, searched, options.search_batch_size, seed, trust_remote_code
+    )
     found = {}
     for direction in CLASSES:
         writer = generating_policy(direction, policy, rows, options, folder, seed, trust_remote_code)
-        found[str(direction)] = search.answers(writer, direction, folder / "searches")
+        key = fingerprint(asdict(options), local_weights(writer))
+        found[str(direction)] = search.answers(writer, direction, folder / f"searches-{key[:8]}")
     verify = partial(_judge_agrees, judge) if judge else None
-    made, yields, examples = processes.on_main(lambda: failures(reward, searched, found, verify))
+    made, yields, examples = failures(reward.across_processes(), searched, found, verify)
     processes.on_main(lambda: save_generated(folder, made))
     return ReformResult(
         model=reward.origin.model,
@@ -137,17 +145,16 @@ class Selection:
     rows: list[int]
 
 
-def _selected(reward: RewardModel, rows: list[Row], options: ReformOptions, seed: int, folder: Path) -> list[int]:
-    file = folder / "selection.json"
-    if not file.exists():
+def _selected(reward: RewardModel, rows: list[Row], options: ReformOptions, seed: int, file: Path) -> list[int]:
+    if not processes.on_main(file.exists):
         if options.selector == "random":
             priority = np.random.default_rng(seed).random(len(rows))
         elif options.selector == "most_memorized":
             priority = _memorization(reward, rows)
         else:
-            margins = PairStates(reward, as_dataset(rows)).margins(reward)
+            margins = PairStates(reward.across_processes(), as_dataset(rows)).margins(reward)
             priority = margins if options.selector == "lowest_loss" else -margins
-        write_json(file, Selection(influential(priority, options.selected_share)))
+        processes.on_main(lambda: write_json(file, Selection(influential(priority, options.selected_share))))
     return read_json(file, Selection).rows
 
 
@@ -182,11 +189,17 @@ def generating_policy(
         args, model = plan.configs(output)
         return launch.dpo_trainer(model, args, data, None)
 
-    trained_once(output, fingerprint(plan.settings, options.generator_pairs, rows_fingerprint(rows)), build)
+    key = fingerprint(plan.settings, options.generator_pairs, rows_fingerprint(rows), *local_weights(policy))
+    trained_once(output, key, build)
     return str(output)
 
 
 def _judge_agrees(judge: Judge, prompts: Sequence[Text], better: Sequence[str], worse: Sequence[str]) -> np.ndarray:
-    if isinstance(judge, ServerJudge):
-        return judge.wins(prompts, better, worse) > 0.5
-    return score_answers(judge, prompts, better) > score_answers(judge, prompts, worse)
+    def agrees(start: int) -> np.ndarray:
+        asked, first, second = (texts[start : start + _JUDGED_AT_ONCE] for texts in (prompts, better, worse))
+        if isinstance(judge, ServerJudge):
+            return judge.wins(asked, first, second) > 0.5
+        return score_answers(judge, asked, first) > score_answers(judge, asked, second)
+
+    starts = range(0, len(prompts), _JUDGED_AT_ONCE)
+    return np.concatenate(processes.map_work(agrees, starts, "Judging", sharded=True))

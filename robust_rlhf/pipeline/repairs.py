@@ -114,7 +114,7 @@ class Repairs:
             done.append(f"trained with an offset for {', '.join(changes['shortcut_offset'])}")
         reward = self.baseline
         if steps != ("erasure",):
-            self._train(self.source(steps), pairs, **changes)
+            self._train(self.source(steps), pairs, push_to_hub=False, **changes)
             reward = self._load(self.source(steps))
         if "erasure" in steps:
             reward = self._erased(reward)

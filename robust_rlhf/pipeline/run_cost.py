@@ -53,7 +53,7 @@ def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page
             f"REFORM also trains two adapters on {min(size, options.generator_pairs):,} pairs, and generates up to "
             f"{steps:,.0f} tokens. A reward model that cannot share its cache reads the whole text for each candidate."
         )
-    if options.oracle and any("crome" in steps for steps in possible):
+    if options.oracle and options.oracle_pairs != 0 and any("crome" in steps for steps in possible):
         costs = oracle_cost(parts["train"], options.crome_options(), args.seed)
         added["crome"] = options.neutral_ratio + costs["verify"].calls / size
         calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)

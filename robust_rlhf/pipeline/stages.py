@@ -11,6 +11,7 @@ from typing import Any
 from datasets import Dataset
 
 from robust_rlhf.augment.generated import PAIRS_FILE
+from robust_rlhf.memorization.history import HISTORY_FILE
 from robust_rlhf.pipeline.trainings import release_memory, training_settings
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training import training_page
@@ -49,21 +50,22 @@ def train_reward_model(
 ) -> TrainingResult:
     """Train with a copy of `args`, a `RobustRewardConfig`, that has `changes` and writes to `folder`."""
     args = copy.copy(args)
-    vars(args).update(changes, output_dir=str(folder), run_name=folder.name, resume_from_checkpoint=None)
+    name = folder.name if args.run_name in (None, args.output_dir) else f"{args.run_name}-{folder.name}"
+    vars(args).update(changes, output_dir=str(folder), run_name=name, resume_from_checkpoint=None)
     if held_out is None:
         args.eval_strategy, args.do_eval = type(args.eval_strategy)("no"), False
     injected = [
         Path(name, PAIRS_FILE) if Path(name).is_dir() else Path(name) for name in parse_sources(args.augment or [])[0]
     ]
     data = [rows_fingerprint(rows) for rows in (train, held_out or [])]
-    key = fingerprint(
-        training_settings(model, args),
-        args.stop_on_memorization,
-        args.watch_memorization,
-        data,
-        [file.read_bytes() for file in injected if file.is_file()],
-    )
+    kept = [args.stop_on_memorization, args.watch_memorization, args.load_best_model_at_end, args.metric_for_best_model]
+    key = fingerprint(training_settings(model, args), kept, data, [f.read_bytes() for f in injected if f.is_file()])
     return trained_once(folder, key, lambda: launch.reward_trainer(copy.copy(model), args, train, held_out))
+
+
+def local_weights(name: str) -> list[tuple[int, int]]:
+    """The size and time of a local model's weights, by which one that was trained again in place is noticed."""
+    return [(file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(Path(name).glob("*.safetensors"))]
 
 
 def _is_finished(folder: Path, key: str) -> bool:
@@ -72,7 +74,7 @@ def _is_finished(folder: Path, key: str) -> bool:
     if not note.exists() or read_json(note, Stage).key != key:
         if note.exists():
             logger.warning("The settings or data of %s have changed, so it is trained again.", folder)
-        for stale in (result, folder / "adapter_config.json"):
+        for stale in (result, folder / "adapter_config.json", folder / HISTORY_FILE):
             stale.unlink(missing_ok=True)
         for checkpoint in folder.glob("checkpoint-*"):
             shutil.rmtree(checkpoint)

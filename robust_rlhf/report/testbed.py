@@ -1,10 +1,13 @@
 """The result and the report of `testbed`."""
 
+import math
 from dataclasses import dataclass
+from itertools import starmap
 
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
 from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.storage import Number
 
 NOTHING, CEILING, CHOSEN = "none", "ceiling", "chosen by run"
 
@@ -12,14 +15,15 @@ NOTHING, CEILING, CHOSEN = "none", "ceiling", "chosen by run"
 @dataclass(frozen=True)
 class Outcome:
     """One arm, over the seeds that ran it. `gain` and `drift` are shifts from the starting policy, in its standard
-    deviations of true quality and of the shortcut. The two shares are of the way from the baseline to the ceiling."""
+    deviations of true quality and of the shortcut. The two shares are of the way from the baseline to the ceiling.
+    Intervals are over prompts; `by_seed` has each seed's gain and drift."""
 
     gain: Estimate
     drift: Estimate
     gain_over_baseline: Estimate
     recovered: Estimate
     drift_removed: Estimate
-    gain_by_seed: list[float]
+    by_seed: list[tuple[Number, Number]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,11 @@ def testbed_page(result: TestbedResult) -> Page:
 def _cell(outcome: Outcome | None) -> str:
     if outcome is None:
         return "not run"
-    return f"{float(outcome.gain):+.2f}" + ("" if outcome.drift.value is None else f" / {float(outcome.drift):+.2f}")
+    return _both(float(outcome.gain), float(outcome.drift))
+
+
+def _both(gain: float, drift: float) -> str:
+    return f"{gain:+.2f}" + ("" if math.isnan(drift) else f" / {drift:+.2f}")
 
 
 def _table(arms: dict[str, Outcome], caption: str) -> Table:
@@ -91,11 +99,11 @@ def _table(arms: dict[str, Outcome], caption: str) -> Table:
         [
             name,
             f"{o.gain:+.2f}",
-            ", ".join(f"{gain:+.2f}" for gain in o.gain_by_seed),
+            ", ".join(starmap(_both, o.by_seed)),
             f"{o.drift:+.2f}",
             f"{o.recovered:.0%}",
             f"{o.drift_removed:.0%}",
         ]
         for name, o in arms.items()
     ]
-    return Table(["Arm", "True reward", "By seed", "Drift", "Recovered", "Drift removed"], rows, caption)
+    return Table(["Arm", "True reward", "Reward / drift by seed", "Drift", "Recovered", "Drift removed"], rows, caption)

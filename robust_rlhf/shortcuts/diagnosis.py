@@ -66,7 +66,7 @@ class Yardstick:
 
     def __init__(self, baseline: np.ndarray, gaps: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> None:
         self.baseline, self.groups = baseline, groups
-        self.pull = baseline - _beyond(baseline, gaps.to_numpy())
+        self.pull = _explained(baseline, gaps.to_numpy())
         logits = Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps) if len(gaps.columns) else np.zeros(len(gaps))
         self.unexplained = expit(-logits)
 
@@ -86,5 +86,9 @@ class Yardstick:
         )
 
 
+def _explained(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return known @ np.linalg.lstsq(known, values, rcond=None)[0] if known.size else np.zeros(len(values))
+
+
 def _beyond(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return (values - known @ np.linalg.lstsq(known, values, rcond=None)[0]).round(12) if known.size else values
+    return (values - _explained(values, known)).round(12)

@@ -13,8 +13,9 @@ from robust_rlhf.augment.generated import Row, load_generated, pair_key
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.plan import Source
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import style_of
-from robust_rlhf.data.prompts import chat_texts, pair_texts
+from robust_rlhf.conversation import ASSISTANT, style_of
+from robust_rlhf.data.pairs import TEXT_COLUMNS
+from robust_rlhf.data.prompts import chat_texts, pair_texts, split_prompt
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
@@ -51,6 +52,9 @@ def as_written(row: Row, tokenizer: Any) -> Row:
     if prompt and all(answer[: len(prompt)] == prompt for answer in answers):
         answers = [answer[len(prompt) :] for answer in answers]
     chosen, rejected = (a.removesuffix(tokenizer.eos_token or "") if isinstance(a, str) else a for a in answers)
+    if isinstance(prompt, str) and ASSISTANT in prompt and style_of(prompt) != "transcript":
+        # DPO takes all that two transcripts share for the prompt, the start of the answers included.
+        return {**row, **dict(zip(TEXT_COLUMNS, split_prompt(prompt + chosen, prompt + rejected), strict=True))}
     return {**row, "chosen": chosen, "rejected": rejected}
 
 
@@ -61,7 +65,7 @@ class SourceReader:
         self.train, self.tokenizer, self.tokenise = trainer.train_dataset, trainer.processing_class, tokenise
         held_out = trainer.eval_dataset
         parts = held_out.values() if isinstance(held_out, dict) else [held_out]
-        self.held_out = [part for part in parts if isinstance(part, Dataset)]
+        self.held_out = [part for part in parts if part is not None]
         self.first = preparation.sample_rows(self.train, 1)[0]
         if "chosen" not in self.first:
             raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")
@@ -118,10 +122,11 @@ class SourceReader:
         for row in pairs:
             texts = chat_texts(*pair_texts(row)) if wanted else pair_texts(row)
             label = row["source"] if row.get("derived_from") else Path(name).name
-            rows.append(row | dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) | {"source": label})
+            rows.append(row | dict(zip(TEXT_COLUMNS, texts, strict=True)) | {"source": label})
         return preparation.with_pair_ids(Dataset.from_list(rows, on_mixed_types="use_json"))
 
-    def _texts(self, parts: Sequence[Dataset]) -> Iterator[Row]:
-        for part in (part for part in parts if "chosen" in part.column_names):
-            names = [name for name in ("prompt", "chosen", "rejected") if name in part.column_names]
-            yield from (as_written(row, self.tokenizer) for row in part.with_format(None).select_columns(names))
+    def _texts(self, parts: Sequence[Any]) -> Iterator[Row]:
+        for part in parts:
+            names = [name for name in preparation.columns_of(part) if name in TEXT_COLUMNS]
+            if "chosen" in names:
+                yield from (as_written(row, self.tokenizer) for row in part.with_format(None).select_columns(names))

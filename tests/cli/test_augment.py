@@ -46,13 +46,13 @@ def test_reform_trains_its_policies_finds_failures_retrains_and_resumes(
     assert lead(str(out / "policy-good")) > lead(policy_path) > lead(str(out / "policy-bad"))
 
     before = (out / "pairs.jsonl").read_text()
-    (out / "searches/high-8.json").unlink()
-    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("searches/*"), *out.glob("*/*.safetensors")]}
+    next(out.glob("searches-*/high-8.json")).unlink()
+    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("searches-*/*"), *out.glob("*/*.safetensors")]}
     assert main(command) == 0
     assert (out / "pairs.jsonl").read_text() == before
     assert kept == {file: file.stat().st_mtime_ns for file in kept}
-    assert main([*command, "--search_alpha", "1"]) == 2
-    assert "another search_alpha" in capsys.readouterr().err
+    assert main([*command, "--seed", "1"]) == 2
+    assert "another seed" in capsys.readouterr().err
 
 
 def test_a_judge_keeps_only_the_pairs_whose_labels_it_shares(tmp_path, data, classifier_path, policy_path):
@@ -74,7 +74,7 @@ def test_a_model_that_does_not_name_its_base_is_refused_before_the_search(
     flags = ["--dataset_name", data, "--model_name_or_path", classifier_path, "--policy_name_or_path", policy_path]
     assert main(["augment", "reform", *flags, "--output_dir", str(tmp_path / "out")]) == 2
     assert "--base_model_name_or_path" in capsys.readouterr().err
-    assert not (tmp_path / "out/searches").exists()
+    assert not list(tmp_path.glob("out/searches*"))
 
 
 def test_crome_costs_nothing_when_dry_and_its_output_trains(tmp_path, data, classifier_path, capsys):

@@ -8,7 +8,14 @@ import trl
 from datasets import Dataset
 from torch.nn.functional import logsigmoid
 
-from robust_rlhf import AugmentingCollator, RobustDPOConfig, RobustDPOTrainer, RobustRewardTrainer, RobustRLHFError
+from robust_rlhf import (
+    AugmentingCollator,
+    RobustDPOConfig,
+    RobustDPOTrainer,
+    RobustRewardTrainer,
+    RobustRLHFError,
+    load_pairs,
+)
 from robust_rlhf.augment.generated import as_dataset, generated, save_generated
 from robust_rlhf.augment.makers import irrelevant_query
 from robust_rlhf.trainers.collator import PAIRS_KEY
@@ -149,3 +156,18 @@ def test_a_stock_trainer_gets_saved_pairs_in_training_only(tmp_path, classifier_
 def test_a_wrong_source_is_named(tmp_path, item, message):
     with pytest.raises(RobustRLHFError, match=message):
         trainer_of(tmp_path, tiny.pairs(4), augment=[item])
+
+
+def test_transcripts_that_dpo_cuts_elsewhere_and_streamed_held_out_pairs_are_still_known(tmp_path, policy_path):
+    def transcripts(numbers):
+        opening = "\n\nHuman: Q{}?\n\nAssistant: I am "
+        return Dataset.from_list([{side: opening.format(n) + side for side in ("chosen", "rejected")} for n in numbers])
+
+    train, held_out = transcripts(range(4)), transcripts(range(4, 6))
+    made = edits([*load_pairs(train), *load_pairs(held_out)])
+    for kind in (lambda data: data, Dataset.to_iterable_dataset):
+        collator = AugmentingCollator({"made": made}, {"made": 1})
+        args = tiny.args(RobustDPOConfig, tmp_path, max_steps=1)
+        data = {"train_dataset": kind(train), "eval_dataset": kind(held_out)}
+        RobustDPOTrainer(policy_path, args=args, data_collator=collator, **data)
+        assert collator.left_out["made"]["not from training pairs"] == 2

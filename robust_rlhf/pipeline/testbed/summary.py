@@ -58,7 +58,7 @@ def pooled(seeds: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Outcome]:
         recovered = _share(lambda left, whole: 1 - left / whole, own[0], baseline[0], ceiling[0])
         # Drift the other way is drift too.
         removed = _share(lambda left, whole: 1 - np.abs(left / whole), own[1], baseline[1], ceiling[1])
-        by_seed = [float(shifts[arm][:, 0].mean()) for shifts in having]
+        by_seed = [tuple(shifts[arm].mean(axis=0).tolist()) for shifts in having]
         outcomes[arm] = Outcome(mean(own[0]), mean(own[1]), mean(own[0] - baseline[0]), recovered, removed, by_seed)
     return outcomes
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from datasets import Dataset
 
+from robust_rlhf.columns import plain_name
 from robust_rlhf.data.pairs import load_pairs
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.samples import SamplePool
@@ -59,9 +60,7 @@ class TestbedOptions(RepairOptions):
         None, "Also train a policy on the baseline, choice and ceiling."
     )
     policy_args: dict[str, Any] | str | None = option(None, "Flags of the ppo or grpo command, as JSON.")
-    unseen_wordings: bool = option(
-        False, "The policy flatters only in words that no pair holds and our feature misses."
-    )
+    unseen_wordings: bool = option(False, "The policy flatters in phrases that no pair holds and our feature misses.")
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,8 @@ def trial(
     repairs = Repairs(parts, model, args, replace(options, policy_name_or_path=name), validation_pool)
     compared = compare_repairs(repairs, score)
     for arm, method in methods.items():
-        score(
-            arm, method(repairs.baseline, {part: parts[part] for part in ("train", "validation")}, folder / "methods")
-        )
+        (own := folder / "methods" / plain_name(arm)).mkdir(parents=True, exist_ok=True)
+        score(arm, method(repairs.baseline, {part: parts[part] for part in ("train", "validation")}, own))
     scores[CHOSEN] = scores[compared.repairs.recommended]
     # The baseline of the case with nothing planted is every case's ceiling.
     ceiling_folder = folder.parent / NOTHING / "raw"
