@@ -1,18 +1,39 @@
 """Files that released versions wrote. They are never regenerated: every later version must open them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from robust_rlhf.data.samples import SamplePool, load_samples
+from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.memorization.history import PairHistory
 from robust_rlhf.report.results import RunResult, TrainingResult
+from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.storage import atomic, read_json, write_json
+from robust_rlhf.trainers.drift_callback import DriftState
+from robust_rlhf.trainers.memorization_callback import MemorizationWindows
+from robust_rlhf.trainers.ppo_setup import critic_from
+from robust_rlhf.trainers.rollout_reward import RolloutRewardState
+from robust_rlhf.trainers.shortcut_callback import ShortcutState
+from robust_rlhf.workspace import Work
+from tests import tiny
 
 V1 = Path(__file__).parent / "stored/v1"
+
+
+def without_later_fields(now, then):
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {name: without_later_fields(now[name], then[name]) for name in now if name in then}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(without_later_fields, now, then))
+    return now
 
 
 @pytest.mark.parametrize(
@@ -22,11 +43,18 @@ V1 = Path(__file__).parent / "stored/v1"
         ("run_result.json", RunResult),
         ("training_result.json", TrainingResult),
         ("samples.json", SamplePool),
+        ("drift.json", DriftResult),
+        ("work.json", Work),
+        ("memorization_state.json", MemorizationWindows),
+        ("shortcuts_state.json", ShortcutState),
+        ("drift_state.json", DriftState),
+        ("ppo_reward.json", RolloutRewardState),
     ],
 )
 def test_a_record_opens_whole(tmp_path, name, kind):
     write_json(tmp_path / name, read_json(V1 / name, kind))
-    assert json.loads((tmp_path / name).read_bytes()) == json.loads((V1 / name).read_bytes())
+    stored = json.loads((V1 / name).read_bytes())
+    assert without_later_fields(json.loads((tmp_path / name).read_bytes()), stored) == stored
 
 
 def test_a_penalty_keeps_its_meaning():
@@ -38,6 +66,22 @@ def test_a_penalty_keeps_its_meaning():
 def test_a_history_and_a_pool_open():
     assert PairHistory.load(V1 / "memorization.parquet").table()["visits"].tolist() == [1] * 210
     assert load_samples(V1 / "samples.json").shape == (5, 2)
+
+
+def test_cached_states_are_found_by_their_token_ids_and_a_damaged_file_is_passed_over(tmp_path):
+    model = tiny.classifier()
+    StateCache(model, tmp_path).add([[9]], torch.zeros(1, 4))
+    (folder,) = tmp_path.iterdir()
+    shutil.copy(V1 / "states.safetensors", folder)
+    (folder / "cut_short.safetensors").write_bytes((V1 / "states.safetensors").read_bytes()[:100])
+    cache = StateCache(model, tmp_path)
+    assert (cache.get([1, 7]).tolist(), cache.get([1, 8])) == ([4, 5, 6, 7], None)
+
+
+def test_a_critic_has_the_names_and_shapes_that_ppo_trains():
+    critic = critic_from(tiny.policy(), peft.LoraConfig(r=1))
+    trained = {name: weight.shape for name, weight in critic.named_parameters() if weight.requires_grad}
+    assert {name: weight.shape for name, weight in load_file(V1 / "critic.safetensors").items()} == trained
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):

@@ -25,7 +25,7 @@ from robust_rlhf.trainers.ppo_resume import REWARD_FILE, LateStart, load_models,
 from robust_rlhf.trainers.ppo_setup import PromptBook, as_reward_model, critic_from, padding_safely
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.rollout_reward import RolloutReward, RolloutRewardState
-from robust_rlhf.trainers.trl_private import standing_in
+from robust_rlhf.trainers.trl_private import complete_ppo, standing_in
 
 try:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
@@ -94,6 +94,7 @@ class RobustPPOTrainer(PPOTrainer):
         if len(train_dataset) < args.batch_size:
             raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
         self._own_eos, self.reward_model = own_eos, self._scorer
+        complete_ppo(self)
         make_resumable(self)
         self._scorer.stop_ids.add(self.stop_token_id)
         reward.model.to(self.accelerator.device)
@@ -154,6 +155,10 @@ class RobustPPOTrainer(PPOTrainer):
         policy = whole(self.policy_model)
         with self.tokens_as_given(), standing_in(self, model=policy, is_deepspeed_enabled=False):
             super().save_model(*args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        with standing_in(self, model=self.policy_model):
+            super().create_model_card(*args, **kwargs)
 
     @contextmanager
     def tokens_as_given(self) -> Iterator[None]:

@@ -82,10 +82,15 @@ class SavingHooks:
         self._trainer._push_from_checkpoint(str(checkpoint))
 
 
+def complete_ppo(trainer: Any) -> None:
+    """PPO's constructor leaves out the Trainer's, and with it what saving on many processes and loading read."""
+    for name in ("is_fsdp_xla_v1_enabled", "is_distributed_loading_by_transformers"):
+        if not hasattr(trainer, name):
+            setattr(trainer, name, False)
+
+
 def load_optimizer(trainer: Any, checkpoint: Path) -> None:
-    # PPO's constructor leaves out the Trainer's, which would have set this.
-    with standing_in(trainer, is_fsdp_xla_v1_enabled=False):
-        trainer._load_optimizer_and_scheduler(str(checkpoint))
+    trainer._load_optimizer_and_scheduler(str(checkpoint))
 
 
 def load_random_state(trainer: Any, checkpoint: Path) -> None:
