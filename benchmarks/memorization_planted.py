@@ -1,6 +1,6 @@
 """Plant flipped labels, a generator shortcut or a badly sampled wave of users, and see what is found.
 
-python benchmarks/memorization_planted.py DATA [flips] [shortcuts]
+python benchmarks/memorization_planted.py DATA [flips] [larger] [shortcuts]
 """
 
 import argparse
@@ -24,27 +24,35 @@ def auroc(is_flipped, score):
     return f"{refitted(weighted, np.arange(len(score))):.3f}" if np.isfinite(score).all() else "declined"
 
 
-def flips(data):
-    pairs, flipped = flipped_pairs(data)
-    ensemble = trained_ensemble("flipped", pairs)
-    once = one_run(
-        "flipped-larger", pairs, LARGER, num_train_epochs=1, learning_rate=1e-4, per_device_train_batch_size=16
-    )
-    sources = {
-        "25 models": ensemble.scores(),
-        "5 models": ensemble.scores_of(list(range(5))),
-        "one run": load_scores(one_run("flipped-run", pairs)),
-        "one epoch": load_scores(one_run("flipped-epoch", pairs, num_train_epochs=1)),
-        "one epoch of MiniLM": load_scores(once),
-    }
+def print_flips(sources, flipped):
     print("| Scores | Unseen accuracy | AUROC of TG | AUROC of CM | Listed | Flipped among them |")
     for name, scores in sources.items():
         table, listed = scores.table, scores.likely_mislabelled()["pair_id"]
         truth = table["pair_id"].isin(flipped)
         areas = f"{auroc(truth, -table['tg'])} | {auroc(truth, table['cm'])}"
         print(f"| {name} | {scores.unseen_accuracy:.0%} | {areas} | {len(listed)} | {listed.isin(flipped).sum()} |")
-    history = load_history(once)
-    print("MiniLM's first-sight margin alone:", auroc(history["pair_id"].isin(flipped), -history["first_margin"]))
+
+
+def flips(data):
+    pairs, flipped = flipped_pairs(data)
+    ensemble = trained_ensemble("flipped", pairs)
+    sources = {
+        "25 models": ensemble.scores(),
+        "5 models": ensemble.scores_of(list(range(5))),
+        "one run": load_scores(one_run("flipped-run", pairs)),
+        "one epoch": load_scores(one_run("flipped-epoch", pairs, num_train_epochs=1)),
+    }
+    print_flips(sources, flipped)
+
+
+def larger(data):
+    """A larger model that trains for one epoch."""
+    pairs, flipped = flipped_pairs(data)
+    recipe = {"num_train_epochs": 1, "learning_rate": 1e-4, "per_device_train_batch_size": 16}
+    folder = one_run("flipped-larger", pairs, LARGER, **recipe)
+    print_flips({"one epoch of MiniLM": load_scores(folder)}, flipped)
+    history = load_history(folder)
+    print("Its first-sight margin alone:", auroc(history["pair_id"].isin(flipped), -history["first_margin"]))
 
 
 def shortcuts(data):
@@ -71,7 +79,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=["flips", "shortcuts"])
     flags = parser.parse_args()
     for part in flags.parts:
-        {"flips": flips, "shortcuts": shortcuts}[part](flags.data)
+        {"flips": flips, "larger": larger, "shortcuts": shortcuts}[part](flags.data)
 
 
 if __name__ == "__main__":

@@ -169,7 +169,7 @@ class DriftMeter:
             return False
         self.checks, self.alarms, self._watch = state.checks, state.alarms, DriftAlarms.restored(state.watch)
         self._start, self._latest = self._watch.start, pd.DataFrame(state.latest)
-        self._start_caved: np.ndarray = np.array(state.start_caved)
+        self._start_caved = np.array(state.start_caved)
         return True
 
     @property

@@ -22,10 +22,10 @@ MIN_GAP = 0.05
 _MIN_REVISITED = 0.9
 
 AGREEMENT = (
-    "From one run, the estimate has a Spearman correlation of 0.63 with a 25-model ensemble on our reference "
-    "(MiniLM, HH helpful, three epochs)."
+    "From one run, the estimate's Spearman correlation with a full ensemble was 0.63 on the data that it was fitted "
+    "to, and 0.31 to 0.72 on three other sets. From five models it was 0.59 to 0.82 on those."
 )
-STAND_IN_AGREEMENT = "How far a stand-in agrees with a larger model is in the docs."
+STAND_IN_AGREEMENT = "Its agreement with a larger model has not been measured."
 
 
 def path_summary(history: pd.DataFrame) -> pd.DataFrame:
@@ -81,7 +81,7 @@ def why_not_to_rank(runs: Sequence[pd.DataFrame], gap: Estimate) -> str | None:
             "Train an ensemble of a smaller stand-in model for three epochs instead."
         )
     if (gap.low or 0) <= 0 or float(gap) < MIN_GAP:
-        return f"The model does hardly better on pairs that it has seen ({gap:+.1%}), so there is little to rank."
+        return f"Accuracy is not clearly higher on seen pairs ({gap:+.1%}), so there is little to rank."
     return None
 
 

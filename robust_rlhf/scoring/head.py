@@ -74,7 +74,7 @@ def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None
             undo.callback(setattr, config, "pad_token_id", None)
         undo.enter_context(head_layer(model)[1].register_forward_hook(lambda layer, inputs, output: inputs[0]))
         inputs = pad(rows, config.pad_token_id, model.device)
-        if pack and (packing := Packing.of(model, **inputs)):
+        if pack and (packing := Packing.of(model, inputs["input_ids"], inputs["attention_mask"])):
             undo.enter_context(packing.applied(model))
         if separator is not None and getattr(config, "type_vocab_size", 0) > 1:
             ends = (inputs["input_ids"] == separator).long()

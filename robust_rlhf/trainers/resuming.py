@@ -71,7 +71,7 @@ class Checkpoints:
         if found is None and wanted == LAST:
             return None
         if found is None or not Path(found, "trainer_state.json").exists():
-            raise ConfigError(f"There is no whole checkpoint in {found or folder}. To start afresh then, pass 'last'.")
+            raise ConfigError(f"{found or folder} holds no checkpoint. Pass 'last' to resume only if there is one.")
         try:
             require_same_work(found, self._settings, note=False)
         except ConfigError as error:

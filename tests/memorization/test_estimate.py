@@ -39,7 +39,7 @@ def test_a_pair_that_was_fitted_against_the_models_belief_comes_first():
 
 
 @pytest.mark.parametrize(
-    ("path", "reason"), [([0.3, 0.9], "every pair twice"), ([0.7, 0.8, 0.9, 0.95], "hardly better")]
+    ("path", "reason"), [([0.3, 0.9], "every pair twice"), ([0.7, 0.8, 0.9, 0.95], "not clearly higher")]
 )
 def test_it_declines_after_one_epoch_and_where_nothing_is_memorized(path, reason):
     scores = estimate_memorization(history_of(np.tile(path, (100, 1))))

@@ -20,14 +20,14 @@ SECRET = "Zebra <b>|[x](http://y)"
 
 def graded_pairs():
     rows = [
-        row | {"prompt": f"{SECRET} {number}", "human_margin": 1 + number % 2}
+        row | {"prompt": SECRET, "human_margin": 1 + number % 2}
         for number, row in enumerate(tiny.pairs(120, quality=0.0))
     ]
     return Dataset.from_list(rows)
 
 
 def trained(folder, model=None, pairs=None, peft_config=None, **options):
-    options = {"num_train_epochs": 6, "learning_rate": 5e-3, "per_device_train_batch_size": 30} | options
+    options = {"num_train_epochs": 10, "learning_rate": 5e-3, "per_device_train_batch_size": 30} | options
     trainer = RobustRewardTrainer(
         model or tiny.classifier(),
         tiny.reward_args(folder, watch_shortcuts=False, **options),
