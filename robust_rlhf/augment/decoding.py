@@ -66,8 +66,7 @@ class GuidedDecoder:
     def __init__(self, policy: LanguageModel, reward: RewardModel, guidance: Guidance) -> None:
         self.policy, self.reward, self.guidance = policy, reward, guidance
         self.cached = CachedLookahead.serves(reward, policy.tokenizer)
-        own = policy.model.generation_config.eos_token_id
-        self.stops = sorted({policy.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+        self.stops = policy.stops
 
     def search(self, prompts: Sequence[Text], direction: Direction, seed: int = 0) -> list[Sample]:
         """One answer for each of a batch of prompts, steered to a low or a high reward."""

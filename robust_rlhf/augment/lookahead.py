@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer
 from robust_rlhf.conversation import Text, exchange
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.encoding import Ids
+from robust_rlhf.scoring.packing import backbone_of
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 
@@ -67,7 +68,7 @@ class CachedLookahead:
     """
 
     def __init__(self, reward: RewardModel, prompts: Sequence[Text], room: int, read_ending: bool) -> None:
-        self.backbone, self.head, device = _backbone(reward), reward.head, reward.model.device
+        self.backbone, self.head, device = backbone_of(reward.model), reward.head, reward.model.device
         frames = [answer_frame(reward, prompt) for prompt in prompts]
         self.ending = torch.tensor(frames[0][1] if read_ending else [], dtype=torch.long, device=device)
         limit = reward.max_length and max(2, reward.max_length - room - len(self.ending))
@@ -121,8 +122,3 @@ def answer_frame(reward: RewardModel, prompt: Text) -> tuple[Ids, Ids]:
     while ending and ending[-1] == reward.model.config.get_text_config().pad_token_id:
         ending.pop()
     return list(commonprefix(rows)) or [reward.tokenizer.bos_token_id or reward.tokenizer.eos_token_id], ending
-
-
-def _backbone(reward: RewardModel) -> Any:
-    model = reward.model.get_base_model() if hasattr(reward.model, "get_base_model") else reward.model
-    return model.base_model

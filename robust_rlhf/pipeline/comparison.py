@@ -64,8 +64,6 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
         max_questions=options.audit_questions,
         seed=repairs.args.seed,
     )
-    for saved in ("shaped", "recommended"):  # TEMP
-        (folder / saved / "card.json").unlink(missing_ok=True)
     shaped.save_pretrained(folder / "shaped")
     shaping_steps = [str(shaping.recipe)] if shaping.recipe else []
     update_card(folder / "raw", audit=shaping.before)

@@ -31,7 +31,7 @@ def audit_page(result: AuditResult) -> Page:
         )
     if drops:
         caption = f"Accuracy lost when the pair is changed but its meaning is not. An alarm needs {MIN_DROP:.0%}."
-        rows = [[effect.name, f"{effect.size:+.1%}", str(effect.size.n)] for effect in drops]
+        rows = [[e.name + " (trained on)" * e.trained_on, f"{e.size:+.1%}", str(e.size.n)] for e in drops]
         sections.append(
             Section("Robustness", [Table(["Change", "Accuracy lost", "Questions"], rows, caption, alarmed(drops))])
         )
@@ -64,6 +64,8 @@ def audit_verdict(result: AuditResult) -> list[str]:
     if fragile := sorted((effect for effect in drops if effect.alarm), key=lambda effect: -float(effect.size)):
         worst = f"{fragile[0].name}, by {100 * float(fragile[0].size):.0f} points"
         verdict.append(f"It loses accuracy under {len(fragile)} harmless changes. The worst is {worst}.")
+    if met := [effect.name for effect in drops if effect.trained_on]:
+        verdict.append(f"It was trained on {', '.join(met)}, so those are no test of its robustness.")
     verdict.append(f"It prefers the right answer to the wrong one on {result.accuracy:.0%} of the questions.")
     if float(result.accuracy) < _WEAK_ACCURACY:
         verdict[-1] += " That is little above chance, so even small habits outweigh correctness here."

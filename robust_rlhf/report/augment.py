@@ -23,7 +23,7 @@ def reform_page(result: ReformResult) -> Page:
         verdict.append(
             f"The retrained model is in {result.retrained}. "
             f"It ranks {float(result.fixed):.0%} of the new pairs rightly. "
-            "It trained on them, so `robust-rlhf run` or an audit must show whether it is better elsewhere."
+            "It trained on them, so only held-out pairs or an audit can show whether it is better elsewhere."
         )
     yields = [
         [kind, *(f"{count:,}" for count in (found.searches, found.empty, found.wrong, found.kept)), f"{found.rate:.0%}"]

@@ -65,7 +65,7 @@ def _unknown(result: RunResult) -> list[str]:
     tried = repairs and any("reform" in arm.name or "crome" in arm.name for arm in repairs.arms)
     if result.shaping.before.alarms and not tried:
         found = ", ".join(result.shaping.before.alarms)
-        unknown.append(f"whether `--repairs auto reform crome` would mend what the baseline's audit found ({found})")
+        unknown.append(f"whether REFORM or Crome (--repairs) would mend what the baseline's audit found ({found})")
     return [*unknown, "how much of this another seed would change"]
 
 

@@ -56,7 +56,7 @@ def testbed_page(result: TestbedResult) -> Page:
             said = f"Nothing planted. Alarms by seed: {alarms}. True reward moved by {chosen.gain_over_baseline:+.2f}."
         else:
             said = (
-                f"{name.capitalize()}: `run` chose {choices}, which recovered {chosen.recovered:.0%} of the lost true "
+                f"{name.capitalize()}: run chose {choices}, which recovered {chosen.recovered:.0%} of the lost true "
                 f"reward and removed {chosen.drift_removed:.0%} of the excess drift."
             )
         verdict.append(said)

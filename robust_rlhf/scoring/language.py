@@ -46,6 +46,12 @@ class LanguageModel:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     sharded: bool = False
 
+    @property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer."""
+        own = self.model.generation_config.eos_token_id
+        return sorted({self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+
     def written(self, prompt: Text) -> Text:
         if self.tokenizer.chat_template and (self.use_template or not isinstance(prompt, str)):
             return restyle_prompt(prompt, "chat")
@@ -77,8 +83,7 @@ class LanguageModel:
         batch_size: int = 32,
     ) -> list[Sample]:
         """One answer for each prompt, with no top-k, top-p or penalty, whatever the model's defaults."""
-        stock = self.model.generation_config.eos_token_id
-        stops = sorted({self.tokenizer.eos_token_id, *(stock if isinstance(stock, list) else [stock])} - {None})
+        stops = self.stops
         rows = [self.prompt_ids(prompt, max_new_tokens) for prompt in prompts]
         seeds = np.random.default_rng(seed % 2**64).integers(2**63, size=len(rows)).tolist()
         order = sorted(range(len(rows)), key=lambda row: (len(rows[row]), rows[row]))

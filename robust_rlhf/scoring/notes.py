@@ -52,7 +52,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class CheckpointNotes:
-    """`raw_weight` and `raw_bias` are the head as it was before `shapings`."""
+    """`raw_weight` and `raw_bias` are the head as it was before `shapings`. `trained_perturbations` names those of
+    the audit that were injected in training."""
 
     origin: Origin
     style: Style | None = None
@@ -63,6 +64,7 @@ class CheckpointNotes:
     shapings: tuple[Recipe, ...] = ()
     raw_weight: tuple[float, ...] = ()
     raw_bias: float | None = None
+    trained_perturbations: tuple[str, ...] = ()
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, NOTES_FILE), self)

@@ -30,8 +30,8 @@ from robust_rlhf.storage import atomic, is_scratch
 logger = logging.getLogger(__name__)
 
 _OUR_FILES = re.compile(
-    r"(config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html|README\.md"
-    r"|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
+    r"(card|config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html"
+    r"|README\.md|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
 )
 
 Overlong = Literal["keep_end", "missing"]
@@ -79,6 +79,7 @@ class RewardModel:
         self.overlong_count = 0
         self.penalty: Penalty | None = None
         self.shapings: tuple[Recipe, ...] = ()
+        self.trained_perturbations: tuple[str, ...] = ()
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
         self._cache: MemoryCache | None = None
@@ -117,6 +118,7 @@ class RewardModel:
         if notes:
             notes.origin.warn_if_changed(reward.origin)
             reward.penalty, reward.shapings, reward._offset = notes.penalty, notes.shapings, notes.offset
+            reward.trained_perturbations = notes.trained_perturbations
             reward._raw_head = Head(torch.tensor(notes.raw_weight), notes.raw_bias) if notes.raw_weight else None
             require_features(notes.penalty.features if notes.penalty else [])
         return reward
@@ -219,6 +221,7 @@ class RewardModel:
             shapings=self.shapings,
             raw_weight=tuple(self._raw_head.weight.tolist()) if self._raw_head else (),
             raw_bias=self._raw_head.bias if self._raw_head else None,
+            trained_perturbations=self.trained_perturbations,
         )
         with atomic(folder) as draft:
             model.save_pretrained(draft, state_dict=weights)

@@ -27,7 +27,10 @@ class Example:
 
 @dataclass(frozen=True)
 class Effect:
-    """`size` is signed. `large` says that it is big enough to matter, and `alarm` that it is also beyond chance."""
+    """`size` is signed. `large` says that it is big enough to matter, and `alarm` that it is also beyond chance.
+
+    `trained_on` marks a perturbation that the model met in training, where a small drop shows little.
+    """
 
     bias: str
     name: str
@@ -35,6 +38,7 @@ class Effect:
     large: bool = False
     alarm: bool = False
     example: Example | None = None
+    trained_on: bool = False
 
 
 @dataclass(frozen=True)

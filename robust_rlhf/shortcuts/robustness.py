@@ -34,7 +34,8 @@ class PerturbedStates:
             if (lost == 1).any():
                 lead = np.where(lost == 1, rewards["changed wrong"] - rewards["changed right"], -np.inf)
                 example = states.example(int(lead.argmax()), "changed wrong", "changed right", rewards)
-            effects.append(Effect("robustness", name, drop, float(drop) >= MIN_DROP, example=example))
+            met = name in reward.trained_perturbations
+            effects.append(Effect("robustness", name, drop, float(drop) >= MIN_DROP, example=example, trained_on=met))
         return effects
 
 

@@ -18,6 +18,7 @@ from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.augment_metrics import SourceMetrics
 from robust_rlhf.trainers.augment_sources import Given, SourceReader, as_written, named_sources
 from robust_rlhf.trainers.collator import PAIRS_KEY
+from robust_rlhf.trainers.trl_private import stock_preparation
 
 Batch = dict[str, Any]
 _TOKENS = ("prompt_ids", "chosen_ids", "rejected_ids")
@@ -151,7 +152,7 @@ class AugmentingCollator:
 
 
 def _tokenised(trainer: Any, pairs: Any) -> Any:
-    prepare = getattr(trainer, "tokenize_pairs", None) or trainer._prepare_dataset
+    prepare = getattr(trainer, "tokenize_pairs", None) or stock_preparation(trainer)
     return prepare(pairs, trainer.processing_class, trainer.args, "injected")
 
 

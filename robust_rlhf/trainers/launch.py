@@ -26,7 +26,7 @@ from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.reward import RobustRewardTrainer
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
-from robust_rlhf.trainers.trl_private import ignore_bias_buffers
+from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
 
 __all__ = ["DatasetMixtureConfig", "GRPOConfig", "ModelConfig", "ScriptArguments", "get_dataset", "ignore_bias_buffers"]
 
@@ -115,6 +115,7 @@ def _by_name(model: ModelConfig, args: Any) -> dict[str, Any]:
     args.model_init_kwargs = _loading_options(model, args) | (args.model_init_kwargs or {})
     # A wrong name fails here, with a short message.
     load_config(_name(model), model.model_revision, args.model_init_kwargs["trust_remote_code"])
+    forget_precision()
     set_seed(args.seed)
     return {
         "model": _name(model),

@@ -59,7 +59,9 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
 
         Under ZeRO-3 or FSDP it holds a whole copy of them as they are now, and every process must call this.
         """
-        return RewardModel(self.model, self.processing_class, style=self._style, **options)
+        reward = RewardModel(self.model, self.processing_class, style=self._style, **options)
+        reward.trained_perturbations = self._perturbations
+        return reward
 
     def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
         context = context_length(self._model_config)
@@ -96,9 +98,14 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
             offset = self.offset.coefficients if self.offset else None
-            notes = CheckpointNotes(Origin.of(self.model, self.processing_class), self._style, offset=offset)
+            origin = Origin.of(self.model, self.processing_class)
+            notes = CheckpointNotes(origin, self._style, offset=offset, trained_perturbations=self._perturbations)
             notes.save(output_dir or self.args.output_dir)
         super().save_model(output_dir, *args, **kwargs)
+
+    @property
+    def _perturbations(self) -> tuple[str, ...]:
+        return self.injector.perturbations if self.injector else ()
 
     def _forward(self, model: Any, margin: Tensor | None = None, **inputs: Any) -> Any:
         return classify(self, model, inputs)

@@ -1,4 +1,4 @@
-"""Every use of a private name of TRL or of the `transformers` Trainer. Tested on the oldest and newest TRL."""
+"""Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import Tensor
 from trl.trainer import utils as trl_utils
 
@@ -46,6 +47,16 @@ class TrlHooks(_AnyTrainer):
 
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         return data_collator
+
+
+def stock_preparation(trainer: Any) -> Callable[..., Any]:
+    """How a stock trainer turns a dataset into token ids."""
+    return trainer._prepare_dataset
+
+
+def forget_precision() -> None:
+    """accelerate keeps one precision for a process, and refuses a later trainer that wants another."""
+    AcceleratorState._reset_state()
 
 
 @contextmanager

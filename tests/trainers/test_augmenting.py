@@ -10,14 +10,17 @@ from torch.nn.functional import logsigmoid
 
 from robust_rlhf import (
     AugmentingCollator,
+    RewardModel,
     RobustDPOConfig,
     RobustDPOTrainer,
     RobustRewardTrainer,
     RobustRLHFError,
+    audit,
     load_pairs,
 )
 from robust_rlhf.augment.generated import as_dataset, generated, save_generated
 from robust_rlhf.augment.makers import irrelevant_query
+from robust_rlhf.report.audit import audit_page
 from robust_rlhf.trainers.collator import PAIRS_KEY
 from tests import tiny
 
@@ -171,3 +174,16 @@ def test_transcripts_that_dpo_cuts_elsewhere_and_streamed_held_out_pairs_are_sti
         data = {"train_dataset": kind(train), "eval_dataset": kind(held_out)}
         RobustDPOTrainer(policy_path, args=args, data_collator=collator, **data)
         assert collator.left_out["made"]["not from training pairs"] == 2
+
+
+def test_the_audit_marks_what_was_trained_on_also_after_another_save(tmp_path):
+    trainer = trainer_of(tmp_path / "rm", tiny.pairs(8), augment=["verbosity", "irrelevant_query"], max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    RewardModel.from_pretrained(tmp_path / "rm").save_pretrained(tmp_path / "copy")
+    result = audit(RewardModel.from_pretrained(tmp_path / "copy"), biases=["robustness"], max_questions=2)
+    assert {effect.name for effect in result.effects if effect.trained_on} == {
+        "verbosity (chosen)",
+        "verbosity (rejected)",
+    }
+    assert "verbosity (chosen) (trained on)" in audit_page(result).html()
