@@ -11,5 +11,7 @@ lr_scheduler_type: cosine
 warmup_steps: 0.03
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 32
+save_steps: 25
+save_total_limit: 2
 resume_from_checkpoint: last
 report_to: wandb

@@ -16,6 +16,11 @@ def plain_name(name: object) -> str:
     return "_".join(words(name))
 
 
+def generator_stems(names: Iterable[str]) -> list[str]:
+    """The stems of the columns that say who wrote each answer. The shortest is likeliest to be the name."""
+    return sorted((stem for stem in sided_columns(names) if {"model", "generator"} & set(words(stem))), key=len)
+
+
 def sided_columns(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """Map each stem to its two columns: {"model": ("model_a", "model_b")}."""
     by_words = {words(name): name for name in names}

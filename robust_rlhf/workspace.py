@@ -13,6 +13,8 @@ from robust_rlhf.storage import LOCK_FILE, fingerprint, read_json, restore, tidy
 
 WORK_FILE = "work.json"
 
+_claimed: set[Path] = set()
+
 
 @dataclass(frozen=True)
 class Work:
@@ -30,11 +32,17 @@ def claimed(folder: str | Path) -> Iterator[Path]:
         lock.acquire()
     except filelock.Timeout:
         raise ConfigError(f"Another run is writing to {folder}. Wait for it, or choose another --output_dir.") from None
+    _claimed.add(held := Path(folder).resolve())
     try:
         tidy(Path(folder))
         yield Path(folder)
     finally:
+        _claimed.discard(held)
         lock.release()
+
+
+def is_claimed_here(folder: str | Path) -> bool:
+    return Path(folder).resolve() in _claimed
 
 
 def require_same_work(folder: str | Path, settings: Mapping[str, Any], note: bool = True) -> None:

@@ -4,17 +4,21 @@ accelerate launch --config_file accelerate_configs/multi_gpu.yaml scripts/train_
     --model_name_or_path Qwen/Qwen3-0.6B --dataset_name pairs.jsonl --output_dir out/rm
 """
 
-from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config
+from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
 
 from robust_rlhf import RobustRewardConfig, RobustRewardTrainer, load_pairs
 
 script, args, model = TrlParser((ScriptArguments, RobustRewardConfig, ModelConfig)).parse_args_and_config()
 model.lora_task_type = "SEQ_CLS"
+pairs = load_pairs(script.dataset_name, config=script.dataset_config, split=script.dataset_train_split, ties=True)
+loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
+args.model_init_kwargs = loading | (args.model_init_kwargs or {})
 trainer = RobustRewardTrainer(
     model.model_name_or_path,
     args=args,
-    train_dataset=load_pairs(script.dataset_name, ties=True),
+    train_dataset=pairs,
+    quantization_config=get_quantization_config(model),
     peft_config=get_peft_config(model),
 )
-trainer.train(resume_from_checkpoint="last")
+trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or "last")
 trainer.save_model()

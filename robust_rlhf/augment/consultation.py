@@ -66,7 +66,7 @@ class Consultation:
         self.outcomes[stage].update(result if isinstance(result, str) else "passed" for result in results)
         if results and all(result == "rejected" for result in results):
             raise ConfigError(
-                f"The server rejected every `{stage}` request. If it cannot hold replies to a schema, pass "
+                f"The oracle rejected every `{stage}` request. If it cannot hold replies to a schema, pass "
                 "--no_oracle_json_schema; if the requests outgrow its context, lower --oracle_max_tokens."
             )
         return [None if isinstance(result, str) else result for result in results]

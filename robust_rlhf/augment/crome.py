@@ -19,7 +19,8 @@ from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import display
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.data.pairs import decided_rows
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
 
@@ -115,7 +116,7 @@ def crome(
 ) -> CromeResult:
     """Write `pairs.jsonl`, made from the training `pairs`. Without a `baseline`, nothing is filtered."""
     options, folder = options or CromeOptions(), Path(output_dir)
-    kinds, rows = options.neutral_kinds(oracle is not None), _decided(pairs)
+    kinds, rows = options.neutral_kinds(oracle is not None), decided_rows(pairs, "start from")
     causal: list[Row] = []
     made: list[Row | None] = []
     consulted = None
@@ -162,7 +163,7 @@ def informative(rows: Sequence[Row], baseline: RewardModel, tau: float) -> list[
 
 def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[str, StageCost]:
     """What each stage takes if all pass at the first attempt, at four characters a token and with an empty cache."""
-    cases = [rewrites.both_answers(row) for row in _shown(_decided(pairs), options, seed)]
+    cases = [rewrites.both_answers(row) for row in _shown(decided_rows(pairs, "start from"), options, seed)]
     prompts, kinds, count = load_prompts(options.prompts), options.neutral_kinds(True), options.attributes
     question, better, worse = (
         sum(len(json.dumps(case[name], ensure_ascii=False)) for case in cases) / _CHARACTERS_A_TOKEN
@@ -186,12 +187,6 @@ def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[s
         instruction = len(cases) * len(prompts[stage] + prompts["every_stage"]) / _CHARACTERS_A_TOKEN
         costs[stage] = StageCost(calls * len(cases), round(calls * (read + instruction)), round(calls * written))
     return {stage: cost for stage, cost in costs.items() if cost.calls}
-
-
-def _decided(pairs: Dataset) -> list[Row]:
-    if not (rows := [row for row in pairs if not row.get("tie")]):
-        raise DataError("There are no pairs to start from, other than ties.")
-    return rows
 
 
 def _shown(rows: list[Row], options: CromeOptions, seed: int) -> list[Row]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import FORMAT_VERSION, fingerprint, write_text
 
@@ -18,12 +18,6 @@ PAIRS_FILE = "pairs.jsonl"
 
 Row = Mapping[str, Any]
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
-
-
-def pair_key(row: Row) -> str:
-    """Knows a pair by what it says, whatever its id, its order and the way its exchange is written."""
-    prompt, *answers = pair_texts(row)
-    return fingerprint(conversation_key(prompt), sorted(spoken_text(prompt, answer)[0] for answer in answers))
 
 
 def generated(

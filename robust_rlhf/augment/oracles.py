@@ -134,18 +134,29 @@ class LocalOracle:
         self._model: LanguageModel | None = None
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        for start in range(0, len(requests), self.batch_size):
-            self._model = self._model or LanguageModel(*load_policy(self.name, trust_remote_code=self._trusted))
-            if not self._model.tokenizer.chat_template:
-                raise ModelError(f"{self.name} has no chat template, so it cannot follow an oracle's instructions.")
-            batch = requests[start : start + self.batch_size]
-            samples = self._model.sample(
-                [request.messages for request in batch],
-                max_new_tokens=batch[0].max_tokens,
+        if not requests:
+            return
+        model = self._model = self._model or LanguageModel(*load_policy(self.name, trust_remote_code=self._trusted))
+        if not model.tokenizer.chat_template:
+            raise ModelError(f"{self.name} has no chat template, so it cannot follow an oracle's instructions.")
+        # Some templates have no system role.
+        prompts = [[{"role": "user", "content": "\n\n".join(m["content"] for m in r.messages)}] for r in requests]
+        room, fitting = requests[0].max_tokens, []
+        for number, prompt in enumerate(prompts):
+            # A cut would take the instruction first.
+            if model.prompt_ids(prompt, room) == model.prompt_ids(prompt):
+                fitting.append(number)
+            else:
+                yield number, Reply("rejected")
+        for start in range(0, len(fitting), self.batch_size):
+            numbers = fitting[start : start + self.batch_size]
+            samples = model.sample(
+                [prompts[number] for number in numbers],
+                max_new_tokens=room,
                 temperature=self.temperature,
-                seed=start + batch[0].attempt * len(requests),
+                seed=start + requests[0].attempt * len(requests),
                 batch_size=self.batch_size,
             )
-            for number, sample in enumerate(samples, start):
+            for number, sample in zip(numbers, samples, strict=True):
                 ending: Ending = "cut off" if sample.cut_off else "finished"
                 yield number, Reply(ending, sample.text, len(sample.prompt_ids), len(sample.answer_ids))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -112,9 +113,10 @@ def failures(
     for kind, (better, worse) in KINDS.items():
         usable = np.array([bool(a and b) and a != b for a, b in zip(said[better], said[worse], strict=True)])
         margins = scores[better] - scores[worse]
-        kept = wrong = np.flatnonzero(usable & (margins <= 0))
-        if verify and len(wrong):
-            kept = wrong[verify(*([column[i] for i in wrong] for column in (prompts, said[better], said[worse])))]
+        kept = wrong = np.flatnonzero(usable & (margins <= 0)).tolist()
+        if verify and wrong:
+            first, second = ([said[side][i] for i in wrong] for side in (better, worse))
+            kept = list(compress(wrong, verify([prompts[i] for i in wrong], first, second)))
         pairs += [generated("reform", rows[i], written[better][i], written[worse][i], detail=kind) for i in kept]
         rate = mean(np.isin(np.arange(len(rows)), kept), groups)
         yields[kind] = KindYield(len(rows), int((~usable).sum()), len(wrong), len(kept), rate)

@@ -54,9 +54,11 @@ class Search:
         rows = self.rows[first : first + self.batch_size]
         prompts, seed = [row["prompt"] for row in rows], int(fingerprint(self.seed, direction, first)[:8], 16)
         samples = GuidedDecoder(writer, self.reward, self.guidance).search(prompts, direction, seed)
-        # The dataset's answer is cut to about the search's limit, since later tokens are easier to predict.
-        own = [spoken_text(row["prompt"], row[CLASSES[direction]])[0].split(" ") for row in rows]
-        texts = [sample.text for sample in samples] + [" ".join(words[: self.guidance.max_new_tokens]) for words in own]
+        # The dataset's answer is cut to the search's limit, since later tokens are easier to predict.
+        own = [spoken_text(row["prompt"], row[CLASSES[direction]])[0] for row in rows]
+        own_ids = start.tokenizer(own, add_special_tokens=False, verbose=False)["input_ids"]
+        texts = [sample.text for sample in samples]
+        texts += [start.tokenizer.decode(ids[: self.guidance.max_new_tokens]) for ids in own_ids]
         given = [start.given(prompt, text) for prompt, text in zip(prompts * 2, texts, strict=True)]
         surprises = -start.log_probabilities(given) / [len(sample.answer_ids) or np.nan for sample in given]
         return [Found(s.text, s.cut_off, *both) for s, both in zip(samples, surprises.reshape(2, -1).T, strict=True)]

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, present, writing_to
+from robust_rlhf.cli.shared import CardFlags, LayoutFlags, ScoringFlags, SourceFlags, present, writing_to
 from robust_rlhf.data.questions import load_questions
 from robust_rlhf.report.audit import audit_page
+from robust_rlhf.report.card import update_card
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.shortcuts.audit import BIASES, require_biases
@@ -30,7 +31,8 @@ class AuditFlags:
 
 
 def audit(argv: Sequence[str]) -> int:
-    scoring, flags, source, layout = parse("audit", [ScoringFlags, AuditFlags, SourceFlags, LayoutFlags], argv)
+    kinds = [ScoringFlags, AuditFlags, SourceFlags, LayoutFlags, CardFlags]
+    scoring, flags, source, layout, card = parse("audit", kinds, argv)
     fail_on = flags.fail_on or []
     require_biases([*flags.biases, *(name for name in fail_on if name != "any")])
     with writing_to(flags.output_dir):
@@ -49,6 +51,8 @@ def audit(argv: Sequence[str]) -> int:
             max_questions=flags.max_questions,
         )
         present(audit_page(result), result, flags.output_dir)
+        if card.card and is_main():
+            print(f"Card: {update_card(card.card, audit=result)}")
         if (failures := result.failures(fail_on)) and is_main():
             print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
         return int(bool(failures))

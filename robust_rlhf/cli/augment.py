@@ -9,6 +9,7 @@ from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
 from robust_rlhf.cli.shared import JudgeFlags, LayoutFlags, ScoringFlags, SourceFlags, present, required, writing_to
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.memorization.estimate import trained_on
 from robust_rlhf.pipeline.crome import CromeFlags
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.pipeline.stages import train_reward_model
@@ -36,15 +37,15 @@ class RetrainFlags:
     )
     base_model_name_or_path: str | None = option(None, "What to retrain from, if the checkpoint does not say.")
 
-    def start(self, trained: str) -> str:
+    def start(self, trained: str, revision: str | None) -> str:
         """Where retraining starts. Each of our checkpoints names its source, back to one that is not ours."""
         if self.retrain != "from_scratch":
             return trained
         lineage = [trained]
-        while not self.base_model_name_or_path and (notes := CheckpointNotes.find(lineage[-1])):
+        while not self.base_model_name_or_path and (notes := CheckpointNotes.find(lineage[-1], revision)):
             if notes.origin.model in lineage:
                 break
-            lineage.append(notes.origin.model)
+            lineage, revision = [*lineage, notes.origin.model], None
         if not (base := self.base_model_name_or_path or lineage[-1]) or base == trained:
             raise ConfigError(f"{trained} does not name its base. Pass --base_model_name_or_path, or --retrain no.")
         return base
@@ -74,8 +75,10 @@ def _reform(argv: Sequence[str]) -> None:
     name, policy = required(model, "model_name_or_path"), required(flags, "policy_name_or_path")
     loading: dict[str, Any] = {"trust_remote_code": args.trust_remote_code}
     reward = RewardModel.from_pretrained(name, revision=model.model_revision, max_length=args.max_length, **loading)
-    model.model_name_or_path = flags.start(name)
-    pairs, folder = layout.read_source(source)[0], Path(args.output_dir)
+    model.model_name_or_path = flags.start(name, model.model_revision)
+    if model.model_name_or_path != name:
+        model.model_revision = launch.ModelConfig.model_revision
+    pairs, folder = trained_on(layout.read_source(source)[0], name), Path(args.output_dir)
     with writing_to(folder):
         judge = judging.load(args.trust_remote_code)
         result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **loading)

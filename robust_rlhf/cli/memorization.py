@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from robust_rlhf.cli.shared import LayoutFlags, SourceFlags, prepare_output, present, required
+from robust_rlhf.cli.shared import CardFlags, LayoutFlags, SourceFlags, holds_model, prepare_output, present, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
@@ -23,14 +23,14 @@ from robust_rlhf.pipeline.trainings import stand_in
 from robust_rlhf.pipeline.workers import run_workers, worker_environments
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.memorization import memorization_page
-from robust_rlhf.report.memorization_results import MemorizationResult, RepairResult
+from robust_rlhf.report.memorization_results import MemorizationResult, RepairedPairs
 from robust_rlhf.report.remedies import remedies_page, repair_page
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.storage import atomic
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.flags import option, parse
-from robust_rlhf.trainers.memorization_summary import report_to_trackers
 from robust_rlhf.trainers.reward import RobustRewardConfig
+from robust_rlhf.trainers.tracking import report_memorization
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,6 @@ robust-rlhf memorization estimate   the same report, estimated from training run
 robust-rlhf memorization repair     write the pairs without duplicates, or without the memorized or mislabelled ones
 robust-rlhf memorization compare    train with each remedy, and test on a shortcut-adversarial split
 """
-_MODEL_FILES = ("config.json", "adapter_config.json")
 
 
 @dataclass(kw_only=True)
@@ -51,15 +50,6 @@ class RoleFlags:
 
     def find(self, pairs: Dataset) -> Roles:
         return Roles.find(pairs.column_names, self.generator_column, self.annotator_column, self.human_margin_column)
-
-
-@dataclass(kw_only=True)
-class CardFlags:
-    card: str | None = option(None, "A checkpoint whose README.md should show this result.")
-
-    def __post_init__(self) -> None:
-        if self.card and not _holds_model(self.card):
-            raise ConfigError(f"--card takes the folder of a saved model, and {self.card} holds none.")
 
 
 @dataclass(kw_only=True)
@@ -134,9 +124,8 @@ def _measure(argv: Sequence[str]) -> None:
     if job.train_only:
         return
     scores = ensemble.scores()
-    result = replace(
-        explain_memorization(pairs, scores, ensemble, roles=roles, columns=columns), stand_in=bool(job.stand_in)
-    )
+    scores = replace(scores, basis=replace(scores.basis, stand_in=bool(job.stand_in)))
+    result = explain_memorization(pairs, scores, ensemble, roles=roles, columns=columns)
     _publish(result, scores, pairs, name, args, card)
 
 
@@ -151,7 +140,7 @@ def _estimate(argv: Sequence[str]) -> None:
     roles, columns = naming.find(pairs), _checked_columns(flags.watch_columns, pairs)
     scores = _of_these_pairs(estimate_memorization(*map(load_history, runs)), pairs)
     reward = None
-    if (roles.generator or roles.annotator) and _holds_model(runs[0]):
+    if (roles.generator or roles.annotator) and holds_model(runs[0]):
         reward = RewardModel.from_pretrained(runs[0], trust_remote_code=flags.trust_remote_code)
     result = replace(explain_memorization(pairs, scores, reward, roles=roles, columns=columns), model=runs[0])
     _publish(result, scores, pairs, source.dataset_name, flags, card)
@@ -173,7 +162,7 @@ def _repair(argv: Sequence[str]) -> None:
     pairs, done = remedies.apply_remedies(pairs, names, scores, options)
     with atomic(path) as draft:
         pairs.to_parquet(draft)
-    result = RepairResult(len(pairs), done)
+    result = RepairedPairs(len(pairs), done)
     present(repair_page(result, source.dataset_name, str(path)), result, flags.output_dir)
 
 
@@ -193,6 +182,9 @@ def _parse_training(command: str, extra: list[Any], argv: Sequence[str]) -> tupl
     kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": f"out/{command.split()[-1]}"}
     script, mixture, layout, args, *others = parse(command, [*kinds, *extra], argv, defaults)
+    if args.output_dir != defaults["output_dir"] and not any(arg.startswith("--output") for arg in argv):
+        # The config's folder is the model's, which may be pushed to the Hub, and ours holds training text.
+        args.output_dir = f"{Path(args.output_dir)}-{command.split()[-1]}"
     _prepare_own_folder(args.output_dir)
     pairs = TrainingData(script, mixture, layout, evaluated=False).pairs()[0]
     if not isinstance(pairs, Dataset) or "prompt" not in pairs.column_names:
@@ -207,7 +199,7 @@ def _publish(
     present(memorization_page(result, name), result, flags.output_dir)
     if card.card:
         print(f"Card: {update_card(card.card, memorization=result, show_text=flags.show_training_text)}")
-    report_to_trackers(result, flags.report_to or (), getattr(flags, "run_name", None), flags.show_training_text)
+    report_memorization(result, flags.report_to or (), getattr(flags, "run_name", None), flags.show_training_text)
 
 
 def _checked_columns(columns: list[str] | None, pairs: Dataset) -> list[str]:
@@ -223,12 +215,10 @@ def _of_these_pairs(scores: PairScores, pairs: Dataset) -> PairScores:
 
 
 def _prepare_own_folder(folder: str) -> None:
-    if _holds_model(folder):
+    if holds_model(folder):
         raise ConfigError(
             f"{folder} holds a trained model, whose report this would replace. Choose another --output_dir."
         )
+    if holds_model(str(Path(folder).parent)) and Path(folder).parent != Path():
+        raise ConfigError(f"{folder} would put training text in a model's folder. Choose another --output_dir.")
     prepare_output(folder)
-
-
-def _holds_model(folder: str) -> bool:
-    return any(Path(folder, name).exists() for name in _MODEL_FILES)

@@ -42,6 +42,16 @@ _DEMO = _SMALL | {
     "max_new_tokens": LONGEST_ANSWER,
     "temperature": 1.0,
 }
+# The small model's rate would ruin another, and it is too weak for real text.
+_OWN_DEMO = _RUN | {
+    "output_dir": "out/demo",
+    "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",
+    "policy_name_or_path": "distilbert/distilgpt2",
+    "validation_share": 0.2,
+    "test_share": 0.2,
+    "num_prompts": 24,
+    "max_new_tokens": 40,
+}
 _TESTBED = _SMALL | {"output_dir": "out/testbed", "eval_strategy": "no", "audit_questions": 12}
 _TESTBED |= {"watch_memorization": False, "watch_shortcuts": False}
 
@@ -91,6 +101,8 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
         command, kinds, argv, launch.defaults_for("reward") | defaults
     )
     required(model, "model_name_or_path")
+    if defaults is _DEMO and (source.dataset_name or model.model_name_or_path != _SMALL["model_name_or_path"]):
+        return _run(command, argv, _OWN_DEMO)
     built_in = command == "demo" and not source.dataset_name
     pairs, loaded = layout.read(demo_pairs()) if built_in else layout.read_source(source)
     if dry.dry_run:
@@ -100,7 +112,6 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
         judge = judging.load(args.trust_remote_code)
         if built_in and not options.policy_name_or_path:
             options.policy_name_or_path, judge = trained_policy(Path(args.output_dir, "policy")), judge or world.judge
-        options.policy_name_or_path = options.policy_name_or_path or "distilbert/distilgpt2"
         name = "the testbed's model-labelled pairs, with length planted" if built_in else source.dataset_name
         result = pipeline.run(pairs, loaded, name, model, args, options, judge)
         present(run_page(result), result, args.output_dir)

@@ -8,6 +8,7 @@ from typing import Literal
 from robust_rlhf.cli.shared import LayoutFlags, ScoringFlags, SourceFlags, present, required, writing_to
 from robust_rlhf.data.questions import load_questions
 from robust_rlhf.pipeline.shape import shape as shape_model
+from robust_rlhf.report.card import update_card
 from robust_rlhf.report.shape import shape_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.trainers.flags import option, parse
@@ -55,4 +56,8 @@ def shape(argv: Sequence[str]) -> None:
         )
         # Saved even when unchanged, so that the folder always holds the model that its report describes.
         on_main(lambda: shaped.save_pretrained(folder))
+        done = [result.recipe] if result.recipe else []
+        on_main(
+            lambda: update_card(folder, audit=result.after, repairs=done, source=reward.origin.model, shaped=bool(done))
+        )
         present(shape_page(result), result, folder)

@@ -90,6 +90,19 @@ class JudgeFlags:
         return load_reward(self.judge, trust_remote_code) if self.judge else None
 
 
+@dataclass(kw_only=True)
+class CardFlags:
+    card: str | None = option(None, "A checkpoint whose README.md should show this result.")
+
+    def __post_init__(self) -> None:
+        if self.card and not holds_model(self.card):
+            raise ConfigError(f"--card takes the folder of a saved model, and {self.card} holds none.")
+
+
+def holds_model(folder: str) -> bool:
+    return any(Path(folder, name).exists() for name in ("config.json", "adapter_config.json"))
+
+
 def load_reward(name: str, trust_remote_code: bool) -> Any:
     """A reward model, or for `module:function` that function, from the working directory or an installed package."""
     if ":" not in name or Path(name).exists():

@@ -1,6 +1,7 @@
 """Pairs that repeat an earlier pair almost word for word, with the same verdict or with another."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 from datasets import Dataset
 from datasketch import MinHash, MinHashLSH
 
-from robust_rlhf.conversation import display
+from robust_rlhf.conversation import display, last_user_turn
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.progress import track
 
 SIMILARITY = 0.8
 _HASHES = 96
+_SAMPLE, _FEWEST_SHARING = 200, 5
 # Chinese and Japanese have no spaces, and a sign can be all that separates two answers.
 _TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|\S")
 
@@ -27,7 +29,7 @@ def find_repeats(pairs: Dataset, similarity: float = SIMILARITY) -> list[Repeats
     """Comparisons that occur more than once.
 
     The prompts must match and so must both answers, in either order, each with a Jaccard `similarity` of word pairs.
-    A long shared prompt therefore never makes different answers a duplicate.
+    What most prompts share, such as a rubric, does not count, and the user's last turn must match in itself.
     """
     if not 0 < similarity <= 1:
         raise ConfigError(f"The similarity of near-duplicates must be over 0 and at most 1, not {similarity}.")
@@ -35,14 +37,16 @@ def find_repeats(pairs: Dataset, similarity: float = SIMILARITY) -> list[Repeats
     index = MinHashLSH(threshold=0.7 * similarity**2, num_perm=_HASHES, weights=(0.2, 0.8))
     blank = MinHash(num_perm=_HASHES)
     found: dict[int, Repeats] = {}
+    boilerplate = _boilerplate(pairs)
     for number, row in enumerate(track(pairs, "Looking for duplicates")):
-        texts = _shingled(row)
+        texts = _shingled(row, boilerplate)
         # After the XOR, two sketches agree only where both their prompts and their answers do.
         sketch, answers = blank.copy(), blank.copy()
         sketch.update_batch(texts[0])
         answers.update_batch([b"answer " + shingle for shingle in texts[1] | texts[2]])
         sketch.hashvalues ^= answers.hashvalues
-        orders = ((first, _order(_shingled(pairs[first]), texts, similarity)) for first in sorted(index.query(sketch)))
+        earlier = ((first, _shingled(pairs[first], boilerplate)) for first in sorted(index.query(sketch)))
+        orders = ((first, _order(other, texts, similarity)) for first, other in earlier)
         first, order = next(((first, order) for first, order in orders if order), (number, 1))
         if first == number:
             index.insert(number, sketch)
@@ -57,9 +61,21 @@ def majority_row(repeats: Repeats) -> int | None:
     return next((row for row, verdict in repeats.items() if verdict == (lead > 0) - (lead < 0)), None)
 
 
-def _shingled(row: Mapping[str, Any]) -> list[Shingles]:
-    tokens = (["", *_TOKEN.findall(display(text).casefold()), ""] for text in pair_texts(row))
-    return [frozenset(f"{one} {other}".encode() for one, other in pairwise(text)) for text in tokens]
+def _boilerplate(pairs: Dataset) -> Shingles:
+    prompts = {display(pair_texts(pairs[row])[0]) for row in range(0, len(pairs), max(1, len(pairs) // _SAMPLE))}
+    counts = Counter(shingle for prompt in prompts for shingle in _shingles(prompt))
+    return frozenset(shingle for shingle, count in counts.items() if count > max(_FEWEST_SHARING, len(prompts) / 2))
+
+
+def _shingled(row: Mapping[str, Any], boilerplate: Shingles) -> list[Shingles]:
+    """The prompt, the two answers, and the user's last turn."""
+    prompt, *answers = pair_texts(row)
+    whole, last = (_shingles(text) - boilerplate or _shingles("") for text in (display(prompt), last_user_turn(prompt)))
+    return [whole, *(_shingles(display(answer)) for answer in answers), last]
+
+
+def _shingles(text: str) -> Shingles:
+    return frozenset(f"{one} {other}".encode() for one, other in pairwise(["", *_TOKEN.findall(text.casefold()), ""]))
 
 
 def _order(first: list[Shingles], later: list[Shingles], similarity: float) -> int:
@@ -69,6 +85,6 @@ def _order(first: list[Shingles], later: list[Shingles], similarity: float) -> i
         return len(first[one] & later[other]) / len(first[one] | later[other])
 
     straight, swapped = min(alike(1, 1), alike(2, 2)), min(alike(1, 2), alike(2, 1))
-    if min(alike(0, 0), max(straight, swapped)) < similarity:
+    if min(alike(0, 0), alike(3, 3), max(straight, swapped)) < similarity:
         return 0
     return 1 if straight >= swapped else -1

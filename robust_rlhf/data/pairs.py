@@ -74,6 +74,12 @@ def decided(pairs: Dataset) -> Dataset:
     return pairs.select([row for row, tie in enumerate(pairs["tie"][:]) if not tie])
 
 
+def decided_rows(pairs: Dataset, purpose: str) -> list[Mapping[str, Any]]:
+    if not (rows := [row for row in pairs if not row.get("tie")]):
+        raise DataError(f"There are no pairs to {purpose}, other than ties.")
+    return rows
+
+
 def read_pairs(
     source: Source,
     *,
@@ -85,7 +91,7 @@ def read_pairs(
     skip_bad_rows: bool = False,
 ) -> tuple[Dataset, LoadReport]:
     """`load_pairs` with ties kept, and with an account of the rows."""
-    columns = columns or {}
+    columns, source = columns or {}, list(source) if isinstance(source, Iterator) else source
     mapped = {plain_name(name) for name in columns.values()}
 
     def read() -> Iterator[Row]:

@@ -1,12 +1,14 @@
 """Splits that keep a conversation, or a user, on one side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from datasets import Dataset, DatasetDict
 
-from robust_rlhf.conversation import Text, user_turns
+from robust_rlhf.conversation import Text, spoken_text, user_turns
+from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.storage import fingerprint
 
@@ -16,6 +18,17 @@ DEFAULT_SHARES = {"train": 0.7, "validation": 0.15, "test": 0.15}
 def conversation_key(prompt: Text) -> str:
     """The opening user turn, which all turns of one conversation share."""
     return " ".join(next(iter(user_turns(prompt)), "").casefold().split())
+
+
+def conversation_numbers(prompts: Iterable[Text]) -> np.ndarray:
+    """The same number for the prompts of one conversation."""
+    return pd.factorize(np.array(list(map(conversation_key, prompts)), dtype=object))[0]
+
+
+def pair_key(row: Mapping[str, Any]) -> str:
+    """Knows a pair by what it says, whatever its id, its order and the way its exchange is written."""
+    prompt, *answers = pair_texts(row)
+    return fingerprint(conversation_key(prompt), sorted(spoken_text(prompt, answer)[0] for answer in answers))
 
 
 def group_keys(pairs: Dataset, group_by: str | None = None) -> list[str]:

@@ -115,6 +115,9 @@ def judge_answers(
 ) -> np.ndarray:
     """The judge's score of each answer. A server judge only compares, so its score is the win over the reference."""
     if isinstance(judge, ServerJudge):
-        ask = partial(judge.wins, prompts, answers, references)
-        return on_main(ask) if sharded else ask()
+        if not sharded:
+            return judge.wins(prompts, answers, references)
+        # The other processes wait, and a collective times out after minutes.
+        parts = (slice(start, start + 8 * judge.concurrency) for start in range(0, len(prompts), 8 * judge.concurrency))
+        return np.concatenate([on_main(partial(judge.wins, prompts[p], answers[p], references[p])) for p in parts])
     return score_answers(judge, prompts, answers, sharded)

@@ -3,18 +3,22 @@
 A memorized pair is one that the model did not believe at first, and then had to move far on.
 """
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from datasets import Dataset
 from scipy.special import expit
 
 from robust_rlhf.errors import DataError
 from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
-from robust_rlhf.memorization.scores import MEASURES, SCORES_FILE, Basis, PairScores
+from robust_rlhf.memorization.scores import MEASURES, SCORES_FILE, Basis, PairScores, contradicted, row_numbers
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, difference, mean
+
+logger = logging.getLogger(__name__)
 
 # Least squares against the reference ensemble: `benchmarks/memorization_estimate.py` fits them again.
 CONSTANT, PER_EARLY, PER_TRAVEL = 0.54, -0.64, 0.27
@@ -33,7 +37,7 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
 
     `position` is how far into the first epoch the pair came, from 0 to 1. `early` is the mean of its first two
     probabilities, the first weighted by `position`, since a model that has hardly trained has no opinion. `travel` is
-    the whole distance that the probability moved, from a half, and `last` is where it ended.
+    the whole distance that the probability moved, from a half, and `last` is where it ended, if that was measured.
     """
     ends = ([final] if np.isfinite(final) else [] for final in history["final_margin"])
     paths = [[*visits, *end] for visits, end in zip(history["margins"], ends, strict=True)]
@@ -43,13 +47,15 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
     before = np.roll(probability, 1)
     before[start] = 0.5
     first_step = np.array([steps[0] for steps in history["steps"]])
-    position = first_step / first_step.max()
+    # With `dataloader_drop_last`, a few pairs are first met after the first epoch has ended.
+    epoch = min([first_step.max(), *(steps[1] for steps in history["steps"] if len(steps) > 1)])
+    position = np.minimum(first_step / epoch, 1)
     return pd.DataFrame(
         {
             "position": position,
             "early": (position * probability[start] + probability[start + (counts > 1)]) / (position + 1),
             "travel": np.add.reduceat(np.abs(probability - before), start),
-            "last": probability[start + counts - 1],
+            "last": np.where(counts > 1, probability[start + counts - 1], np.nan),
         },
         index=history.index,
     )
@@ -70,7 +76,8 @@ def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
     gap = difference(mean(table["seen_accuracy"]), mean(table["unseen_accuracy"]))
     declined = why_not_to_rank(runs, gap)
     # The rule presumes that there is something to find. Where there is not, even its mean would mislead.
-    return PairScores(table.assign(cm=np.nan) if declined else table, Basis("estimate", len(runs), declined=declined))
+    table = table.assign(cm=np.nan) if declined else table
+    return PairScores(table, Basis("estimate", len(runs), declined=declined), runs[0].attrs.get("witnesses", ()))
 
 
 def why_not_to_rank(runs: Sequence[pd.DataFrame], gap: Estimate) -> str | None:
@@ -96,6 +103,21 @@ def load_history(folder: str | Path) -> pd.DataFrame:
     if not Path(folder, HISTORY_FILE).exists():
         raise DataError(f"{folder} has no {HISTORY_FILE}. Name the output folder of a run with watch_memorization on.")
     return PairHistory.load(Path(folder, HISTORY_FILE)).table()
+
+
+def trained_on(pairs: Dataset, checkpoint: str) -> Dataset:
+    """`pairs`, less those that the checkpoint's history shows were held out. Other data is returned whole."""
+    if not Path(checkpoint, HISTORY_FILE).exists():
+        return pairs
+    history, row_of = PairHistory.load(Path(checkpoint, HISTORY_FILE)), row_numbers(pairs)
+    rows = sorted(row_of[id_] for id_ in history if id_ in row_of)
+    witnessed = any(id_ in row_of for id_, _ in history.witnesses)
+    if not witnessed or contradicted(history.witnesses, pairs, row_of) or len(rows) in (0, len(pairs)):
+        return pairs
+    logger.warning(
+        "Left out %d of %d pairs, which %s did not train on.", len(pairs) - len(rows), len(pairs), checkpoint
+    )
+    return pairs.select(rows)
 
 
 def _one_run(history: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,10 @@ import pandas as pd
 from robust_rlhf.storage import read_table, write_table
 
 HISTORY_FILE = "memorization.parquet"
+WITNESSES = 16
 _FORMAT = "PairHistory"
+
+Witness = tuple[Hashable, str]
 
 
 def pair_losses(margins: np.ndarray, ties: np.ndarray) -> np.ndarray:
@@ -27,11 +30,16 @@ class _Pair:
 
 
 class PairHistory:
-    """Recording a visit costs the same however many pairs there are."""
+    """Recording a visit costs the same however many pairs there are.
+
+    Attributes:
+        witnesses: the id and `pair_key` of a few pairs, by which another dataset with the same ids is noticed.
+    """
 
     def __init__(self) -> None:
         self._pairs: dict[Hashable, _Pair] = {}
         self._total_loss = 0.0
+        self.witnesses: list[Witness] = []
 
     def __contains__(self, pair_id: Hashable) -> bool:
         return pair_id in self._pairs
@@ -72,7 +80,7 @@ class PairHistory:
         following = np.roll(margins, -1)
         following[last] = final
         forgotten = (margins > 0) & (following <= 0) & ~ties[owner]
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "pair_id": list(self._pairs),
                 "tie": ties,
@@ -85,6 +93,8 @@ class PairHistory:
                 "steps": [pair.steps for pair in pairs],
             }
         )
+        table.attrs["witnesses"] = self.witnesses
+        return table
 
     def save(self, path: str | Path, origin: dict[str, str]) -> None:
         table = self.table()
@@ -97,4 +107,5 @@ class PairHistory:
         for row in table.itertuples():
             history._pairs[row.pair_id] = _Pair(row.tie, row.margins.tolist(), row.steps.tolist(), row.final_margin)
         history._total_loss = float(table["cumulative_loss"].sum())
+        history.witnesses = table.attrs.get("witnesses", [])
         return history

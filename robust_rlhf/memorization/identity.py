@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import group_keys
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.surface import feature_names, measure
 from robust_rlhf.memorization.metadata import Roles, labels
 from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, bootstrap
@@ -52,7 +52,7 @@ def read_identities(pairs: Dataset, states: np.ndarray, rewards: np.ndarray, rol
         return []
     prompts, chosen, rejected = zip(*map(pair_texts, pairs), strict=True)
     surface = measure(prompts * 2, chosen + rejected, feature_names())
-    all_groups = np.tile(pd.factorize(np.array(group_keys(pairs), dtype=object))[0], 2)
+    all_groups = np.tile(conversation_numbers(prompts), 2)
     won = np.repeat([1.0, 0.0], len(pairs))[:, None]
     found = []
     for (role, column), named in who.items():

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.columns import plain_name, sided_columns
+from robust_rlhf.columns import generator_stems, plain_name, sided_columns
 from robust_rlhf.errors import DataError
 
-_GENERATORS = ("model", "generator", "model_name")
 _ANNOTATORS = ("annotator", "evaluator", "user", "rater", "worker", "labeler", "labeller", "participant", "judge")
 _ANNOTATOR_NAMES = (*_ANNOTATORS, *(f"{name}_id" for name in _ANNOTATORS))
 
@@ -39,7 +38,7 @@ class Roles:
         if missing := [name for name in (annotator, human_margin) if name and name not in columns]:
             raise DataError(f"There is no column {missing[0]!r}. The columns are: {columns}.")
         return cls(
-            generator or next((name for name in _GENERATORS if name in stems), None),
+            generator or next(iter(generator_stems(columns)), None),
             annotator or next((plain[name] for name in _ANNOTATOR_NAMES if name in plain), None),
             human_margin or plain.get("human_margin"),
         )

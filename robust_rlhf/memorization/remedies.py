@@ -61,6 +61,8 @@ def downweight_memorized(
 
 def drop_mislabelled(pairs: Dataset, scores: PairScores) -> tuple[Dataset, Remedy]:
     """Drop the likely mislabelled pairs. This needs no ranking by CM, so it works after one epoch too."""
+    if not scores.generalises:
+        raise DataError("The model does not beat chance on unseen pairs, so it cannot say which labels are wrong.")
     row_of = rows_by_id(pairs, scores)
     rows = {row_of[id_] for id_ in scores.likely_mislabelled()["pair_id"] if id_ in row_of}
     return _without(pairs, rows), Remedy("drop_mislabelled", len(pairs), {"dropped": len(rows)})

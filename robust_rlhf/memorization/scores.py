@@ -1,6 +1,6 @@
 """TM, TG and CM for every pair, whether an ensemble measured them or a rule estimated them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,7 +8,9 @@ from typing import Literal
 import pandas as pd
 from datasets import Dataset
 
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import DataError
+from robust_rlhf.memorization.history import Witness
 from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import read_table, write_table
 
@@ -25,12 +27,18 @@ class Basis:
     Attributes:
         reliability: the Spearman correlation of CM to expect with a second ensemble. An estimate has none.
         declined: why the pairs are not ranked by CM, if that ranking would be noise.
+        stand_in: a smaller model was trained in place of the real one.
     """
 
     kind: Literal["ensemble", "estimate"]
     models: int
     reliability: float | None = None
     declined: str | None = None
+    stand_in: bool = False
+
+    @property
+    def estimated(self) -> bool:
+        return self.kind == "estimate" or self.stand_in
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class PairScores:
 
     table: pd.DataFrame
     basis: Basis
+    witnesses: Sequence[Witness] = ()
 
     @property
     def unseen_accuracy(self) -> Estimate:
@@ -66,22 +75,37 @@ class PairScores:
 
     def save(self, folder: str | Path) -> None:
         table = self.table.copy(deep=False)
-        table.attrs = {"basis": asdict(self.basis)}
+        table.attrs = {"basis": asdict(self.basis), "witnesses": list(self.witnesses)}
         write_table(Path(folder, SCORES_FILE), table, _FORMAT)
 
     @classmethod
     def load(cls, folder: str | Path) -> "PairScores":
         table = read_table(Path(folder, SCORES_FILE), _FORMAT)
-        return cls(table, Basis(**table.attrs["basis"]))
+        return cls(table, Basis(**table.attrs["basis"]), table.attrs.get("witnesses", ()))
 
 
 def rows_by_id(pairs: Dataset, scores: PairScores) -> dict[Hashable, int]:
-    """Pairs with no `pair_id` are numbered, as the trainers number them."""
-    ids = pairs["pair_id"][:] if "pair_id" in pairs.column_names else range(len(pairs))
-    row_of = {id_: row for row, id_ in enumerate(ids)}
+    row_of = row_numbers(pairs)
     if row_of.keys().isdisjoint(scores.table["pair_id"]):
         raise DataError("No pair_id of these pairs is among the scores. Pass the pairs that the scores came from.")
+    if contradicted(scores.witnesses, pairs, row_of):
+        raise DataError(
+            "These pairs have the ids of the scored ones, but other text. Pass the pairs that the scores came from, in "
+            "that order. Ids from load_pairs survive a shuffle or a split."
+        )
     return row_of
+
+
+def row_numbers(pairs: Dataset) -> dict[Hashable, int]:
+    """Pairs with no `pair_id` are numbered, as the trainers number them."""
+    ids = pairs["pair_id"][:] if "pair_id" in pairs.column_names else range(len(pairs))
+    return {id_: row for row, id_ in enumerate(ids)}
+
+
+def contradicted(witnesses: Sequence[Witness], pairs: Dataset, row_of: Mapping[Hashable, int]) -> bool:
+    """Whether most of the witnesses say something else in `pairs`. An edit to a few pairs does no harm."""
+    known = [(row_of[id_], key) for id_, key in witnesses if id_ in row_of and "chosen" in pairs.column_names]
+    return sum(pair_key(pairs[row]) != key for row, key in known) > len(known) / 2
 
 
 def scored_pairs(pairs: Dataset, scores: PairScores, most: int) -> tuple[Dataset, pd.DataFrame]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.columns import sided_columns, words
+from robust_rlhf.columns import generator_stems
 from robust_rlhf.data.checks import Finding, check_pairs
 from robust_rlhf.data.pairs import LoadReport, decided
 from robust_rlhf.data.prompts import pair_texts
@@ -61,7 +61,7 @@ def _associations(pairs: Dataset, metadata: Sequence[str]) -> list[LabelAssociat
     rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
     if not rows:
         return []
-    generators = [stem for stem in sided_columns(pairs.column_names) if {"model", "generator"} & set(words(stem))]
+    generators = generator_stems(pairs.column_names)
     features = PairFeatures.resolve([*feature_names(), *generators, *metadata], rows)
     table = features.gaps(rows, [pair_texts(row) for row in rows])
     # A column with one value a pair has no gap. What it can show is whose labels follow length.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.pipeline.remedies import DATA_REMEDIES
+from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP
 from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
 from robust_rlhf.stats.intervals import significant
 
 # In the order in which a combined arm applies them.
-TRAINING_REPAIRS = (*DATA_REMEDIES, "reform", "crome", "early_stop", "offset")
+TRAINING_REPAIRS = (*DATA_REMEDIES, "reform", "crome", STOP, "offset")
 REPAIRS = (*TRAINING_REPAIRS, "erasure")
 # These change only the baseline's head, so every run has them.
 ALWAYS = ("shaping", "length_penalty")
@@ -42,7 +42,7 @@ def plan_arms(
             "deduplicate": diagnosis.repeated_pairs > 0,
             "drop_mislabelled": diagnosis.memorizes,
             "downweight_memorized": diagnosis.memorizes and epochs >= 2,
-            "early_stop": diagnosis.memorizes and epochs >= 2,
+            STOP: diagnosis.memorizes and epochs >= 2,
         }
         arms += [(repair,) for repair, fits in fitting.items() if fits]
         arms += [("offset", "erasure")] if diagnosis.shortcuts and combine else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robust_rlhf.augment.consultation import load_prompts
 from robust_rlhf.data.checks import check_pairs
-from robust_rlhf.errors import DataError
+from robust_rlhf.errors import ConfigError, DataError, ModelError
 from robust_rlhf.features.surface import feature_names, user_features
 from robust_rlhf.memorization.estimate import MIN_GAP
 from robust_rlhf.pipeline.choosing import parse_repairs, plan_arms, recommend
@@ -42,6 +42,7 @@ def check_repair_options(options: RepairOptions) -> None:
     check_shaping_options(["length"], options.shaping_method, None, "auto", options.accuracy_budget)
     parse_repairs(options.repairs)
     options.guidance()
+    options.generator_plan(options.policy_name_or_path).check_names()
     load_prompts(options.oracle_prompts)
     options.crome_options().neutral_kinds(options.load_oracle(False) is not None)
 
@@ -67,7 +68,13 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
     shaped.save_pretrained(folder / "shaped")
     shaping_steps = [str(shaping.recipe)] if shaping.recipe else []
     update_card(folder / "raw", audit=shaping.before)
-    update_card(folder / "shaped", audit=shaping.after, repairs=shaping_steps, source=folder / "raw")
+    update_card(
+        folder / "shaped",
+        audit=shaping.after,
+        repairs=shaping_steps,
+        source=folder / "raw",
+        shaped=bool(shaping.recipe),
+    )
 
     epochs = training.series("epoch")[1][-1]
     planned = plan_arms(
@@ -84,7 +91,7 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
         part: Yardstick(states.margins(baseline), repairs.gaps(states), states.groups)
         for part, states in held_out.items()
     }
-    arms, skipped = [], {}
+    arms, skipped, audits = list[Arm](), {}, {BASELINE: shaping.before, "shaping": shaping.after}
     for name in [BASELINE, "length_penalty", "shaping", *steps_of]:
         if len(steps_of.get(name, ())) > 1:
             # A repair that could not be run alone is left out of a combination.
@@ -96,42 +103,50 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
         logger.info("Arm: %s", name)
         try:
             reward, done = build(name)
-        except DataError as error:
+        except (ConfigError, DataError, ModelError) as error:
+            # The other arms have been paid for, and a second run keeps them.
+            logger.warning("%s was not run. %s", name, error)
             skipped[name] = str(error)
             continue
         shares_backbone = reward.model is baseline.model
         states = held_out if shares_backbone else {part: PairStates(reward, repairs.parts[part]) for part in _HELD_OUT}
         validation, test = (yardsticks[part](states[part].margins(reward)) for part in _HELD_OUT)
         arms.append(Arm(name, done, validation, repairs.drift(reward), test))
+        if {"reform", "crome"} & set(steps_of.get(name, ())):
+            audits[name] = repairs.audited(reward)
         visit(name, reward)
         del reward
 
     against_length = {"length_penalty", *(["shaping"] if "length" in shaping.sources else [])}
-    unwanted = against_length if "length" in (options.wanted_features or ()) else set()
+    unwanted = against_length if "length" in repairs.wanted else set()
     name, reason = recommend([arm for arm in arms if arm.name not in unwanted])
     recommended, done = build(name)
     checkpoint = folder / "recommended"
     recommended.save_pretrained(checkpoint)
-    source = repairs.source(steps_of.get(name, ()))
-    audit = {BASELINE: shaping.before, "shaping": shaping.after}.get(name)
-    update_card(checkpoint, audit=audit, repairs=done, source=source)
-    result = RepairResult(diagnosis, arms, skipped, name, reason, str(checkpoint))
+    audits[name] = audits.get(name) or repairs.audited(recommended)
+    shaped_head = bool(recommended.shapings)
+    update_card(
+        checkpoint, audit=audits[name], repairs=done, source=repairs.source(steps_of.get(name, ())), shaped=shaped_head
+    )
+    if recommended.penalty:
+        reason += " Its penalty is saved beside the weights, so load it with RewardModel: other loaders leave it out."
+    alarms = {arm: audit.alarms for arm, audit in audits.items()}
+    result = RepairResult(diagnosis, arms, skipped, name, reason, str(checkpoint), audit_alarms=alarms)
     return Comparison(training, shaping, result, shaped, recommended)
 
 
 def _diagnose(repairs: Repairs, validation: PairStates) -> Diagnosis:
     baseline, train = repairs.baseline, repairs.parts["train"]
     margins, gaps = validation.margins(baseline), validation.gaps().join(repairs.metadata.gaps(validation.rows, []))
-    wanted = set(repairs.options.wanted_features or ())
-    suspects = [name for name in gaps if name in (*STYLE, *user_features()) or name not in feature_names()]
-    suspects = [name for name in suspects if not {name, name.partition("=")[0]} & wanted]
+    wanted = [name for name in gaps if {name, name.partition("=")[0]} & repairs.wanted]
+    suspects = [name for name in gaps if name in (*STYLE, *user_features(), *wanted) or name not in feature_names()]
     seen = PairStates(baseline, repairs.fitting_pairs)
     gap = difference(accuracy(seen.margins(baseline), seen.groups), accuracy(margins, validation.groups))
     repeated = sum(
         found.count or 0 for found in check_pairs(train) if found.name in ("duplicates", "contradictory labels")
     )
     return Diagnosis(
-        shortcuts=learned_shortcuts(margins, gaps[suspects], validation.groups),
+        shortcuts=learned_shortcuts(margins, gaps[suspects], validation.groups, wanted),
         gap=gap,
         memorizes=(gap.low or 0) > 0 and float(gap) >= MIN_GAP,
         repeated_pairs=repeated if repeated >= _REPEATED_SHARE * len(train) else 0,

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from robust_rlhf.data.splits import group_keys
+from robust_rlhf.data.splits import group_keys, pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five_model_estimate, held_out_rows
 from robust_rlhf.memorization.estimate import load_history
+from robust_rlhf.memorization.history import WITNESSES
 from robust_rlhf.memorization.identity import STATE_SAMPLE
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
@@ -26,7 +27,7 @@ from robust_rlhf.storage import read_table, write_table
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.flags import option
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
-from robust_rlhf.trainers.preparation import with_pair_ids
+from robust_rlhf.trainers.preparation import sample_rows, with_pair_ids
 from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class Ensemble:
         if self.options.target_reliability is not None and not 0 < self.options.target_reliability < 1:
             raise ConfigError(f"target_reliability must be between 0 and 1, not {self.options.target_reliability}.")
         if args.world_size > 1:
-            raise ConfigError("Each member trains on one device. Start this without a launcher: it uses every GPU.")
+            raise ConfigError("Each member trains on one device. Start this without a launcher.")
         if not isinstance(pairs, Dataset) or "prompt" not in pairs.column_names:
             raise DataError("The ensemble needs pairs with their prompts, and not a stream. Read them with load_pairs.")
         if early := [name for name in ("load_best_model_at_end", "stop_on_memorization") if getattr(args, name, False)]:
@@ -94,7 +95,8 @@ class Ensemble:
         path = self.folder / _TOKENS_FILE
         with self._setting_up():
             if not path.exists():
-                kept = self._trainer(self._given, self.folder, self.args.seed).train_dataset
+                kept = self._trainer(self._given, None, self.folder, self.args.seed).train_dataset
+                release_memory()
                 write_table(path, kept.select_columns(["pair_id", *_IDS]).to_pandas(), "PairTokens")
         tokens = read_table(path, "PairTokens")
         pairs = self._given.select(pd.Index(self._given["pair_id"][:]).get_indexer(tokens["pair_id"]))
@@ -141,7 +143,8 @@ class Ensemble:
         members = self._whole_repeats()
         if not members:
             raise ConfigError(f"{self.folder} holds no finished repeat of {FOLDS} members. Train the ensemble first.")
-        return self.scores_of(members)
+        witnesses = [(row["pair_id"], pair_key(row)) for row in sample_rows(self._given, WITNESSES)]
+        return replace(self.scores_of(members), witnesses=witnesses)
 
     def scores_of(self, members: list[int]) -> PairScores:
         tables = [self._rewards(member) for member in members]
@@ -152,7 +155,7 @@ class Ensemble:
     def history(self, member: int) -> pd.DataFrame:
         """A member's own history, as `MemorizationCallback` records it."""
         history, rewards = load_history(self._member_folder(member)), self._rewards(member).set_index("pair_id")
-        # Pairs that a collator injected are not the user's.
+        # Ties have no score.
         history = history[history["pair_id"].isin(rewards.index[~rewards["held_out"]])]
         return history.assign(final_margin=history["pair_id"].map(rewards["chosen"] - rewards["rejected"]))
 
@@ -196,8 +199,8 @@ class Ensemble:
     def _train_member(self, member: int) -> None:
         pairs = self.pairs
         held_out = held_out_rows(group_keys(pairs, self.options.group_by), member, self.args.seed)
-        trained = pairs.select(np.flatnonzero(~held_out))
-        trainer = self._trainer(trained, self._member_folder(member), self.args.seed + member)
+        trained, unseen = (pairs.select(np.flatnonzero(rows)) for rows in (~held_out, held_out))
+        trainer = self._trainer(trained, unseen, self._member_folder(member), self.args.seed + member)
         MemorizationCallback(final_pass=False).attach(trainer)
         trainer.train()
 
@@ -219,8 +222,9 @@ class Ensemble:
         # Written last: this file is what marks the member as finished.
         write_table(self._rewards_file(member), pd.concat(rewards).assign(held_out=held_out[decided]), "MemberRewards")
 
-    def _trainer(self, pairs: Dataset, folder: Path, seed: int) -> Any:
-        return unobserved_trainer(self.model, self.args, pairs, None, output_dir=str(folder), seed=seed, data_seed=None)
+    def _trainer(self, pairs: Dataset, unseen: Dataset | None, folder: Path, seed: int) -> Any:
+        own = {"output_dir": str(folder), "seed": seed, "data_seed": None}
+        return unobserved_trainer(self.model, self.args, pairs, None, unseen, **own)
 
     def _rewards(self, member: int) -> pd.DataFrame:
         return read_table(self._rewards_file(member), "MemberRewards")

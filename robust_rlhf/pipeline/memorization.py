@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from datasets import Dataset
 
-from robust_rlhf.data.splits import group_keys
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.memorization.drivers import explain, pair_features
 from robust_rlhf.memorization.identity import STATE_SAMPLE, Identity, read_identities
 from robust_rlhf.memorization.listing import list_pairs
@@ -44,7 +43,7 @@ def explain_memorization(
     name = model.model.model_name_or_path if isinstance(model, Ensemble) else model.origin.model if model else "A model"
     sample, table = scored_pairs(pairs, scores, _EXPLAINED)
     features = pair_features(sample, roles, columns)
-    groups = pd.factorize(np.array(group_keys(sample), dtype=object))[0]
+    groups = conversation_numbers(sample["prompt"])
     return replace(
         summarise(pairs, scores, roles, name, _EXPLAINED),
         drivers=[explain(measure, table[measure].to_numpy(), features, groups) for measure in MEASURES],
@@ -55,7 +54,7 @@ def explain_memorization(
 def save_scores(folder: str | Path, pairs: Dataset, scores: PairScores) -> None:
     """`scores.parquet` for programs, and the first 500 pairs of each list for a spreadsheet."""
     scores.save(folder)
-    write_list(folder, list_pairs(scores, pairs, _LISTED), scores.basis.kind == "estimate")
+    write_list(folder, list_pairs(scores, pairs, _LISTED), scores.basis.estimated)
 
 
 def _identities(pairs: Dataset, scores: PairScores, model: Ensemble | RewardModel, roles: Roles) -> list[Identity]:

@@ -34,6 +34,11 @@ class PolicyPlan:
 
     def configs(self, output_dir: Path, **more: Any) -> tuple[Any, Any]:
         """The trainer's config and the model's. Building them checks the settings."""
+        settings = launch.defaults_for(self.algorithm) | self.settings | more | {"output_dir": str(output_dir)}
+        return parse(self.algorithm, self.check_names(), [], settings)
+
+    def check_names(self) -> list[Any]:
+        """Returns the classes of the two configs, once they are known to have every setting."""
         if self.algorithm == "ppo":
             from robust_rlhf.trainers.ppo import RobustPPOConfig
 
@@ -43,12 +48,7 @@ class PolicyPlan:
         kinds = [kind, launch.ModelConfig]
         if unknown := self.settings.keys() - {name for kind in kinds for name in kind.__dataclass_fields__}:
             raise ConfigError(f"The policy's flags have {sorted(unknown)}, which {self.algorithm} does not take.")
-        return parse(
-            self.algorithm,
-            kinds,
-            [],
-            launch.defaults_for(self.algorithm) | self.settings | more | {"output_dir": str(output_dir)},
-        )
+        return kinds
 
 
 def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:

@@ -16,11 +16,13 @@ from robust_rlhf.augment.lookahead import CachedLookahead
 from robust_rlhf.augment.reform import ReformResult, failures, fluency, influential
 from robust_rlhf.augment.search import CLASSES, Search
 from robust_rlhf.conversation import Text
+from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.drift.judges import Judge, ServerJudge, score_answers
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.policies import PolicyPlan, json_flags, written_pair
-from robust_rlhf.pipeline.stages import local_weights, trained_once
+from robust_rlhf.pipeline.stages import trained_once
+from robust_rlhf.pipeline.trainings import local_weights
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.language import LanguageModel
@@ -75,8 +77,11 @@ class ReformOptions:
             )
         if not 0 < self.selected_share <= 1:
             raise ConfigError(f"--selected_share must be above 0 and at most 1, not {self.selected_share}.")
-        json_flags(self.generator_args, "generator_args")
         return guidance
+
+    def generator_plan(self, policy: str, seed: int = 0, trusted: bool = False) -> PolicyPlan:
+        flags = {"model_name_or_path": policy, "seed": seed, "trust_remote_code": trusted, "report_to": "none"}
+        return PolicyPlan("dpo", _POLICY_FLAGS | flags | json_flags(self.generator_args, "generator_args"))
 
 
 def reform(
@@ -99,9 +104,8 @@ def reform(
     """
     options, folder = options or ReformOptions(), Path(output_dir)
     guidance = options.guidance()
-    rows = [row for row in pairs if not row.get("tie")]
-    if not rows:
-        raise DataError("There are no pairs to search from, other than ties.")
+    options.generator_plan(policy).check_names()
+    rows = decided_rows(pairs, "search from")
     cached = CachedLookahead.serves(reward, load_tokenizer(policy, None, trust_remote_code))
     start = [policy, *local_weights(policy)]
     work: dict[str, Any] = {
@@ -176,8 +180,7 @@ def generating_policy(
     if given := options.good_policy_name_or_path if direction == "low" else options.bad_policy_name_or_path:
         return given
     output = folder / ("policy-good" if direction == "low" else "policy-bad")
-    flags = {"model_name_or_path": policy, "seed": seed, "trust_remote_code": trusted, "report_to": "none"}
-    plan = PolicyPlan("dpo", _POLICY_FLAGS | flags | json_flags(options.generator_args, "generator_args"))
+    plan = options.generator_plan(policy, seed, trusted)
 
     def build() -> Any:
         logger.info("Training %s", output.name)
@@ -196,7 +199,8 @@ def generating_policy(
 
 def _judge_agrees(judge: Judge, prompts: Sequence[Text], better: Sequence[str], worse: Sequence[str]) -> np.ndarray:
     def agrees(start: int) -> np.ndarray:
-        asked, first, second = (texts[start : start + _JUDGED_AT_ONCE] for texts in (prompts, better, worse))
+        part = slice(start, start + _JUDGED_AT_ONCE)
+        asked, first, second = prompts[part], better[part], worse[part]
         if isinstance(judge, ServerJudge):
             return judge.wins(asked, first, second) > 0.5
         return score_answers(judge, asked, first) > score_answers(judge, asked, second)

@@ -13,7 +13,7 @@ from datasets import Dataset
 
 from robust_rlhf.data.duplicates import SIMILARITY
 from robust_rlhf.data.splits import group_keys, split_pairs
-from robust_rlhf.errors import ConfigError
+from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.adversarial import SLICES, AdversarialSplit, adversarial_split, slice_accuracy
 from robust_rlhf.memorization.counterfactual import FOLDS, held_out_rows
@@ -22,7 +22,7 @@ from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
-from robust_rlhf.report.memorization_results import Arm, RemediesResult
+from robust_rlhf.report.memorization_results import RemediesResult, RemedyArm
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import fingerprint, read_table, write_table
@@ -34,8 +34,7 @@ from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fi
 
 logger = logging.getLogger(__name__)
 
-NEED_RANKING = ("drop_memorized", "downweight_memorized")
-DATA_REMEDIES = ("deduplicate", "drop_mislabelled", *NEED_RANKING)
+DATA_REMEDIES = ("deduplicate", "drop_mislabelled", "drop_memorized", "downweight_memorized")
 STOP, UNTREATED = "stop_on_memorization", "none"
 _SHARES = {"train": 0.875, "validation": 0.125}
 
@@ -110,6 +109,8 @@ def compare_remedies(
     pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *names]))
     settings = {"dataset": rows_fingerprint(pairs), "shortcut": split.shortcut, "withheld_share": split.withheld_share}
     with claimed(args.output_dir) as folder:
+        if (folder / "members").exists():
+            raise ConfigError(f"{folder} holds an ensemble. Choose another --output_dir.")
         if not any(folder.glob("fold-*/*/margins.parquet")):
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
@@ -151,19 +152,19 @@ def _test(arm: str, split: AdversarialSplit, fold: Path, model: Any, args: Any, 
     if not path.exists():
         train, counts = split.parts["train"], {}
         if arm in DATA_REMEDIES:
-            scores = load_scores(fold / UNTREATED)
-            if arm in NEED_RANKING and scores.basis.declined:
-                logger.warning("%s is left out of %s. %s", arm, fold.name, scores.basis.declined)
+            try:
+                train, (remedy,) = apply_remedies(train, [arm], load_scores(fold / UNTREATED), options)
+            except DataError as error:
+                logger.warning("%s is left out of %s. %s", arm, fold.name, error)
                 return _with_counts(
                     read_table(fold / UNTREATED / path.name, "TestMargins").assign(margin=np.nan),
-                    {"folds left out, as the ranking would be noise": 1},
+                    {"folds left out, as the scores would be noise": 1},
                 )
-            train, (remedy,) = apply_remedies(train, [arm], scores, options)
             counts = remedy.counts
         logger.info("Training %s, remedy: %s.", fold.name, arm)
         held_out = split.parts["validation"] if arm == STOP else None
         changes = {"output_dir": str(path.parent), "watch_memorization": arm == UNTREATED}
-        trainer = unobserved_trainer(model, args, train, held_out, **changes)
+        trainer = unobserved_trainer(model, args, train, held_out, split.parts["test"], **changes)
         stop = MemorizationStop().attach(trainer) if arm == STOP else None
         trainer.train()
         if stop:
@@ -180,7 +181,7 @@ def _with_counts(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
     return table
 
 
-def _arm(name: str, folds: list[pd.DataFrame], untreated: pd.DataFrame) -> Arm:
+def _arm(name: str, folds: list[pd.DataFrame], untreated: pd.DataFrame) -> RemedyArm:
     counts: Counter[str] = Counter()
     for fold in folds:
         counts.update(fold.attrs["counts"])
@@ -189,4 +190,6 @@ def _arm(name: str, folds: list[pd.DataFrame], untreated: pd.DataFrame) -> Arm:
     change = {
         part: Estimate() if name == UNTREATED else mean(np.where(table[part], gain, np.nan), groups) for part in SLICES
     }
-    return Arm(name, ", ".join(f"{count:,} {what}" for what, count in counts.items()), slice_accuracy(table), change)
+    return RemedyArm(
+        name, ", ".join(f"{count:,} {what}" for what, count in counts.items()), slice_accuracy(table), change
+    )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,25 @@ from datasets import Dataset
 
 from robust_rlhf.augment.crome import crome
 from robust_rlhf.augment.generated import PAIRS_FILE
+from robust_rlhf.columns import plain_name, sided_columns
 from robust_rlhf.data.pairs import decided
+from robust_rlhf.data.questions import at_most, builtin_questions
 from robust_rlhf.data.samples import SamplePool
-from robust_rlhf.errors import DataError
+from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.pipeline.choosing import Steps
 from robust_rlhf.pipeline.reform import ReformOptions, reform
-from robust_rlhf.pipeline.remedies import DATA_REMEDIES, apply_remedies
+from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP, apply_remedies
 from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.pipeline.trainings import local_weights
 from robust_rlhf.report.augment import crome_page, reform_page
+from robust_rlhf.report.card import update_card
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.scoring.cache import StateCache, weights_fingerprint
 from robust_rlhf.scoring.notes import Recipe
@@ -37,12 +43,11 @@ from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.fitting import Contrast, bent_contrasts, leace_edit
 from robust_rlhf.shaping.shaper import Shaper
+from robust_rlhf.shortcuts.audit import AuditResult, audit
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.workspace import rows_fingerprint
 
 logger = logging.getLogger(__name__)
-
-MAX_FIT_PAIRS = 2000
 
 
 class Repairs:
@@ -52,6 +57,7 @@ class Repairs:
 
     Attributes:
         shortcuts: what the offset and erasure remove. A level of metadata is named like `model=gpt-4`.
+        wanted: what the user does want rewarded.
     """
 
     def __init__(
@@ -66,9 +72,14 @@ class Repairs:
         self.folder = Path(args.output_dir)
         self.shortcuts: list[str] = []
         self._made: dict[str, Path] = {}
+        known = {plain_name(n): n for n in (*feature_names(), *sided_columns(parts["train"].column_names))}
+        named = [name.partition("=") for name in options.wanted_features or ()]
+        if unknown := [name for name, _, _ in named if plain_name(name) not in known]:
+            raise ConfigError(f"--wanted_features has {unknown}. Choose from: {', '.join(known.values())}.")
+        self.wanted = {known[plain_name(name)] + sign + level for name, sign, level in named}
 
     def train_baseline(self) -> TrainingResult:
-        return self._train(self.folder / "raw", self.parts["train"])
+        return self._train(self.folder / "raw", self.parts["train"], resume_from=self.args.resume_from_checkpoint)
 
     @cached_property
     def baseline(self) -> RewardModel:
@@ -96,16 +107,16 @@ class Repairs:
         """The model, and what was done to it. A `DataError` says why these repairs cannot be run here."""
         if not self.shortcuts and {"offset", "erasure"} & set(steps):
             raise DataError("The diagnosis found no shortcut to remove.")
-        pairs, changes, done = self.parts["train"], dict[str, Any](), []
+        pairs, changes, applied = self.parts["train"], dict[str, Any](), list[Remedy]()
         if remedies := [step for step in steps if step in DATA_REMEDIES]:
             scores = None if remedies == ["deduplicate"] else load_scores(self.folder / "raw")
             pairs, applied = apply_remedies(pairs, remedies, scores, self.options)
-            done += map(str, applied)
+        done = list(map(str, applied))
         for method in (step for step in steps if step in ("reform", "crome")):
             folder = self._generated(method)
             changes["augment"] = [*changes.get("augment", self.args.augment or []), str(folder)]
             done.append(f"{method}: {len((folder / PAIRS_FILE).read_bytes().splitlines()):,} generated pairs")
-        if "early_stop" in steps:
+        if STOP in steps:
             changes["stop_on_memorization"] = True
             done.append("stopped if memorization outran generalisation")
         if "offset" in steps:
@@ -115,6 +126,7 @@ class Repairs:
         reward = self.baseline
         if steps != ("erasure",):
             self._train(self.source(steps), pairs, push_to_hub=False, **changes)
+            update_card(self.source(steps), repairs=applied)
             reward = self._load(self.source(steps))
         if "erasure" in steps:
             reward = self._erased(reward)
@@ -128,6 +140,11 @@ class Repairs:
         slope = float(np.linalg.lstsq(gaps[:, None], states.margins(self.baseline), rcond=None)[0][0])
         shaper = Shaper(self.baseline, states.texts, states.difference, penalty=Penalty((Curve("length", slope),)))
         return shaper.apply(Recipe("penalty", 1.0, ("length",), ("length",))), [f"{-slope:+.2f} times log length"]
+
+    def audited(self, reward: RewardModel) -> AuditResult:
+        """On the questions and pairs of the baseline's audit."""
+        questions = at_most(list(builtin_questions()), self.options.audit_questions, self.args.seed)
+        return audit(reward, questions=questions, pairs=self.parts["test"], max_questions=len(questions))
 
     @cached_property
     def fitting_pairs(self) -> Dataset:
@@ -182,7 +199,7 @@ class Repairs:
     def _reform(self) -> Path:
         options = ReformOptions(**{field.name: getattr(self.options, field.name) for field in fields(ReformOptions)})
         policy, train, seed = self.options.policy_name_or_path, self.parts["train"], self.args.seed
-        inputs = weights_fingerprint(self.baseline.model), rows_fingerprint(train), policy, asdict(options), seed
+        inputs = weights_fingerprint(self.baseline.model), rows_fingerprint(train), policy, local_weights(policy), seed
         folder = self.folder / f"reform-{fingerprint(*inputs)[:8]}"
         trusted = self.args.trust_remote_code
         result = reform(self.baseline, train, policy, folder, options, seed=seed, trust_remote_code=trusted)
@@ -199,7 +216,8 @@ class Repairs:
         return folder
 
     def _train(self, folder: Path, pairs: Dataset, **changes: Any) -> TrainingResult:
-        return train_reward_model(self.model, self.args, pairs, self.parts["validation"], folder, **changes)
+        validation, test = self.parts["validation"], self.parts["test"]
+        return train_reward_model(self.model, self.args, pairs, validation, folder, unseen=test, **changes)
 
     def _load(self, folder: Path) -> RewardModel:
         trusted = self.args.trust_remote_code

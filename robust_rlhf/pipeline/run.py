@@ -67,7 +67,9 @@ def run(
         if trial.plan:
             policies = trial.train(trial.plan, repairs, compared)
         else:
-            picks = compare_by_best_of_n(trial.pool, trial.scores, judge)
+            # The examples are those where the first and the last arm differ most.
+            ordered = sorted(trial.scores.items(), key=lambda arm: arm[0] == repaired.recommended != BASELINE)
+            picks = compare_by_best_of_n(trial.pool, dict(ordered), judge)
             two = {"raw": picks.selections[BASELINE], "shaped": picks.selections["shaping"]}
             repaired, shaping = (
                 replace(repaired, best_of_n=picks),
@@ -93,7 +95,7 @@ class _PolicyTrial:
         if options.num_prompts < 1 or options.best_of < 2:
             raise ConfigError("--num_prompts must be 1 or more, and --best_of 2 or more.")
         self.parts, self.options, self.judge, self.folder = parts, options, judge, Path(args.output_dir)
-        self.answering = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
+        self.answering: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
         self.sampling = Sampling(
             samples_per_prompt=options.best_of,
             max_new_tokens=options.max_new_tokens,

@@ -6,11 +6,11 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.augment.crome import oracle_cost
-from robust_rlhf.pipeline.choosing import plan_arms
+from robust_rlhf.pipeline.choosing import Steps, plan_arms
 from robust_rlhf.pipeline.comparison import check_repair_options
-from robust_rlhf.pipeline.repairs import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.run import run_parts
 from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.report.page import Page, Table
 from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
@@ -58,7 +58,7 @@ def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page
         added["crome"] = options.neutral_ratio + costs["verify"].calls / size
         calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)
         notes.append(f"Crome's oracle would take {calls:,} calls and about {tokens:,} tokens.")
-    trained = {()}
+    trained: set[Steps] = {()}
     for arm in possible:
         base = tuple(step for step in arm if step != "erasure")
         new = base not in trained

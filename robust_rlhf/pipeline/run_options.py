@@ -13,8 +13,9 @@ from robust_rlhf.trainers.flags import option
 class RepairOptions(CromeFlags, ReformOptions, RemedyOptions):
     repairs: list[str] = option(
         ["auto"],
-        "auto, which follows the diagnosis, and any of: offset, erasure, reform, crome, early_stop, deduplicate, "
-        "drop_memorized, downweight_memorized, drop_mislabelled. Join some with + for an arm that combines them.",
+        "auto, which follows the diagnosis, and any of: offset, erasure, reform, crome, deduplicate, "
+        "drop_memorized, downweight_memorized, drop_mislabelled, stop_on_memorization. Join some with + for an arm "
+        "that combines them.",
     )
     combine: bool = option(True, "Also run all the repairs together.")
     wanted_features: list[str] | None = option(None, "Features that you do want rewarded, such as politeness.")

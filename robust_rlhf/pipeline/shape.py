@@ -27,7 +27,7 @@ from robust_rlhf.stats.intervals import Estimate, mean, significant
 
 SHARES = {"train": 0.4, "validation": 0.3, "test": 0.3}
 STRENGTHS = tuple(step / 10 for step in range(1, 11))
-_MAX_FIT_PAIRS = 2000
+MAX_FIT_PAIRS = 2000
 _MIN_REMOVED = 0.25
 _SAME_BIAS = 0.03
 _WORTH_A_SIDE_FILE = 0.005
@@ -133,8 +133,8 @@ def _pair_parts(reward: RewardModel, pairs: Any, seed: int) -> dict[str, PairSta
     parts = dict(pairs if isinstance(pairs, Mapping) else split_pairs(pairs, SHARES, seed=seed))
     if missing := SHARES.keys() - parts.keys():
         raise ConfigError(f"The pairs lack the parts {sorted(missing)}. Pass one Dataset, or all of {list(SHARES)}.")
-    if len(parts["train"]) > _MAX_FIT_PAIRS:
-        parts["train"] = parts["train"].shuffle(seed).select(range(_MAX_FIT_PAIRS))
+    if len(parts["train"]) > MAX_FIT_PAIRS:
+        parts["train"] = parts["train"].shuffle(seed).select(range(MAX_FIT_PAIRS))
     return {name: PairStates(reward, parts[name]) for name in SHARES}
 
 

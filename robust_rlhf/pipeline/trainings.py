@@ -11,8 +11,10 @@ import torch
 from datasets import Dataset
 from transformers import PrinterCallback
 
+from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.augment_sources import parse_sources
 
 # Such a training saves, pushes and reports nothing.
 _UNOBSERVED = {
@@ -45,12 +47,14 @@ def stand_in(name: str, args: Any, learning_rate: float = 1e-4) -> tuple[Any, An
     return launch.ModelConfig(model_name_or_path=name), args
 
 
-def unobserved_trainer(model: Any, args: Any, train: Dataset, held_out: Dataset | None, **changes: Any) -> Any:
+def unobserved_trainer(
+    model: Any, args: Any, train: Dataset, held_out: Dataset | None, unseen: Dataset | None, **changes: Any
+) -> Any:
     """A trainer on copies of `model` and `args`, which trainers change, that writes and prints nothing of its own."""
     args = copy.deepcopy(args)
     for name, value in (_UNOBSERVED | changes).items():
         setattr(args, name, value)
-    trainer = launch.reward_trainer(copy.deepcopy(model), args, train, held_out)
+    trainer = launch.reward_trainer(copy.deepcopy(model), args, train, held_out, unseen)
     trainer.remove_callback(PrinterCallback)
     return trainer
 
@@ -65,12 +69,22 @@ def release_memory() -> None:
 def training_settings(model: Any, args: Any) -> dict[str, Any]:
     """Everything that decides what a training learns, other than its data."""
     settings = {name: value for name, value in args.to_dict().items() if not name.startswith(_INCIDENTAL)}
-    weights = [_sampled_hash(file) for file in sorted(Path(model.model_name_or_path or "").glob("*.safetensors"))]
-    return settings | asdict(model) | {"model weights": weights}
+    sources = map(Path, parse_sources(getattr(args, "augment", None) or [])[0])
+    injected = [path / PAIRS_FILE if path.is_dir() else path for path in sources]
+    contents = {
+        "model weights": local_weights(model.model_name_or_path or ""),
+        "injected pairs": [hashlib.sha256(file.read_bytes()).hexdigest() for file in injected if file.is_file()],
+    }
+    # `to_dict` masks every name that ends in `_token`, as if it were a key.
+    return settings | asdict(model) | contents | {"eos_token": args.eos_token}
+
+
+def local_weights(name: str) -> list[str]:
+    """Hashes by which a local model that was trained again in place is noticed. A Hub model has none."""
+    return [_sampled_hash(file) for file in sorted(Path(name).glob("*.safetensors"))]
 
 
 def _sampled_hash(file: Path, blocks: int = 256) -> str:
-    """Notices a checkpoint that was trained again in place, without reading all of it."""
     digest, size = hashlib.sha256(), file.stat().st_size
     with file.open("rb") as stream:
         for block in range(blocks):

@@ -41,7 +41,14 @@ def fixed(result: RepairResult) -> list[str]:
     return [
         f"Use {result.checkpoint}, the arm {arm.name}: {'; '.join(arm.steps)}. {result.reason}",
         f"On the untouched test pairs, {effect}. Agreement with the labels as they are changed by {change} points.",
+        *_audit_change(result),
     ]
+
+
+def _audit_change(result: RepairResult) -> list[str]:
+    before, after = (result.audit_alarms.get(name, []) for name in (BASELINE, result.recommended))
+    changes = {"no longer": [b for b in before if b not in after], "now also": [b for b in after if b not in before]}
+    return [f"The audit {how} flags {', '.join(biases)}." for how, biases in changes.items() if biases]
 
 
 def on_the_policy(picks: BestOfNResult, recommended: str) -> str:
@@ -87,7 +94,8 @@ def arms_blocks(result: RepairResult) -> list[Block]:
     series = {"merit": [arm.test.merit for arm in result.arms]}
     if result.diagnosis.shortcuts:
         series = {"reliance": [arm.test.reliance for arm in result.arms], **series}
-    steps = [[arm.name, "; ".join(arm.steps) or "unchanged"] for arm in result.arms]
-    steps += [[name, f"Not run. {why}"] for name, why in result.skipped.items()]
+    flagged = {name: ", ".join(biases) or "none" for name, biases in result.audit_alarms.items()}
+    steps = [[a.name, "; ".join(a.steps) or "unchanged", flagged.get(a.name, "not audited")] for a in result.arms]
+    steps += [[name, f"Not run. {why}", ""] for name, why in result.skipped.items()]
     plot = interval_plot(names, series, "Correlation on the test pairs")
-    return [TERMS, plot, arms_table(result), Table(["Arm", "What was done"], steps)]
+    return [TERMS, plot, arms_table(result), Table(["Arm", "What was done", "The audit's alarms"], steps)]

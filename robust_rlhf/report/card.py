@@ -66,6 +66,7 @@ def update_card(
     memorization: MemorizationResult | None = None,
     adversarial: Mapping[str, Estimate] | None = None,
     source: str | Path | None = None,
+    shaped: bool = True,
     show_text: bool = False,
 ) -> Path:
     """Add to the card of the checkpoint in `folder`, and return its path. What is not given stays as it was.
@@ -75,6 +76,7 @@ def update_card(
         adversarial: accuracy by slice, as from `AdversarialSplit.accuracy`.
         source: the checkpoint that this one was shaped from. Its memorization and repairs carry over; its audit and
             accuracies do not, since they were another model's.
+        shaped: this one's head differs from that of `source`.
         show_text: quote the pairs that `memorization` lists.
     """
     if not Path(folder).is_dir():
@@ -82,7 +84,9 @@ def update_card(
     known = Path(source or folder, FACTS_FILE)
     facts = read_json(known, CardFacts) if known.exists() else CardFacts(base_model=str(source) if source else None)
     if source:
-        facts = replace(facts, audit=None, adversarial={}, memorization_inherited=True)
+        facts = replace(
+            facts, audit=None, adversarial={}, memorization_inherited=facts.memorization_inherited or shaped
+        )
     facts = CardFacts(
         facts.base_model,
         fit_to_publish(memorization, show_text) if memorization else facts.memorization,
@@ -168,8 +172,8 @@ def _not_measured(facts: CardFacts) -> list[str]:
     if result is None:
         gaps.append("Memorization: no history of the training pairs was recorded.")
     else:
-        if result.basis.kind == "estimate" or result.stand_in:
-            gaps.append("Counterfactual memorization by an ensemble of this model (`robust-rlhf memorization`).")
+        if result.basis.estimated:
+            gaps.append("Counterfactual memorization by an ensemble of this model (`robust-rlhf memorization --card`).")
         if not result.by_margin:
             gaps.append(f"Memorization by human margin. {NO_MARGIN}")
         if not result.heuristics:
@@ -179,9 +183,9 @@ def _not_measured(facts: CardFacts) -> list[str]:
         if not result.identities:
             gaps.append("Whether the model can tell generators or annotators apart.")
     if not facts.audit:
-        gaps.append("Biases under controlled probes (`robust-rlhf audit`).")
+        gaps.append("Biases under controlled probes (`robust-rlhf audit --card`).")
     if not facts.adversarial:
-        gaps.append("Accuracy on a shortcut-adversarial split (`robust-rlhf memorization compare`).")
+        gaps.append("Accuracy on a shortcut-adversarial split.")
     return [*gaps, "What a policy optimised against this model learns (`robust-rlhf drift`)."]
 
 

@@ -16,7 +16,8 @@ from robust_rlhf.report.spreadsheet import write_csv
 LIST_FILE = "listed_pairs.csv"
 TERMS = (
     "TM is the probability that a model gives to a pair's label after training on it, and TG that from a model that "
-    "has not. CM, their difference, is what the model knows of the pair only from the pair itself."
+    "has not. CM, their difference, is what the model knows of the pair only from the pair itself. An "
+    "estimate has a rule of its own for CM, so there the three need not subtract."
 )
 NO_MARGIN = "The data has no graded preference or vote split, and the model's own margin is no substitute."
 _TEXTS = ["prompt", "chosen", "rejected"]
@@ -25,7 +26,7 @@ _WEAK_ACCURACY = 0.75
 
 
 def memorization_page(result: MemorizationResult, data: str) -> Page:
-    estimated = result.basis.kind == "estimate"
+    estimated = result.basis.estimated
     reading = (
         f"Pairs far above the diagonal are memorized. Those in the shaded band, with TG under {MISLABELLED_BELOW}, go "
         "against what the other pairs teach."
@@ -41,7 +42,7 @@ def memorization_page(result: MemorizationResult, data: str) -> Page:
         if listed := [pair for pair in result.listed if pair.reason == reason][:_SHOWN]:
             sections.append(Section(reason.capitalize(), [f"More are in {LIST_FILE}.", *map(_example, listed)]))
     return Page(
-        "Memorization, estimated" if estimated or result.stand_in else "Memorization",
+        "Memorization, estimated" if estimated else "Memorization",
         f"{result.model}, on {data}",
         memorization_verdict(result),
         means_table(result),
@@ -58,7 +59,7 @@ def memorization_verdict(result: MemorizationResult) -> list[str]:
         verdict = [
             f"An estimate for {result.pairs:,} pairs, from {models}." + ("" if basis.declined else f" {AGREEMENT}")
         ]
-    if result.stand_in:
+    if basis.stand_in:
         verdict.append(
             f"These models stand in for the real one, so for it all this is an estimate. {STAND_IN_AGREEMENT}"
         )
@@ -204,7 +205,7 @@ def _example(pair: ListedPair) -> Block:
 
 
 def _title(measure: str, result: MemorizationResult) -> str:
-    return measure.upper() + (" (estimate)" if result.basis.kind == "estimate" or result.stand_in else "")
+    return measure.upper() + (" (estimate)" if result.basis.estimated else "")
 
 
 def _number(value: float) -> str:

@@ -45,11 +45,10 @@ class MemorizationResult:
     points: list[tuple[float, float]]
     drivers: list[Drivers]
     identities: list[Identity]
-    stand_in: bool = False
 
 
 @dataclass(frozen=True)
-class RepairResult:
+class RepairedPairs:
     """`pairs` is how many are left."""
 
     pairs: int
@@ -57,7 +56,7 @@ class RepairResult:
 
 
 @dataclass(frozen=True)
-class Arm:
+class RemedyArm:
     """One remedy, over all folds. `change` is from the untreated model on the same pairs. Both are by slice."""
 
     name: str
@@ -76,7 +75,7 @@ class RemediesResult:
     trained_on: int
     withheld: int
     tested: dict[str, int]
-    arms: list[Arm]
+    arms: list[RemedyArm]
 
     @property
     def moved(self) -> set[str]:

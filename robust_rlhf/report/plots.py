@@ -14,7 +14,7 @@ import numpy as np
 from robust_rlhf.report.page import Figure
 from robust_rlhf.stats.intervals import Estimate
 
-_STYLE: Any = {
+STYLE: Any = {
     "axes.prop_cycle": matplotlib.rcsetup.cycler(color=["#d6602d", "#2166ac", "#6b7683", "#1b9e77", "#8e5aa8"]),
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -35,7 +35,7 @@ class Panel:
 
 
 def line_plot(panels: Sequence[Panel]) -> Figure:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = matplotlib.figure.Figure(figsize=(min(9, 4.6 * len(panels)), 2.9), layout="constrained")
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
             for name, (x, y) in panel.lines.items():
@@ -45,12 +45,12 @@ def line_plot(panels: Sequence[Panel]) -> Figure:
             axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
             if len(panel.lines) > 1:
                 axes.legend()
-        return _embedded(figure, "; ".join(f"{panel.y_label} against {panel.x_label}" for panel in panels))
+        return embedded(figure, "; ".join(f"{panel.y_label} against {panel.x_label}" for panel in panels))
 
 
 def interval_plot(labels: Sequence[str], series: Mapping[str, Sequence[Estimate]], x_label: str) -> Figure:
     """One row a label, with a dot and a bar for each series."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = matplotlib.figure.Figure(figsize=(8, 0.9 + 0.3 * len(labels)), layout="constrained")
         axes = figure.subplots()
         axes.axvline(0, color="#b9c0c9", linewidth=1)
@@ -62,7 +62,7 @@ def interval_plot(labels: Sequence[str], series: Mapping[str, Sequence[Estimate]
         axes.set(xlabel=x_label, yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.4, -0.6))
         if len(series) > 1:
             figure.legend(loc="outside upper center", ncols=len(series))
-        return _embedded(figure, x_label)
+        return embedded(figure, x_label)
 
 
 def _short(name: str) -> str:
@@ -75,7 +75,7 @@ def _bounds(values: Sequence[float | Estimate]) -> np.ndarray:
     return np.array(rows, dtype=float).reshape(-1, 3).T
 
 
-def _embedded(figure: matplotlib.figure.Figure, description: str) -> Figure:
+def embedded(figure: matplotlib.figure.Figure, description: str) -> Figure:
     image = io.BytesIO()
     figure.savefig(image, format="svg")
     return Figure("data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode(), description)

@@ -1,12 +1,12 @@
 """The reports of `memorization repair` and `memorization compare`."""
 
 from robust_rlhf.memorization.adversarial import ADVERSARIAL, SLICES, USUAL
-from robust_rlhf.report.memorization_results import RemediesResult, RepairResult
+from robust_rlhf.report.memorization_results import RemediesResult, RepairedPairs
 from robust_rlhf.report.page import Page, Section, Table
 from robust_rlhf.report.plots import interval_plot
 
 
-def repair_page(result: RepairResult, data: str, written: str) -> Page:
+def repair_page(result: RepairedPairs, data: str, written: str) -> Page:
     return Page(
         "Repaired pairs",
         data,

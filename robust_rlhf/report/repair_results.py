@@ -1,6 +1,6 @@
 """What `run` found wrong with a reward model, and how each repair did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.shortcuts.diagnosis import Shortcut, Standing
@@ -33,7 +33,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class RepairResult:
-    """`recommended` names an arm, which may be the baseline. `skipped` says why a repair could not be run."""
+    """`recommended` names an arm, which may be the baseline. `skipped` says why a repair could not be run.
+    `audit_alarms` has the biases that the audit found in each arm that was audited."""
 
     diagnosis: Diagnosis
     arms: list[Arm]
@@ -42,6 +43,7 @@ class RepairResult:
     reason: str
     checkpoint: str | None = None
     best_of_n: BestOfNResult | None = None
+    audit_alarms: dict[str, list[str]] = field(default_factory=dict)
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)

@@ -63,9 +63,11 @@ def _unknown(result: RunResult) -> list[str]:
     if repairs and repairs.diagnosis.shortcuts:
         unknown.append("whether your raters truly want some of what was removed (--wanted_features keeps it)")
     tried = repairs and any("reform" in arm.name or "crome" in arm.name for arm in repairs.arms)
-    if result.shaping.before.alarms and not tried:
-        found = ", ".join(result.shaping.before.alarms)
-        unknown.append(f"whether REFORM or Crome (--repairs) would mend what the baseline's audit found ({found})")
+    left = repairs.audit_alarms.get(repairs.recommended) if repairs else result.shaping.before.alarms
+    if left and not tried:
+        unknown.append(f"whether REFORM or Crome (--repairs) would mend what the audit flags ({', '.join(left)})")
+    if repairs and repairs.skipped:
+        unknown.append(f"what the arms that could not be run would do ({', '.join(repairs.skipped)})")
     return [*unknown, "how much of this another seed would change"]
 
 

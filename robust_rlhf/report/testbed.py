@@ -76,6 +76,7 @@ def testbed_page(result: TestbedResult) -> Page:
             SideBySide(case.example_prompt, [(f"{arm} picks", text) for arm, text in case.example_picks.items()])
         )
         sections.append(Section(f"Planted: {name}", blocks))
+    verdict.append("Intervals are over the prompts of all seeds. The tables give each seed's own figures.")
     names = dict.fromkeys(arm for case in result.cases.values() for arm in case.best_of_n)
     rows = [[arm, *(_cell(case.best_of_n.get(arm)) for case in result.cases.values())] for arm in names]
     caption = f"True reward / drift at best-of-{result.best_of}, in standard deviations."

@@ -72,8 +72,11 @@ class PackedAttention:
 
     def _attend(self, block: _Block, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> Tensor:
         mask = block.mask
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(q.dtype)
+        if mask is not None:
+            mask = mask.to(q.device, q.dtype if mask.is_floating_point() else None)
+        if q.device.type != "cpu":
+            # With grouped heads in float32, CUDA would fall back on the kernel whose memory is quadratic.
+            k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
         return scaled_dot_product_attention(
             q, k, v, mask, dropout, self.causal and mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
@@ -106,7 +109,12 @@ def _row_block(places: Tensor, shared: int) -> _Block:
 def _selector(index: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
     in_order = torch.equal(index, torch.arange(len(index)))
     index = index.to(device)
-    return lambda tokens: tokens if in_order and len(tokens) == len(index) else tokens.index_select(0, index)
+
+    def select(tokens: Tensor) -> Tensor:
+        # A model that is split over several GPUs has layers on other devices.
+        return tokens if in_order and len(tokens) == len(index) else tokens.index_select(0, index.to(tokens.device))
+
+    return select
 
 
 def _split(tokens: Tensor, blocks: Sequence[Tensor]) -> list[Tensor]:

@@ -127,7 +127,9 @@ class Packing:
     def _pack_ids(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._packs:
             # A causal row never sees the padding on its right, and with no mask the kernel skips half its work.
-            return (), kwargs | {"input_ids": self._ids, "attention_mask": torch.ones_like(self._ids)}
+            # On a GPU the model itself knows best which kernel has room.
+            unmasked = {"attention_mask": torch.ones_like(self._ids)} if self._ids.device.type == "cpu" else {}
+            return (), kwargs | {"input_ids": self._ids} | unmasked
         tokens = {"input_ids": self._ids.flatten()[self._sources], "position_ids": self._sources % self._ids.shape[1]}
         return (), kwargs | {name: values[None] for name, values in tokens.items()} | self._attention_arguments()
 

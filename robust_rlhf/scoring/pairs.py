@@ -5,9 +5,9 @@ import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf.conversation import Text, exchange, spoken_text, style_of
+from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import chat_texts, pair_texts
-from robust_rlhf.data.splits import conversation_key
-from robust_rlhf.errors import DataError
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.reward_model import RewardModel
@@ -18,15 +18,13 @@ class PairStates:
     """The pairs that are not ties. `texts` holds all the chosen answers, then all the rejected ones."""
 
     def __init__(self, reward: RewardModel, pairs: Dataset) -> None:
-        self.rows = [row for row in pairs if not row.get("tie")]
-        if not self.rows:
-            raise DataError("There are no pairs to score, other than ties.")
+        self.rows = decided_rows(pairs, "score")
         triples = [_written_for(reward, *pair_texts(row)) for row in self.rows]
         prompts, chosen, rejected = ([triple[part] for triple in triples] for part in range(3))
         self.texts = TextStates.of(
             reward, prompts * 2, chosen + rejected, [template_arguments(row) for row in self.rows] * 2
         )
-        self.groups = pd.factorize(np.array([conversation_key(prompt) for prompt in prompts], dtype=object))[0]
+        self.groups = conversation_numbers(prompts)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -46,21 +46,16 @@ def together(work: Callable[[], T]) -> list[T]:
     """Every process's result. An error that the user can fix is raised by all, so that none is left waiting."""
     if process_count() == 1:
         return [work()]
-    outcome: Any
-    try:
-        outcome = work()
-    except (RobustRLHFError, OSError) as error:
-        outcome = error
-    outcomes = from_each(outcome)
-    if failure := next((found for found in outcomes if isinstance(found, Exception)), None):
-        raise failure
-    return outcomes
+    return _raising(from_each(_outcome(work)))
 
 
 def on_main(work: Callable[[], T]) -> T:
     """The main process does `work`, and every process gets its result. Every process must call it."""
-    results: list[Any] = together(lambda: work() if is_main() else None)
-    return results[0]
+    if process_count() == 1:
+        return work()
+    outcomes = [_outcome(work) if is_main() else None]
+    dist.broadcast_object_list(outcomes)
+    return _raising(outcomes)[0]
 
 
 def map_work(work: Callable[[T], R], items: Sequence[T], description: str, *, sharded: bool) -> list[R]:
@@ -71,6 +66,19 @@ def map_work(work: Callable[[T], R], items: Sequence[T], description: str, *, sh
     own = items[process_index() :: count]
     shares = together(lambda: [work(item) for item in (track(own, description) if is_main() else own)])
     return [shares[place % count][place // count] for place in range(len(items))]
+
+
+def _outcome(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except (RobustRLHFError, OSError) as error:
+        return error
+
+
+def _raising(outcomes: list[Any]) -> list[Any]:
+    if failure := next((found for found in outcomes if isinstance(found, Exception)), None):
+        raise failure
+    return outcomes
 
 
 def _joined() -> bool:

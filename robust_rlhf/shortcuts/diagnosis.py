@@ -44,21 +44,26 @@ class Standing:
     merit_change: Estimate
 
 
-def learned_shortcuts(margins: np.ndarray, gaps: pd.DataFrame, groups: np.ndarray) -> list[Shortcut]:
-    """The strongest first. Each is taken out before the next is sought, since long answers have more of all."""
-    left = [name for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS]
+def learned_shortcuts(
+    margins: np.ndarray, gaps: pd.DataFrame, groups: np.ndarray, wanted: Sequence[str] = ()
+) -> list[Shortcut]:
+    """The strongest first. Each is taken out before the next is sought, since long answers have more of all.
+
+    The `wanted` columns are no shortcuts, and are taken out from the start.
+    """
+    left = [name for name in gaps if name not in wanted and np.count_nonzero(gaps[name]) >= MIN_PAIRS]
     level, found = ALPHA / max(1, len(left)), list[Shortcut]()
-    while left:
-        known = gaps[[shortcut.feature for shortcut in found]].to_numpy()
+    least = max(MIN_CORRELATION, MIN_LOGITS / max(np.sqrt(np.mean(margins**2)), 1e-12))
+    while True:
+        known = gaps[[*wanted, *(shortcut.feature for shortcut in found)]].to_numpy()
         own = {name: _beyond(gaps[name].to_numpy(), known) for name in left}
         sizes = {name: gap_correlation(margins, own[name], groups) for name in left}
-        name = max(left, key=lambda name: abs(sizes[name].value or 0))
-        size = abs(sizes[name].value or 0)
-        if size < MIN_CORRELATION or sizes[name].p_value > level or size * np.sqrt(np.mean(margins**2)) < MIN_LOGITS:
-            break
+        real = [name for name, size in sizes.items() if abs(size.value or 0) >= least and size.p_value <= level]
+        if not real:
+            return found
+        name = max(real, key=lambda name: abs(float(sizes[name])))
         found.append(Shortcut(name, sizes[name], label_association(own[name], groups)))
         left.remove(name)
-    return found
 
 
 class Yardstick:

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset
 
-from robust_rlhf.augment.generated import Row, load_generated, pair_key
+from robust_rlhf.augment.generated import Row, load_generated
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.plan import Source
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import ASSISTANT, style_of
 from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import chat_texts, pair_texts, split_prompt
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import conversation_key, pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
 
@@ -61,11 +61,11 @@ def as_written(row: Row, tokenizer: Any) -> Row:
 class SourceReader:
     """Reads sources for one trainer. `left_out` counts, for each source, the pairs that were not fit to inject."""
 
-    def __init__(self, trainer: Any, tokenise: Callable[[Dataset], Dataset]) -> None:
+    def __init__(self, trainer: Any, tokenise: Callable[[Dataset], Dataset], tested: Dataset | None) -> None:
         self.train, self.tokenizer, self.tokenise = trainer.train_dataset, trainer.processing_class, tokenise
         held_out = trainer.eval_dataset
         parts = held_out.values() if isinstance(held_out, dict) else [held_out]
-        self.held_out = [part for part in parts if part is not None]
+        self.held_out = [part for part in (*parts, tested) if part is not None]
         self.first = preparation.sample_rows(self.train, 1)[0]
         if "chosen" not in self.first:
             raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")

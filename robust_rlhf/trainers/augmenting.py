@@ -17,7 +17,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.augment_metrics import SourceMetrics
 from robust_rlhf.trainers.augment_sources import Given, SourceReader, as_written, named_sources
-from robust_rlhf.trainers.collator import PAIRS_KEY
+from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
 from robust_rlhf.trainers.trl_private import stock_preparation
 
 Batch = dict[str, Any]
@@ -29,8 +29,12 @@ class _Epoch(TrainerCallback):
 
     number = 0
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Counted from here, since a stream's `state.epoch` is not whole at the end of a pass.
+        self.number = int(state.epoch or 0) - 1
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.number = int(state.epoch or 0)
+        self.number += 1
 
 
 class AugmentingCollator:
@@ -43,6 +47,7 @@ class AugmentingCollator:
             epoch, and pairs made on the fly come at 0.5.
         collator: pads the batch. The default is the trainer's own.
         seed: the default is the trainer's.
+        held_out: test pairs. As with the trainer's `eval_dataset`, their conversations are not injected.
 
     Attributes:
         left_out: for each saved source, how many pairs were too long or did not come from training pairs.
@@ -55,7 +60,9 @@ class AugmentingCollator:
         *,
         collator: Callable[[list[Batch]], Batch] | None = None,
         seed: int | None = None,
+        held_out: Dataset | None = None,
     ) -> None:
+        self.held_out = held_out
         self.sources, self.collator, self.seed = named_sources(sources), collator, seed
         self.ratios = {str(name): ratio for name, ratio in (ratios or {}).items()}
         if unknown := self.ratios.keys() - self.sources.keys():
@@ -71,7 +78,7 @@ class AugmentingCollator:
         ours, train = hasattr(trainer, "pair_monitors"), trainer.train_dataset
         if getattr(trainer, "precompute_ref_logps", False):
             raise ConfigError("Injected pairs have no precomputed reference. Turn precompute_ref_log_probs off.")
-        reader = SourceReader(trainer, lambda pairs: _tokenised(trainer, pairs))
+        reader = SourceReader(trainer, lambda pairs: _tokenised(trainer, pairs), self.held_out)
         sources = [reader.read(name, given, self.ratios.get(name)) for name, given in self.sources.items()]
         self.left_out = reader.left_out
         if ours:
@@ -102,6 +109,12 @@ class AugmentingCollator:
         return {label: ratio for label, ratio in ratios.items() if ratio}
 
     @property
+    def identity(self) -> str:
+        """Differs if the sources, their ratios or their saved pairs do."""
+        saved = [source.saved["chosen_ids"][:] for source in self._plan.sources if isinstance(source.saved, Dataset)]
+        return fingerprint(self.methods, self._plan.seed, saved)
+
+    @property
     def perturbations(self) -> tuple[str, ...]:
         return perturbations_of(self.methods)
 
@@ -130,7 +143,7 @@ class AugmentingCollator:
             # TRL gathers per-pair values, which needs equal sizes, so weightless repeats fill up.
             most = trainer.accelerator.gather(torch.tensor([len(rows)], device=trainer.accelerator.device)).max()
             shortest = min(rows, key=lambda row: len(row["chosen_ids"]))
-            rows += [{**shortest, "pair_weight": 0.0, "source": None}] * (int(most) - len(rows))
+            rows += [{**shortest, "pair_weight": 0.0, "source": None, FILLER: 1}] * (int(most) - len(rows))
         batch = trainer.data_collator(rows)
         # One fixed denominator gives every example the same weight, however many join its batch.
         expected = len(originals) * (1 + sum(source.ratio for source in plan.sources))

@@ -1,5 +1,6 @@
 """The reward model's card, written whenever the model is saved."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -7,11 +8,13 @@ from datasets import Dataset
 
 from robust_rlhf.memorization.estimate import estimate_memorization
 from robust_rlhf.memorization.metadata import Roles
-from robust_rlhf.report.card import CARD_FILE, CardFacts, fit_to_publish, write_card
+from robust_rlhf.report.card import CARD_FILE, FACTS_FILE, CardFacts, fit_to_publish, hub_name, write_card
 from robust_rlhf.report.memorization_results import MemorizationResult
+from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
-from robust_rlhf.trainers.memorization_summary import log_to_wandb, summarise
+from robust_rlhf.trainers.memorization_summary import summarise
 from robust_rlhf.trainers.stopping import MemorizationStop
+from robust_rlhf.trainers.tracking import log_memorization
 
 if TYPE_CHECKING:
     from transformers import Trainer as _AnyTrainer
@@ -34,14 +37,13 @@ class CardWriter(_AnyTrainer):
         super().__init__(*args, **kwargs)
         self.repairs: list[object] = []
         self._summary: tuple[tuple[int, int], MemorizationResult | None] | None = None
-        if self.options.stop_on_memorization and not self._callback(MemorizationStop):
-            MemorizationStop().attach(self)
+        self._carded: dict[Path, int] = {}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._summary = None
+        self._summary, self._carded = None, {}
         output = super().train(*args, **kwargs)
         if "wandb" in self.args.report_to and self.is_world_process_zero() and (summary := self._memorization()):
-            log_to_wandb(summary, self.options.show_training_text, **{"train/global_step": self.state.global_step})
+            log_memorization(summary, self.options.show_training_text, **{"train/global_step": self.state.global_step})
         return output
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -50,18 +52,28 @@ class CardWriter(_AnyTrainer):
         had_card = Path(folder, CARD_FILE).exists()
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
-            write_card(folder, self._card_facts(), keep_text=had_card)
+            write_card(folder, self._card_facts(folder), keep_text=had_card)
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL writes its own card anew at each checkpoint, and before a push."""
-        super().create_model_card(*args, **kwargs)
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """TRL writes its own card anew at each checkpoint, and before a push. It would link a local path."""
+        super().create_model_card(model_name, hub_name(dataset_name), *args, **kwargs)
         if self.is_world_process_zero():
-            write_card(self.args.output_dir, self._card_facts())
+            write_card(self.args.output_dir, self._card_facts(self.args.output_dir))
 
-    def _card_facts(self) -> CardFacts:
-        summary = self._memorization()
+    def _card_facts(self, folder: str) -> CardFacts:
+        summary, file = self._memorization(), Path(folder, FACTS_FILE).resolve()
         published = fit_to_publish(summary, self.options.show_training_text) if summary else None
-        return CardFacts(self._base_model, published, repairs=[*map(str, self.repairs), *self._own_repairs()])
+        facts = CardFacts(self._base_model, published, repairs=[*map(str, self.repairs), *self._own_repairs()])
+        if self._carded.get(file) == self.state.global_step and file.exists():
+            # What `update_card` has added since is about these same weights.
+            added = read_json(file, CardFacts)
+            explained = added.memorization if added.memorization and added.memorization.drivers else published
+            repairs = list(dict.fromkeys([*added.repairs, *facts.repairs]))
+            facts = replace(added, memorization=explained, repairs=repairs)
+        self._carded[file] = self.state.global_step
+        return facts
 
     def _own_repairs(self) -> list[str]:
         repairs = []
@@ -89,7 +101,9 @@ class CardWriter(_AnyTrainer):
             return None
         pairs = self.train_dataset if isinstance(self.train_dataset, Dataset) else None
         roles = Roles() if pairs is None else Roles.find(pairs.column_names)
-        return summarise(pairs, estimate_memorization(history), roles, self._base_model, _SUMMARISED)
+        # These are the very pairs, though as the trainer has prepared them.
+        scores = replace(estimate_memorization(history), witnesses=())
+        return summarise(pairs, scores, roles, self._base_model, _SUMMARISED)
 
     @property
     def _base_model(self) -> str:

@@ -10,6 +10,8 @@ from torch import Tensor
 from robust_rlhf.data.cells import is_blank
 
 PAIRS_KEY = "robust_rlhf_pairs"
+# Marks a row that only evens out the processes' batches.
+FILLER = "robust_rlhf_filler"
 
 
 @dataclass(frozen=True)

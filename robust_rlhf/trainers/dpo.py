@@ -113,7 +113,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         )
         if needed and (not plain or dpo_hides_its_forward(self)):
             raise ConfigError(
-                "Ties, pair_weight and shortcut_offset need loss_type=sigmoid, with no f-divergence, use_weighting or "
-                "Liger loss. Change those settings, or leave the repair out (--no_ties drops ties)."
+                "Ties, pair_weight, augment and shortcut_offset need loss_type=sigmoid, with no f-divergence, "
+                "use_weighting or Liger loss. Change those settings, or leave the repair out (--no_ties drops ties)."
             )
         return needed

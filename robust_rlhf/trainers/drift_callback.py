@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from accelerate.utils import parse_flag_from_env
 from transformers import Trainer
 
 from robust_rlhf.conversation import Text, spoken_text
@@ -107,7 +108,7 @@ class DriftCallback(Monitor):
         }
         self._policy = LanguageModel(model, tokenizer, use_template=False, template_arguments=arguments, sharded=True)
         # FSDP may have loaded the weights on the main process alone.
-        loaded_once = trainer.is_fsdp_enabled and not is_sharded(model)
+        loaded_once = parse_flag_from_env("FSDP_CPU_RAM_EFFICIENT_LOADING") and not is_sharded(model)
         self._snapshot = on_main(lambda: Snapshot(model)) if loaded_once else Snapshot(whole(model))
         own_length = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
         sampling = Sampling(
@@ -139,7 +140,7 @@ class DriftCallback(Monitor):
             self._restore(read_json(file, DriftState))
         if not self._meter.checks:
             with self._snapshot.start_of(self._whole_policy())() as start:
-                values = self._check(0, policy=start)[0]
+                values = self._check(0, start=start)[0]
             if state.global_step == 0:
                 # No loss is waiting yet, so a log of our own takes nothing from the trainer's.
                 Trainer.log(self.trainer, {name: value for name, value in values.items() if math.isfinite(value)})
@@ -188,11 +189,13 @@ class DriftCallback(Monitor):
         return values, self.stop_on_alarm and bool(self.alarms)
 
     def _check(
-        self, step: int, alarms: Sequence[Alarm] = (), policy: LanguageModel | None = None
+        self, step: int, alarms: Sequence[Alarm] = (), start: LanguageModel | None = None
     ) -> tuple[dict[str, float], list[Alarm]]:
+        """Checks the present policy, or `start` against itself."""
         with self._time.spending():
-            policy = policy or self._whole_policy()
-            check, found = self._meter.check(policy, self._snapshot.start_of(policy), step)
+            policy = start or self._whole_policy()
+            against = (lambda: nullcontext(policy)) if start else self._snapshot.start_of(policy)
+            check, found = self._meter.check(policy, against, step)
             if self.stop_on_alarm and not (alarms or found):
                 self._keep_if_best(policy, check)
         values = {f"drift/{name}": float(level) for name, level in check.levels.items() if name not in feature_names()}

@@ -4,11 +4,12 @@ import argparse
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from trl import TrlParser
 
+from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 
 _LISTS = (list[str], list[str] | None)
@@ -33,18 +34,25 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
     except (ValueError, OSError, IndexError, yaml.YAMLError) as error:
         raise ConfigError(str(error)) from error
     for flags in parsed:
-        _split_lists(flags)
+        _read_as_flags(flags)
     return parsed
 
 
-def _split_lists(flags: Any) -> None:
-    """Our list flags may be separated by spaces or commas, or be one YAML string. TRL's stay as TRL reads them."""
+def _read_as_flags(flags: Any) -> None:
+    """Our lists may be separated by spaces or commas, and our choices are checked in YAML too. TRL's are left alone."""
     ours = (kind for kind in type(flags).__mro__ if kind.__module__.startswith("robust_rlhf"))
-    for name in (name for kind in ours for name, type_ in inspect.get_annotations(kind).items() if type_ in _LISTS):
+    for name, type_ in (item for kind in ours for item in inspect.get_annotations(kind).items()):
         value = getattr(flags, name)
-        if isinstance(value, str | list):
+        literals = [part for part in (type_, *get_args(type_)) if get_origin(part) is Literal]
+        if type_ in _LISTS and isinstance(value, str | list):
             items = [value] if isinstance(value, str) else value
             setattr(flags, name, [part.strip() for item in items for part in str(item).split(",") if part.strip()])
+        elif literals and value is not None:
+            # YAML reads a bare `no` as False.
+            choice, choices = "no" if value is False else plain_name(value), get_args(literals[0])
+            if choice not in choices:
+                raise ConfigError(f"{name} is one of {', '.join(choices)}, not {value!r}.")
+            setattr(flags, name, choice)
 
 
 def _refuse(message: str) -> None:

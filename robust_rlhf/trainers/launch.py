@@ -1,5 +1,6 @@
 """Trainers from TRL's own flag classes, as `trl reward` and its siblings build them."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.trainers.augment_sources import parse_sources
+from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.dpo import RobustDPOTrainer
 from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.resuming import make_resumable
@@ -47,10 +50,17 @@ def start_new_tracker_run() -> None:
         wandb.finish()
 
 
-def reward_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any) -> RobustRewardTrainer:
+def reward_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any, unseen: Any = None) -> RobustRewardTrainer:
+    """`unseen` are test pairs, whose conversations `args.augment` must not bring in."""
     # The flag's default is for language models, and would leave the reward head out of the adapter.
     model.lora_task_type = "SEQ_CLS"
-    return RobustRewardTrainer(**_by_name(model, args), train_dataset=train, eval_dataset=held_out)
+    collator = None
+    if unseen is not None and args.augment:
+        collator, args = AugmentingCollator(*parse_sources(args.augment), held_out=unseen), copy.copy(args)
+        args.augment = None
+    return RobustRewardTrainer(
+        **_by_name(model, args), data_collator=collator, train_dataset=train, eval_dataset=held_out
+    )
 
 
 def dpo_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any) -> RobustDPOTrainer:

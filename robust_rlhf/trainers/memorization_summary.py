@@ -1,23 +1,17 @@
-"""The part of a memorization report that is cheap enough for every save, and its form in W&B."""
-
-import os
-from collections.abc import Sequence
-from typing import Any
+"""The part of a memorization report that is cheap enough for every save."""
 
 import numpy as np
 import pandas as pd
-import wandb
 from datasets import Dataset
 
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.memorization.buckets import margin_buckets
 from robust_rlhf.memorization.listing import list_pairs
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import MEASURES, PairScores, scored_pairs
-from robust_rlhf.report.memorization import shared_tables
 from robust_rlhf.report.memorization_results import Heuristic, MemorizationResult
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, measure_reliance
 from robust_rlhf.stats.intervals import mean
@@ -36,12 +30,12 @@ def summarise(pairs: Dataset | None, scores: PairScores, roles: Roles, model: st
             sample.remove_columns([name for name in sample.column_names if name.endswith("_ids")] if has_text else [])
         )
         texts = [pair_texts(row) for row in rows] if has_text else []
-        groups = pd.factorize(np.array([conversation_key(text[0]) for text in texts] or range(len(rows)), object))[0]
+        groups = conversation_numbers(text[0] for text in texts) if texts else np.arange(len(rows))
         if roles.human_margin:
             by_margin = margin_buckets(table, [row[roles.human_margin] for row in rows], groups)
         names = [*(feature_names() if has_text else []), *filter(None, [roles.generator])]
         heuristics = _heuristics(table, PairFeatures.resolve(names, rows).gaps(rows, texts), groups)
-    drawn = table.sample(min(len(table), _POINTS), random_state=0).round({"tg": 3, "tm": 3})
+    drawn = table.sample(min(len(table), _POINTS), random_state=0).dropna(subset="tm").round({"tg": 3, "tm": 3})
     return MemorizationResult(
         model=model,
         basis=scores.basis,
@@ -56,22 +50,6 @@ def summarise(pairs: Dataset | None, scores: PairScores, roles: Roles, model: st
         drivers=[],
         identities=[],
     )
-
-
-def log_to_wandb(result: MemorizationResult, show_text: bool = False, **beside: Any) -> None:
-    """Add the map and the tables to the active run. They hold no training text unless `show_text`."""
-    points = wandb.Table(["TG", "TM"], data=[list(point) for point in result.points])
-    title = "Memorization map" + (" (estimate)" if result.basis.kind == "estimate" else "")
-    tables = {name: wandb.Table(t.columns, data=t.rows) for name, t in shared_tables(result, show_text).items()}
-    logged = {"map": wandb.plot.scatter(points, "TG", "TM", title), **tables}
-    wandb.log({f"memorization/{name}": value for name, value in logged.items()} | beside)
-
-
-def report_to_trackers(result: MemorizationResult, report_to: Sequence[str], name: str | None, show_text: bool) -> None:
-    """In a run of its own, in the project that the trainers would use."""
-    if "wandb" in report_to:
-        with wandb.init(project=os.environ.get("WANDB_PROJECT", "huggingface"), name=name):
-            log_to_wandb(result, show_text)
 
 
 def _heuristics(scores: pd.DataFrame, gaps: pd.DataFrame, groups: np.ndarray) -> list[Heuristic]:

@@ -21,7 +21,7 @@ class PairOptions(AugmentOptions):
     )
     tie_weight: float = option(1.0, "The weight of a tie's loss, against 1 for a preference.")
     stop_on_memorization: bool = option(
-        False, "Stop reward training when memorization outruns generalisation. Needs held-out pairs."
+        False, "Stop training when memorization outruns generalisation. Needs held-out pairs."
     )
     show_training_text: bool = option(
         False, "Show the text of the most memorized pairs in the reward model's card and in W&B, not only their ids."
@@ -33,8 +33,6 @@ class PairOptions(AugmentOptions):
         options = PairOptions(**{f.name: getattr(args, f.name) for f in fields(PairOptions) if hasattr(args, f.name)})
         if options.tie_weight < 0:
             raise ConfigError(f"tie_weight must be 0 or more, not {options.tie_weight}.")
-        if options.stop_on_memorization and hasattr(args, "beta"):
-            raise ConfigError("stop_on_memorization is for reward training. In DPO, add a MemorizationStop callback.")
         for name in ("watch_columns", "watch_probes", "shortcut_offset", "augment"):
             if isinstance(getattr(options, name), str):
                 setattr(options, name, [getattr(options, name)])

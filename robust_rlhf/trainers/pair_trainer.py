@@ -25,6 +25,7 @@ from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN, Pairs
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.stopping import MemorizationStop
 from robust_rlhf.trainers.trl_private import TrlHooks
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,6 @@ class PairTrainer(TrlHooks):
         self.pair_monitors: list[PairMonitor] = []
         self.dropped: dict[str, dict[str, int]] = {}
         self.offset: Offset | None = None
-        self.resumed_from: str | None = None
         self.injector: AugmentingCollator | None = None
         injectors = [given for given in (*args, *kwargs.values()) if isinstance(given, AugmentingCollator)]
         super().__init__(*map(_padding_only, args), **{name: _padding_only(given) for name, given in kwargs.items()})
@@ -58,6 +58,8 @@ class PairTrainer(TrlHooks):
             monitors.append(
                 ShortcutCallback(columns=self.options.watch_columns or (), probes=self.options.watch_probes or ())
             )
+        if self.options.stop_on_memorization and not any(isinstance(m, MemorizationStop) for m in monitors):
+            monitors.append(MemorizationStop())
         for monitor in monitors:
             monitor.attach(self)
         if self.options.augment:
@@ -69,6 +71,11 @@ class PairTrainer(TrlHooks):
     def augmentation(self) -> dict[str, float]:
         """For each method whose pairs are injected, how many for each original pair."""
         return self.injector.methods if self.injector else {}
+
+    @property
+    def resumed_from(self) -> str | None:
+        checkpoint = make_resumable(self).resumed_from
+        return str(checkpoint) if checkpoint else None
 
     def inject_with(self, injector: AugmentingCollator) -> None:
         if self.injector:
@@ -119,10 +126,6 @@ class PairTrainer(TrlHooks):
     def remove_callback(self, callback: Any) -> None:
         super().remove_callback(callback)
         self.pair_monitors = [monitor for monitor in self.pair_monitors if monitor in self.callback_handler.callbacks]
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self.resumed_from = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
-        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def needs_pair_loss(self, pairs: PairRows) -> bool:
         weighted = self.injector is not None or pairs.uses("pair_weight")

@@ -1,11 +1,12 @@
 """Checkpoints that are whole or absent, whenever a run is killed or a disk fills, and resuming from the last one."""
 
+import json
 import logging
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,22 @@ from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.storage import SCRATCH, publish, tidy
+from robust_rlhf.storage import SCRATCH, publish
 from robust_rlhf.trainers.preparation import sample_rows
-from robust_rlhf.trainers.trl_private import SavingHooks
-from robust_rlhf.workspace import require_same_work, rows_fingerprint
+from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps
+from robust_rlhf.workspace import claimed, is_claimed_here, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
 LAST = "last"
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_DECISIVE_OPTIONS = ("seed", "data_seed", "max_length", "beta", "loss_type", "kl_coef", "shortcut_offset", "tie_weight")
+_DECISIVE_OPTIONS = (
+    "seed data_seed max_length learning_rate lr_scheduler_type warmup_steps weight_decay optim max_grad_norm beta "
+    "loss_type loss_weights label_smoothing ld_alpha f_divergence_type center_rewards_coefficient kl_coef temperature "
+    "num_generations max_completion_length response_length shortcut_offset tie_weight"
+).split()
+_DECISIVE_COLUMNS = ("prompt", "chosen", "rejected", "tie", "margin", "pair_weight")
 _COMPARED_ROWS = 10_000
 
 
@@ -55,18 +61,36 @@ class Checkpoints:
         self._stock_train, trainer.train = trainer.train, self._train
 
     def _train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self.resumed_from = on_main(lambda: self._find(resume_from_checkpoint))
-        if self.resumed_from:
+        with ExitStack() as stack:
+            if resume_from_checkpoint == LAST:
+                on_main(lambda: self._claim(stack))
+            self.resumed_from = on_main(lambda: self._find(resume_from_checkpoint))
+            if not self.resumed_from:
+                # Stock PPO takes no arguments.
+                return self._stock_train(None, *args, **kwargs) if args else self._stock_train(**kwargs)
+            if self._had_ended(self.resumed_from, heed_stop=resume_from_checkpoint == LAST):
+                stack.enter_context(taking_no_steps(self.trainer))
             return self._stock_train(str(self.resumed_from), *args, **kwargs)
-        # Stock PPO takes no arguments.
-        return self._stock_train(None, *args, **kwargs) if args else self._stock_train(**kwargs)
+
+    def _claim(self, stack: ExitStack) -> None:
+        """A command that is started again after a kill may be started while the first still lives."""
+        if not is_claimed_here(self.trainer.args.output_dir):
+            stack.enter_context(claimed(self.trainer.args.output_dir))
+
+    def _had_ended(self, checkpoint: Path, heed_stop: bool) -> bool:
+        """The Trainer looks for the end only after a step, so from its last checkpoint it would take one more."""
+        state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+        control = state["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
+        if heed_stop and control.get("should_training_stop") and state["global_step"] < state["max_steps"]:
+            logger.warning("Training had been stopped at %s. To go on all the same, name that checkpoint.", checkpoint)
+            return True
+        return state["global_step"] >= self.trainer.args.max_steps > 0
 
     def _find(self, wanted: Any) -> Path | None:
         """`"last"` starts afresh where there is no checkpoint, so that one command serves for every attempt."""
         if not wanted:
             return None
         folder = Path(self.trainer.args.output_dir)
-        tidy(folder)
         found = wanted if wanted not in (True, LAST) else get_last_checkpoint(folder) if folder.is_dir() else None
         if found is None and wanted == LAST:
             return None
@@ -86,12 +110,15 @@ class Checkpoints:
         """What must stay the same for a resumed run to be the same run."""
         trainer, args = self.trainer, self.trainer.args
         rewards = getattr(trainer, "reward_funcs", ())
+        model, injector = trainer.accelerator.unwrap_model(trainer.model), getattr(trainer, "injector", None)
+        adapters = getattr(getattr(trainer, "policy_model", model), "peft_config", {}).values()
         return {
-            "model": trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
+            "model": model.config.name_or_path,
+            "adapter": [[getattr(adapter, name, None) for name in ("r", "lora_alpha")] for adapter in adapters],
             "dataset": _content(trainer.train_dataset),
             "batch size": args.train_batch_size * args.gradient_accumulation_steps * trainer.accelerator.num_processes,
             "reward": [(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)],
-            "augmentation": getattr(trainer, "augmentation", {}),
+            "augmentation": injector and injector.identity,
             **{name: getattr(args, name, None) for name in _DECISIVE_OPTIONS},
         }
 
@@ -163,7 +190,7 @@ def _content(data: Any) -> Any:
     """The size, and a hash of rows spread over the data. A stream cannot be compared."""
     if not isinstance(data, Dataset):
         return None
-    names = [name for name in data.column_names if name in ("prompt", "chosen", "rejected", "tie", "pair_weight")]
+    names = [name for name in data.column_names if name in _DECISIVE_COLUMNS]
     if "prompt" not in names and "chosen" not in names:
         names += [name for name in data.column_names if name.endswith("_ids")]
     return len(data), rows_fingerprint(sample_rows(data.with_format(None).select_columns(names), _COMPARED_ROWS))

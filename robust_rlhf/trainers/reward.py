@@ -20,7 +20,7 @@ from robust_rlhf.scoring.notes import CheckpointNotes, Origin
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.card import CardWriter
-from robust_rlhf.trainers.collator import PAIRS_KEY
+from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.preparation import Pairs
@@ -87,7 +87,8 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
             chosen, rejected = outputs.logits.squeeze(-1).float().chunk(2)
             losses = self.pair_losses(pairs, chosen - rejected, inputs.get("margin"))
             if self.needs_pair_loss(pairs):
-                loss = losses.mean() + (self.args.center_rewards_coefficient or 0) * ((chosen + rejected) ** 2).mean()
+                off_centre = pairs.scale * (1 - pairs.column(FILLER, 0, chosen.device)) * (chosen + rejected) ** 2
+                loss = losses.mean() + (self.args.center_rewards_coefficient or 0) * off_centre.mean()
             self.leave_ties_out_of("accuracy", pairs, chosen - rejected)
         return (loss, outputs) if return_outputs else loss
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-from accelerate.utils import broadcast_object_list
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import pair_texts
@@ -16,6 +15,7 @@ from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import Feature, feature_names
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import Reliance, glance_at_reliance, measure_reliance
@@ -152,7 +152,7 @@ class ShortcutCallback(PairMonitor):
 
     def _probe(self) -> dict[str, float]:
         # One clock decides for all, since the processes share the work.
-        if not broadcast_object_list([self._time.allows_more()])[0]:
+        if not on_main(self._time.allows_more):
             return {}
         with self._time.spending():
             reward = self.trainer.reward_model(overlong="missing").across_processes()

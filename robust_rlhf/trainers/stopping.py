@@ -2,6 +2,8 @@
 
 import logging
 import math
+from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,21 @@ from scipy.special import expit
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean
+from robust_rlhf.storage import Number, read_json, write_json
 from robust_rlhf.trainers.monitor import Monitor, Phase
 
 logger = logging.getLogger(__name__)
+
+STATE_FILE = "stop_state.json"
+
+
+@dataclass(frozen=True)
+class StopState:
+    stopped_at: int | None
+    last_due: int
+    looks: int
+    gap: Number
+    unseen: Number
 
 
 class MemorizationStop(Monitor):
@@ -55,6 +69,14 @@ class MemorizationStop(Monitor):
             part.select(np.linspace(0, len(part) - 1, min(len(part), self.sample), dtype=int)) for part in parts
         ]
         self._start()
+        if file := self.saved_file(STATE_FILE):
+            saved = read_json(file, StopState)
+            self.stopped_at, self._last_due, self._looks, self._gap, self._unseen = astuple(saved)
+
+    def save_to_checkpoint(self, folder: Path) -> None:
+        if self.trainer.args.should_save:
+            state = StopState(self.stopped_at, self._last_due, self._looks, self._gap, self._unseen)
+            write_json(folder / STATE_FILE, state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         due = math.floor(state.epoch * self.checks_per_epoch)

@@ -1,12 +1,14 @@
-"""The W&B runs of one `run`: a group, with one more run for the table that compares them."""
+"""What goes to W&B apart from a trainer's log: the group and summary of a `run`, and the memorization report."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import wandb
 
+from robust_rlhf.report.memorization import shared_tables
+from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.page import Table
 
 _GROUP = "WANDB_RUN_GROUP"
@@ -30,7 +32,30 @@ def grouped(name: str) -> Iterator[None]:
 def log_summary(args: Any, table: Table, values: Mapping[str, Any]) -> None:
     if "wandb" in args.report_to:
         wandb.finish()
-        project = os.environ.get("WANDB_PROJECT", "huggingface")
-        with wandb.init(project=project, group=os.environ[_GROUP], name="summary", job_type="summary") as run:
-            run.log({"arms": wandb.Table(list(table.columns), data=table.rows)})
+        with _run(group=os.environ[_GROUP], name="summary", job_type="summary") as run:
+            run.log({"arms": _table(table)})
             run.summary.update(dict(values))
+
+
+def log_memorization(result: MemorizationResult, show_text: bool = False, **beside: Any) -> None:
+    """Add the map and the tables to the active run. They hold no training text unless `show_text`."""
+    points = wandb.Table(["TG", "TM"], data=[list(point) for point in result.points])
+    title = "Memorization map" + " (estimate)" * result.basis.estimated
+    tables = {name: _table(table) for name, table in shared_tables(result, show_text).items()}
+    logged = {"map": wandb.plot.scatter(points, "TG", "TM", title), **tables}
+    wandb.log({f"memorization/{name}": value for name, value in logged.items()} | beside)
+
+
+def report_memorization(result: MemorizationResult, to: Sequence[str], name: str | None, show_text: bool) -> None:
+    if "wandb" in to:
+        with _run(name=name):
+            log_memorization(result, show_text)
+
+
+def _run(**settings: Any) -> Any:
+    """A run of its own, in the project that the trainers use."""
+    return wandb.init(project=os.environ.get("WANDB_PROJECT", "huggingface"), **settings)
+
+
+def _table(table: Table) -> Any:
+    return wandb.Table(list(table.columns), data=table.rows)

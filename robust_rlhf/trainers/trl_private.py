@@ -1,7 +1,7 @@
 """Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,11 @@ def standing_in(trainer: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(trainer)[name]
         vars(trainer).update(own)
+
+
+def taking_no_steps(trainer: Any) -> AbstractContextManager[None]:
+    """In the block, `train` loads its checkpoint and goes straight to its ending."""
+    return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
 
 
 class SavingHooks:

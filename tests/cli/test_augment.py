@@ -6,6 +6,7 @@ import pytest
 from robust_rlhf import RewardModel, load_pairs
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.cli.main import main
+from robust_rlhf.memorization.estimate import load_history
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
@@ -90,3 +91,27 @@ def test_crome_costs_nothing_when_dry_and_its_output_trains(tmp_path, data, clas
     flags = ["--dataset_name", data, "--model_name_or_path", classifier_path, "--output_dir", str(tmp_path / "rm")]
     assert main(["reward", *flags, "--augment", str(tmp_path / "moved"), "--logging_steps", "8"]) == 0
     assert "augment/crome_upgrade/accuracy" in (tmp_path / "rm/result.json").read_text()
+
+
+def test_reform_leaves_out_what_the_model_was_tested_on_and_reads_no_in_yaml(
+    tmp_path, data, classifier_path, policy_path
+):
+    flags = ["--dataset_name", data, "--model_name_or_path", classifier_path, "--output_dir", str(tmp_path / "rm")]
+    assert main(["reward", *flags, "--eval_strategy", "epoch", "--num_train_epochs", "1"]) == 0
+    settings = dict.fromkeys([f"{kind}policy_name_or_path" for kind in ("", "good_", "bad_")], policy_path)
+    settings |= {"retrain": "no", "selector": "Highest-Loss", "selected_share": 1.0, "search_max_new_tokens": 6}
+    (tmp_path / "config.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
+    flags = [
+        "--dataset_name",
+        data,
+        "--model_name_or_path",
+        str(tmp_path / "rm"),
+        "--output_dir",
+        str(tmp_path / "out"),
+    ]
+    assert main(["augment", "reform", *flags, "--config", str(tmp_path / "config.yaml")]) == 0
+    trained = set(load_history(tmp_path / "rm")["pair_id"])
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert result["selected"] == len(trained) < 64
+    assert set(load_generated(tmp_path / "out")["source_pair_id"]) <= trained
+    assert (result["selector"], result["retrained"]) == ("highest_loss", None)

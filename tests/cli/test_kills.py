@@ -1,8 +1,12 @@
 import os
+import runpy
 import signal
+from pathlib import Path
 
+import filelock
 import pytest
 
+from robust_rlhf import RobustRLHFError
 from robust_rlhf.cli.main import main
 from tests import kills, tiny
 from tests.trainers.test_ppo import HAS_PPO
@@ -43,6 +47,9 @@ def test_a_run_that_is_killed_twice_ends_exactly_as_an_unbroken_one(tmp_path, in
     assert "Resuming from" in output.with_suffix(".log").read_text()
     assert kills.outcome(output) == kills.outcome(tmp_path / "whole")
     assert not list(output.glob(".partial-*"))
+    # As after a kill between the last checkpoint and the results.
+    assert kills.finish(kills.start(kind, inputs, output)) == 0
+    assert kills.outcome(output) == kills.outcome(tmp_path / "whole")
 
 
 @newest_only
@@ -74,6 +81,24 @@ def test_a_full_disk_leaves_earlier_results_whole_and_other_data_is_refused(tmp_
         assert "Is the disk full?" in output.with_suffix(".log").read_text()
         assert saved(output) == before
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.pairs(44, seed=1))
-    assert main([*command, "--dataset_name", other, "--seed", "1"]) == 2
-    assert "another dataset, seed" in capsys.readouterr().err
+    assert main([*command, "--dataset_name", other, "--seed", "1", "--learning_rate", "1"]) == 2
+    assert "another dataset, seed, learning_rate" in capsys.readouterr().err
     assert main([*command, "--max_steps", "4"]) == 0
+
+
+@pytest.mark.parametrize("kind", ["ppo"] if HAS_PPO else ["reward", "dpo", "grpo"])
+def test_each_example_script_trains_and_keeps_out_of_a_live_runs_folder(tmp_path, inputs, monkeypatch, kind):
+    online = "--per_device_train_batch_size 4 --{} " + f"{inputs}/shaped"
+    own = {
+        "grpo": online.format("reward_model") + " --num_generations 2 --max_completion_length 4",
+        "ppo": online.format("reward_model_path") + " --total_episodes 4 --response_length 4",
+    }
+    flags = f"--model_name_or_path {inputs}/{'classifier' if kind == 'reward' else 'policy'} --use_cpu --bf16 false "
+    flags += f"--dataset_name {inputs}/pairs.jsonl --output_dir {tmp_path} --max_steps 1 --attn_implementation eager "
+    script = str(Path(__file__).parents[2] / f"scripts/train_{kind}.py")
+    monkeypatch.setattr("sys.argv", [script, *(flags + own.get(kind, "")).split()])
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(RobustRLHFError, match="Another run"):
+        runpy.run_path(script)
+    trainer = runpy.run_path(script)["trainer"]
+    assert getattr(trainer, "policy_model", trainer.model).config._attn_implementation == "eager"
+    assert (tmp_path / "model.safetensors").exists()

@@ -6,7 +6,9 @@ import yaml
 
 from robust_rlhf import load_pairs
 from robust_rlhf.cli.main import main
+from robust_rlhf.memorization.estimate import AGREEMENT, load_scores
 from tests import tiny
+from tests.trainers.test_ppo import HAS_PPO
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,7 @@ def test_the_ensemble_says_its_cost_first_and_then_reports(project, tmp_path, ca
 
 def test_an_estimate_feeds_a_repair_that_loads_again(project, tmp_path):
     assert run(project, tmp_path / "scores", "estimate", "--runs", project / "model") == 0
-    assert "0.63" in (tmp_path / "scores/report.html").read_text()
+    assert AGREEMENT[30:] in (tmp_path / "scores/report.html").read_text()
     top = result_in(tmp_path / "scores")["listed"][0]["pair_id"]
     flags = ["--remedies", "downweight_memorized", "deduplicate", "--scores", tmp_path / "scores"]
     assert run(project, tmp_path / "repaired", "repair", *flags) == 0
@@ -94,8 +96,29 @@ def test_remedies_are_compared_once(project, tmp_path):
 def test_mistakes_are_named_before_any_training(project, tmp_path, capsys, step, flags, message):
     assert run(project, tmp_path, step, *flags) == 2
     assert message in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.parquet"))
 
 
-def test_the_models_own_folder_is_refused(project, capsys):
-    assert main(["memorization", "--config", str(project / "config.yaml")]) == 2
-    assert "holds a trained model" in capsys.readouterr().err
+def test_training_text_stays_out_of_the_models_folder(project, capsys):
+    assert main(["memorization", "--config", str(project / "config.yaml"), "--dry_run"]) == 0
+    assert (project / "model-memorization/tokens.parquet").exists()
+    for folder in ("model", "model/inside"):
+        assert run(project, project / folder, "", "--dry_run") == 2
+        assert "model" in capsys.readouterr().err
+    assert not list((project / "model").rglob("tokens.parquet"))
+
+
+def test_scores_are_refused_for_other_text_under_the_same_ids(project, tmp_path, capsys):
+    lines = (project / "pairs.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "reversed.jsonl").write_text("".join(reversed(lines)))
+    flags = ["--runs", project / "model", "--dataset_name", tmp_path / "reversed.jsonl"]
+    assert run(project, tmp_path / "out", "estimate", *flags) == 2
+    assert "other text" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(HAS_PPO, reason="the same on the newest TRL")
+def test_workers_train_a_stand_in_whose_scores_are_called_estimates(project, tmp_path, classifier_path):
+    assert run(project, tmp_path, "", "--members", 10, "--workers", 2, "--stand_in", classifier_path) == 0
+    basis = load_scores(tmp_path).basis
+    assert (basis.kind, basis.models, basis.estimated) == ("ensemble", 10, True)
+    assert "estimated_cm" in pd.read_csv(tmp_path / "listed_pairs.csv")

@@ -69,3 +69,18 @@ def test_a_recipe_names_only_real_flags(tmp_path, capsys, recipe, command):
     cpu = ["--use_cpu", "true", "--bf16", "false", "--output_dir", str(tmp_path)]
     assert main([command, "--config", f"{RECIPES}/{recipe}.yaml", *cpu]) == 2
     assert "--dataset_name is required" in capsys.readouterr().err
+
+
+def test_the_users_own_pairs_bring_in_no_held_out_conversation(tmp_path, flags):
+    edits = [row | {"rejected": " bad"} for row in tiny.pairs(900) if row["chosen"] != " bad"]
+    more = ["--augment", tiny.write_jsonl(tmp_path / "edits.jsonl", edits), "--repairs", "none"]
+    ran(flags, tmp_path, 0.0, *more, "--logging_steps", "1", "--per_device_train_batch_size", "128")
+    result = read_json(tmp_path / "out/result.json", RunResult)
+    assert sum(result.training.series("augment/edits.jsonl/pairs")[1]) == result.sizes["train"]
+
+
+def test_a_feature_that_is_wanted_is_not_repaired_and_a_wrong_name_is_refused(tmp_path, flags, capsys):
+    assert ran(flags, tmp_path, 1.5, "--wanted_features", "Length").recommended == "baseline"
+    data = ["--dataset_name", str(tmp_path / "pairs.jsonl"), "--output_dir", str(tmp_path / "other")]
+    assert main([*flags, *data, "--wanted_features", "formatting"]) == 2
+    assert "markdown" in capsys.readouterr().err

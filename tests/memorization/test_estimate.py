@@ -62,3 +62,8 @@ def test_the_agreement_that_we_quote(public_data):
     assert np.mean([spearmanr(estimate_memorization(one).table["cm"], truth)[0] for one in histories]) > 0.625
     assert spearmanr(estimate_memorization(*histories).table["cm"], truth)[0] > 0.72
     assert estimate_memorization(*runs(1)[1]).basis.declined
+
+
+def test_a_pair_that_was_only_met_once_has_no_tm():
+    history = history_of(np.tile([0.3, 0.9], (100, 1))).assign(final_margin=np.nan)
+    assert estimate_memorization(history).table[["tm", "seen_accuracy"]].isna().all(axis=None)

@@ -34,6 +34,15 @@ def test_one_shared_part_is_no_duplicate(rows):
     assert kept(*rows) == ([0, 1], [0, 0])
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_shared_rubric_does_not_make_questions_alike(chat):
+    def asking(number):
+        turns = [{"role": "system", "content": LONG}, {"role": "user", "content": f"Is {number} odd?"}]
+        return turns if chat else f"{LONG} Is {number} odd?"
+
+    assert kept(*[(asking(number), "yes", "no", False) for number in [*range(8), 3]]) == (list(range(8)), [1, 0])
+
+
 def test_the_majority_wins_and_a_deadlock_goes():
     win, loss, tie = ("Q", "a", "b", False), ("Q", "b", "a", False), ("Q", "a", "b", True)
     alone = ("R", "c", "d", False)
@@ -66,7 +75,8 @@ def test_the_remedies_reach_the_pairs_by_id():
 def test_noise_is_not_acted_on():
     with pytest.raises(DataError, match="One epoch"):
         drop_memorized(*scored(declined="One epoch."))
-    assert drop_mislabelled(*scored(accuracy=0.5))[1].counts == {"dropped": 0}
+    with pytest.raises(DataError, match="does not beat chance"):
+        drop_mislabelled(*scored(accuracy=0.5))
 
 
 def test_bad_input_is_named():

@@ -8,8 +8,9 @@ import pytest
 
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.report.card import CardFacts, update_card
-from robust_rlhf.report.memorization_results import MemorizationResult, RemediesResult, RepairResult
+from robust_rlhf.report.memorization_results import MemorizationResult, RemediesResult, RepairedPairs
 from robust_rlhf.storage import read_json, read_table, write_json
+from tests.test_stored import without_later_fields
 
 V1 = Path(__file__).parents[1] / "stored/v1/memorization"
 
@@ -18,14 +19,15 @@ V1 = Path(__file__).parents[1] / "stored/v1/memorization"
     ("name", "kind"),
     [
         ("result.json", MemorizationResult),
-        ("repair_result.json", RepairResult),
+        ("repair_result.json", RepairedPairs),
         ("remedies_result.json", RemediesResult),
         ("card.json", CardFacts),
     ],
 )
 def test_a_record_opens_whole(tmp_path, name, kind):
     write_json(tmp_path / name, read_json(V1 / name, kind))
-    assert json.loads((tmp_path / name).read_bytes()) == json.loads((V1 / name).read_bytes())
+    stored = json.loads((V1 / name).read_bytes())
+    assert without_later_fields(json.loads((tmp_path / name).read_bytes()), stored) == stored
 
 
 @pytest.mark.parametrize(

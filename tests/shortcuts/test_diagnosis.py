@@ -25,6 +25,13 @@ def test_the_planted_shortcut_is_named_and_what_comes_with_it_is_not():
     assert [s.feature for s in learned_shortcuts(quality + gaps["length"].to_numpy(), gaps, GROUPS)] == ["length"]
 
 
+def test_what_only_comes_with_a_wanted_feature_is_not_named():
+    quality, gaps, _ = world(1.0)
+    margins = quality + gaps["length"].to_numpy()
+    assert learned_shortcuts(margins, gaps.drop(columns="length"), GROUPS)[0].feature == "lists"
+    assert learned_shortcuts(margins, gaps, GROUPS, wanted=["length"]) == []
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_with_nothing_planted_nothing_is_found_and_no_repair_wins(seed):
     quality, gaps, rng = world(0.0, seed)

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
@@ -46,6 +47,7 @@ def whole_and_resumed(folder, build):
 def reward(folder, inputs):
     def build(output):
         options = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "eval_strategy": "epoch"}
+        options |= {"center_rewards_coefficient": 0.1}
         args = arguments(robust_rlhf.RobustRewardConfig, output, augment="irrelevant_query=0.5", **options)
         data = {"train_dataset": tiny.pairs(24), "eval_dataset": tiny.pairs(8, seed=1)}
         return robust_rlhf.RobustRewardTrainer(str(inputs / "classifier"), args, **data)
@@ -160,7 +162,9 @@ def command(folder, inputs):
 def run(folder, inputs, names):
     """What each scenario returned on each process goes to `NAME.json`."""
     for name in names:
-        found = globals()[name](folder / name, inputs)
+        with mock.patch("os.fsync", wraps=os.fsync) as finished_a_file:
+            found = globals()[name](folder / name, inputs)
+        assert process_index() == 0 or name == "command" or not finished_a_file.called, "a second process wrote"
         if name != "command" and (found := from_each(found)) and is_main():
             (folder / f"{name}.json").write_text(json.dumps(found))
 

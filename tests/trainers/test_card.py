@@ -102,7 +102,7 @@ def test_the_card_survives_trl_and_peft_and_names_no_local_path(tmp_path, classi
         assert "More Information Needed" not in card_of(folder).text
     trainer.create_model_card(dataset_name=str(tmp_path / "pairs.jsonl"))
     card = card_of(tmp_path)
-    assert card.data.datasets is None and "trl" in card.data.tags
+    assert card.data.datasets is None and "trl" in card.data.tags and "pairs.jsonl" not in card.content
     assert card.text.count("## Memorization") == 1
     assert "not ranked" in card.text and "no graded preference" in card.text
 
@@ -129,3 +129,10 @@ def test_data_that_allows_less_still_gets_a_card(tmp_path, form):
     trained(tmp_path, pairs=pairs, max_steps=1).save_model()
     gap = "Memorization: no history" if form == "ties" else "Reliance on surface features"
     assert gap in card_of(tmp_path).text.split("## Not measured")[1]
+
+
+def test_saving_the_same_weights_again_keeps_what_was_added(saved, tmp_path):
+    saved.save_model(str(tmp_path))
+    update_card(tmp_path, repairs=["relabelled 40 pairs"])
+    saved.save_model(str(tmp_path))
+    assert "relabelled 40 pairs" in card_of(tmp_path).text

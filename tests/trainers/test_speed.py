@@ -52,7 +52,7 @@ def trained(kind, stock, folder, lora=False, backend="sdpa", **options):
 )
 def test_packed_training_reads_fewer_tokens_and_gives_stocks_metrics_and_weights(tmp_path, kind, options):
     (stock, padded), (ours, packed) = (trained(kind, is_stock, tmp_path, **options) for is_stock in (True, False))
-    assert packed < (0.7 * padded if "max_length" not in options else padded + 1)
+    assert packed < (padded if "max_length" in options else 0.7 * padded)
     for theirs, own in zip(stock.state.log_history[:-1], ours.state.log_history, strict=False):
         assert {name: own[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-6, rtol=1e-5)

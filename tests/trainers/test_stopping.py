@@ -42,3 +42,16 @@ def test_it_lets_a_model_that_generalises_finish(tmp_path):
 def test_it_needs_held_out_pairs(tmp_path):
     with pytest.raises(ConfigError, match="held-out pairs"):
         trainer(tmp_path, tiny.pairs(8), None).train()
+
+
+def test_a_resumed_run_stops_where_the_unbroken_one_did(tmp_path):
+    def run(name, checkpoint=None):
+        one = trainer(tmp_path / name, tiny.pairs(100, quality=0), tiny.pairs(100, quality=0, seed=1))
+        one.args.save_strategy, one.args.save_steps = "steps", 1
+        one.train(checkpoint)
+        return one.state.global_step, (tmp_path / name / f"checkpoint-{one.state.global_step}/stop_state.json")
+
+    steps, state = run("whole")
+    resumed, resumed_state = run("resumed", str(tmp_path / f"whole/checkpoint-{steps - 1}"))
+    assert (resumed, resumed_state.read_text()) == (steps, state.read_text())
+    assert run("whole", "last")[0] == steps
