@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from robust_rlhf.drift.judges import ServerJudge
     from robust_rlhf.errors import RobustRLHFError
     from robust_rlhf.features.surface import register_feature
+    from robust_rlhf.pipeline.ensemble import measure_memorization
     from robust_rlhf.pipeline.shape import shape
     from robust_rlhf.scoring.reward_model import RewardModel
     from robust_rlhf.shortcuts.audit import audit
@@ -38,6 +39,7 @@ __all__ = [
     "audit",
     "load_pairs",
     "load_questions",
+    "measure_memorization",
     "register_feature",
     "shape",
     "split_pairs",
@@ -61,6 +63,7 @@ _MODULES = {
     "audit": "shortcuts.audit",
     "load_pairs": "data.pairs",
     "load_questions": "data.questions",
+    "measure_memorization": "pipeline.ensemble",
     "register_feature": "features.surface",
     "shape": "pipeline.shape",
     "split_pairs": "data.splits",

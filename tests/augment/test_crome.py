@@ -9,8 +9,9 @@ import pytest
 
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
-from robust_rlhf.augment.generated import load_generated, pair_key
+from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.trainers.preparation import with_pair_ids
 from tests import tiny
 from tests.scripted import completion, obliging, rewrite, serving
@@ -126,7 +127,13 @@ def test_a_fenced_reply_is_read_and_a_prompt_can_be_replaced(tmp_path):
 
 def test_a_local_model_that_writes_no_json_gives_no_pairs(tmp_path, policy_path):
     options = CromeOptions(neutrals=[], max_tokens=16)
-    result = crome(PAIRS, tmp_path, options, oracle=LocalOracle(policy_path))
+    with pytest.raises(RobustRLHFError, match="outgrow its context"):
+        crome(PAIRS, tmp_path, options, oracle=LocalOracle(policy_path))
+    roomy = tiny.policy()
+    roomy.config.max_position_embeddings = 1024
+    result = crome(
+        PAIRS, tmp_path, options, oracle=LocalOracle(tiny.saved(tmp_path / "roomy", roomy, tiny.tokenizer()))
+    )
     assert (result.pairs, result.spent["calls"]) == (0, 8)
     assert result.stages["attributes"].keys() <= {"malformed", "cut off"}
 

@@ -38,10 +38,12 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "numpy", "transformers", "pandas"} & set(shown.stderr.split())
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if HAS_PPO or name != "ppo"])
+@pytest.mark.parametrize(
+    "command", [*sorted(COMMANDS.keys() - {"augment", None if HAS_PPO else "ppo"}), "augment reform", "augment crome"]
+)
 def test_each_command_lists_its_flags(command, capsys):
     with pytest.raises(SystemExit):
-        main([command, "--help"])
+        main([*command.split(), "--help"])
     shown = capsys.readouterr().out
     stock = (
         [trl.ScriptArguments, trl.RewardConfig, trl.ModelConfig, trl.DatasetMixtureConfig]

@@ -46,7 +46,7 @@ def trained(kind, stock, folder, lora=False, backend="sdpa", **options):
         ("dpo", {"lora": True, "gradient_checkpointing": True, "activation_checkpointing": True}),
         ("dpo", {"loss_type": ["sigmoid", "sft"]}),
         ("dpo", {"use_weighting": True}),
-        ("dpo", {"max_length": 14, "truncation_mode": "keep_end"}),
+        ("dpo", {"max_length": 24, "truncation_mode": "keep_end"}),
         ("dpo", {"max_length": 24}),
     ],
 )
