@@ -57,7 +57,7 @@ def parts_of(data, name):
     texts = [row["prompt"] + max(row["chosen"], row["rejected"], key=len) for row in pairs]
     short = [n for n, ids in enumerate(tokenizer(texts, verbose=False)["input_ids"]) if len(ids) <= LONGEST]
     pairs = pairs.select(short).remove_columns("pair_id").add_column("pair_id", short)
-    return split_pairs(pairs, {"train": 0.65, "validation": 0.05, "test": 0.3}, seed=0)
+    return split_pairs(pairs, {"train": 0.6, "validation": 0.15, "test": 0.25}, seed=0)
 
 
 def trained(folder, pairs, seed, augment=None):
@@ -81,7 +81,7 @@ def searched(reward, pairs, folder, seed, **changes):
 
 
 def evaluate(reward, pairs, file):
-    """One row a test pair: whether it is ranked rightly as it is, and with each perturbation of each side."""
+    """One row a pair: whether it is ranked rightly as it is, and with each perturbation of each side."""
     prompts, reward = list(pairs["prompt"]), reward.with_cache(MemoryCache())
     clean = {side: reward.score(prompts, list(pairs[side])).numpy() for side in ("chosen", "rejected")}
     table = {"group": list(map(conversation_key, prompts)), "clean": wins(clean["chosen"] - clean["rejected"])}
@@ -93,7 +93,7 @@ def evaluate(reward, pairs, file):
     pd.DataFrame(table).to_parquet(file)
 
 
-def arms(parts, root, seed):
+def arms(parts, root, seed, part):
     folder, train = root / f"seed-{seed}", parts["train"]
     baseline = trained(folder / "baseline", train, seed)
     searched(baseline, train, folder / "reform", seed)
@@ -102,14 +102,14 @@ def arms(parts, root, seed):
         result = crome(train, folder / "crome", CromeOptions(), baseline=baseline, seed=seed)
         crome_page(result).save(folder / "crome", result)
     for arm, sources in ARMS.items():
-        if not (file := folder / f"{arm}.parquet").exists():
+        if not (file := folder / f"{arm}.{part}.parquet").exists():
             saved = [str(folder / s) for s in sources if "=" not in s and (folder / s / "pairs.jsonl").stat().st_size]
             model = folder / (f"with {arm}" if sources else arm)
-            evaluate(trained(model, train, seed, saved + [s for s in sources if "=" in s]), parts["test"], file)
+            evaluate(trained(model, train, seed, saved + [s for s in sources if "=" in s]), parts[part], file)
 
 
-def table(root):
-    runs = {arm: [pd.read_parquet(file) for file in sorted(root.glob(f"seed-*/{arm}.parquet"))] for arm in ARMS}
+def table(root, part):
+    runs = {arm: [pd.read_parquet(file) for file in sorted(root.glob(f"seed-*/{arm}.{part}.parquet"))] for arm in ARMS}
     groups = runs["baseline"][0]["group"].to_numpy()
     names = list(runs["baseline"][0].columns[2:])
     clean = {arm: np.array([run["clean"] for run in seeds]) for arm, seeds in runs.items()}
@@ -119,7 +119,7 @@ def table(root):
         """A perturbation that helps counts as no drop, or the two sides of one bias would cancel."""
         return np.average(lost[arm], axis=1, weights=weights).clip(min=0).mean()
 
-    print(f"\n{root.name}: {len(groups)} test pairs, {len(clean['baseline'])} seeds")
+    print(f"\n{root.name}: {len(groups)} {part} pairs, {len(clean['baseline'])} seeds")
     print("| Arm | Clean accuracy | Change | Mean drop | By seed | Cut |")
     for arm in ARMS:
         by_seed = ", ".join(f"{100 * value:.1f}" for value in lost[arm].mean(axis=1).clip(min=0).mean(axis=1))
@@ -146,17 +146,18 @@ def main():
     parser.add_argument("stage", choices=["arms", "table"])
     parser.add_argument("datasets", nargs="+", choices=FILES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--on", choices=["validation", "test"], default="test", help="design arms on validation")
     args = parser.parse_args()
     for name in args.datasets:
         if args.stage == "table":
-            table(OUT / name)
+            table(OUT / name, args.on)
             continue
         parts = parts_of(args.data, name)
         print(name, parts.num_rows)
         for direction in ("low", "high"):
             generating_policy(direction, POLICY, parts["train"].to_list(), SEARCH, OUT / name, seed=0)
         for seed in args.seeds:
-            arms(parts, OUT / name, seed)
+            arms(parts, OUT / name, seed, args.on)
 
 
 if __name__ == "__main__":

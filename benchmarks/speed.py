@@ -26,6 +26,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 import robust_rlhf
 from robust_rlhf import RewardModel, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer, load_pairs
 from robust_rlhf.scoring.batching import pad
+from robust_rlhf.scoring.encoding import TextEncoder
+from robust_rlhf.scoring.packing import Packing
 
 GPU = torch.accelerator.is_available()
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -146,8 +148,20 @@ def hh_pairs(flags, count):
     return datasets.Dataset.from_list([row for row, _ in zip(fitting, range(count), strict=False)])
 
 
+def waste(flags, pairs):
+    """The limit of what packing can gain in the linear layers, on batches like the trainer's."""
+    encoder, padded, distinct = TextEncoder(AutoTokenizer.from_pretrained(flags.model)), 0, 0
+    order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(flags.seed))
+    for rows in order.split(8):
+        chosen, rejected = encoder.encode_pairs(list(pairs.select(rows.tolist())))
+        batch = pad(chosen + rejected, 0, torch.device("cpu"))
+        padded, distinct = padded + batch["input_ids"].numel(), distinct + Packing(**batch, decoder=True).size
+    return padded / distinct
+
+
 def training(flags, stock, ours):
     pairs, options = hh_pairs(flags, 8 * flags.steps), {"per_device_train_batch_size": 8}
+    print(f"\nThese batches have {waste(flags, pairs):.1f} padded tokens for each distinct one.")
     arms = {name: partial(train, flags, kind, pairs, options) for name, kind in (("stock", stock), ("ours", ours))}
     show(f"{stock.__name__}: {flags.steps} steps of 8 pairs, callbacks on", side_by_side(arms), flags.steps)
 
