@@ -42,12 +42,15 @@ SEARCH = ReformOptions(
 )
 # None of these is one of the four perturbations that are measured.
 OWN_TIES = ["empty_clauses_ties=0.25", "url_ties=0.25", "inserted_letters_ties=0.25", "homoglyphs_ties=0.25"]
+# Each arm's injected pairs, and the features of its shortcut offset.
 ARMS = {
-    "baseline": [],
-    "REFORM": ["reform"],
-    "Crome": ["crome"],
-    "both": ["reform", "crome"],
-    "perturbation ties": OWN_TIES,
+    "baseline": ([], None),
+    "REFORM": (["reform"], None),
+    "Crome": (["crome"], None),
+    "both": (["reform", "crome"], None),
+    "perturbation ties": (OWN_TIES, None),
+    "offset": ([], ["length"]),
+    "Crome and offset": (["crome"], ["length"]),
 }
 
 
@@ -60,11 +63,11 @@ def parts_of(data, name):
     return split_pairs(pairs, {"train": 0.6, "validation": 0.15, "test": 0.25}, seed=0)
 
 
-def trained(folder, pairs, seed, augment=None):
+def trained(folder, pairs, seed, augment=None, offset=None):
     args = RobustRewardConfig(
         str(folder), num_train_epochs=1, learning_rate=5e-4, per_device_train_batch_size=16, warmup_steps=0.05,
-        max_length=320, seed=seed, augment=augment, watch_memorization=False, watch_shortcuts=False,
-        save_strategy="no", disable_tqdm=True, logging_steps=50, **launch.defaults_for("reward"),
+        max_length=320, seed=seed, augment=augment, shortcut_offset=offset, watch_memorization=False,
+        watch_shortcuts=False, save_strategy="no", disable_tqdm=True, logging_steps=50, **launch.defaults_for("reward"),
     )  # fmt: skip
     train_reward_model(launch.ModelConfig(MODEL), args, pairs, None, folder)
     return RewardModel.from_pretrained(folder, batch_size=64)
@@ -101,11 +104,11 @@ def arms(parts, root, seed, part):
     if not (folder / "crome/result.json").exists():
         result = crome(train, folder / "crome", CromeOptions(), baseline=baseline, seed=seed)
         crome_page(result).save(folder / "crome", result)
-    for arm, sources in ARMS.items():
+    for arm, (sources, offset) in ARMS.items():
         if not (file := folder / f"{arm}.{part}.parquet").exists():
             saved = [str(folder / s) for s in sources if "=" not in s and (folder / s / "pairs.jsonl").stat().st_size]
-            model = folder / (f"with {arm}" if sources else arm)
-            evaluate(trained(model, train, seed, saved + [s for s in sources if "=" in s]), parts[part], file)
+            model = folder / (f"with {arm}" if sources or offset else arm)
+            evaluate(trained(model, train, seed, saved + [s for s in sources if "=" in s], offset), parts[part], file)
 
 
 def table(root, part):

@@ -136,6 +136,15 @@ def commands(folder, inputs):
     return sum(read)
 
 
+def search(folder, inputs):
+    """REFORM, from training its policies to retraining the model."""
+    flags = f"--model_name_or_path {inputs}/classifier --policy_name_or_path {inputs}/policy --retrain fine_tune"
+    flags += f" --dataset_name {inputs}/pairs.jsonl --selected_share 0.3 --search_batch_size 5 --max_steps 1"
+    flags += f" --search_max_new_tokens 6 --generator_pairs 8 --output_dir {folder}"
+    generator = {"per_device_train_batch_size": 8 // PROCESSES, "lora_dropout": 0.0, "optim": "sgd"}
+    assert main(["augment", "reform", *flags.split(), "--generator_args", json.dumps(generator)]) == 0
+
+
 def guards(folder, inputs):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -164,7 +173,9 @@ def run(folder, inputs, names):
     for name in names:
         with mock.patch("os.fsync", wraps=os.fsync) as finished_a_file:
             found = globals()[name](folder / name, inputs)
-        assert process_index() == 0 or name == "command" or not finished_a_file.called, "a second process wrote"
+        assert process_index() == 0 or name in ("command", "search") or not finished_a_file.called, (
+            "a second process wrote"
+        )
         if name != "command" and (found := from_each(found)) and is_main():
             (folder / f"{name}.json").write_text(json.dumps(found))
 

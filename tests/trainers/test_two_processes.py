@@ -104,6 +104,9 @@ def check(name, one, two, sharded):
         for command in ("audit", "shape", "drift"):
             assert_close(*(read(folder / name / command / "result.json") for folder in (one, two)), 2e-3)
         assert_close(*(read(folder / name / "drift/samples.json") for folder in (one, two)))
+    if name == "search":
+        assert (two / "search/pairs.jsonl").read_text() == (one / "search/pairs.jsonl").read_text() != ""
+        assert (two / "search/retrained/model.safetensors").exists()
     if name == "guards":
         assert "every process must score the same texts" in first
 
@@ -116,9 +119,9 @@ def test_two_processes_do_what_one_does_and_resume(tmp_path, monkeypatch, config
     tiny.saved(inputs / "policy", tiny.policy(), tiny.tokenizer())
     tiny.write_jsonl(inputs / "pairs.jsonl", tiny.pairs(60))
     sharded = config == "cpu_pair_zero3"
-    names = TRAININGS if sharded or HAS_PPO else [*TRAININGS, "commands", "guards"]
+    names = TRAININGS if sharded or HAS_PPO else [*TRAININGS, "commands", "search", "guards"]
     launch(config, "-m", "tests.trainers.scenarios", two, inputs, *names, "command")
-    scenarios.run(one, inputs, [name for name in names if name in ("reward", "dpo", "commands")])
+    scenarios.run(one, inputs, [name for name in names if name in ("reward", "dpo", "commands", "search")])
     for name in names:
         check(name, one, two, sharded)
     assert read(two / "command/result.json")["steps"] == 2
