@@ -3,7 +3,7 @@
     python benchmarks/guided_decoding.py
 
 The reward model is the policy's backbone under a seeded random head: speed does not depend on what it has learned.
-The plain decoder is slow, so it does only the first `--plain_prompts` prompts. Times are of the process's CPU.
+The plain decoder is slow, so it does only the first `--plain_prompts` prompts. Run it on an idle machine.
 """
 
 import argparse
@@ -38,9 +38,9 @@ def plain(decoder, prompt):
 
 
 def timed(work):
-    start = time.process_time()
+    start = time.perf_counter()
     result = work()
-    return result, time.process_time() - start
+    return result, time.perf_counter() - start
 
 
 def main():

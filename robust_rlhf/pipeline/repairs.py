@@ -129,7 +129,8 @@ class Repairs:
             update_card(self.source(steps), repairs=applied)
             reward = self._load(self.source(steps))
         if "erasure" in steps:
-            reward = self._erased(reward)
+            # After the offset, the bends are mostly noise, and erasing them costs quality.
+            reward = self._erased(reward, bends="offset" not in steps)
             done.append(f"erased {', '.join(self.shortcuts)} from the head by LEACE, and levelled best-of-n's drift")
         return reward, done
 
@@ -173,14 +174,13 @@ class Repairs:
             values[name] = texts.states.numpy() @ direction
         return Shortcuts({name: column.reshape(self._pool.shape) for name, column in values.items()})
 
-    def _erased(self, reward: RewardModel) -> RewardModel:
+    def _erased(self, reward: RewardModel, bends: bool) -> RewardModel:
         states = PairStates(reward, self.fitting_pairs)
         differences, gaps = torch.from_numpy(states.difference(states.texts.states.numpy())), self.gaps(states)
         surface = [name for name in self.shortcuts if name in feature_names()]
-        contrasts = [
-            Contrast(differences, torch.tensor(gaps[n].to_numpy())) for n in self.shortcuts if n not in surface
-        ]
-        for values in states.texts.features(surface).values():
+        bent = surface if bends else []
+        contrasts = [Contrast(differences, torch.tensor(gaps[n].to_numpy())) for n in self.shortcuts if n not in bent]
+        for values in states.texts.features(bent).values():
             contrasts += bent_contrasts(differences, values, states.difference)
         weight = reward.head.weight
         erased = (weight - leace_edit(weight, contrasts)).numpy()
