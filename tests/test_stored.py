@@ -10,9 +10,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
+from robust_rlhf.augment.generated import load_generated
+from robust_rlhf.augment.oracles import ServerOracle
+from robust_rlhf.augment.reform import ReformResult
+from robust_rlhf.augment.search import SearchBatch
 from robust_rlhf.data.samples import SamplePool, load_samples
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.pipeline.reform import Selection
+from robust_rlhf.pipeline.stages import Stage
+from robust_rlhf.report import testbed
 from robust_rlhf.report.results import RunResult, TrainingResult
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.notes import CheckpointNotes
@@ -22,8 +31,10 @@ from robust_rlhf.trainers.memorization_callback import MemorizationWindows
 from robust_rlhf.trainers.ppo_setup import critic_from
 from robust_rlhf.trainers.rollout_reward import RolloutRewardState
 from robust_rlhf.trainers.shortcut_callback import ShortcutState
+from robust_rlhf.trainers.stopping import StopState
 from robust_rlhf.workspace import Work
 from tests import tiny
+from tests.scripted import serving
 
 V1 = Path(__file__).parent / "stored/v1"
 
@@ -49,12 +60,30 @@ def without_later_fields(now, then):
         ("shortcuts_state.json", ShortcutState),
         ("drift_state.json", DriftState),
         ("ppo_reward.json", RolloutRewardState),
+        ("stop_state.json", StopState),
+        ("stage.json", Stage),
+        ("run_with_arms.json", RunResult),
+        ("testbed_result.json", testbed.TestbedResult),
+        ("augment/reform_result.json", ReformResult),
+        ("augment/selection.json", Selection),
+        ("augment/search_batch.json", SearchBatch),
+        ("augment/crome_result.json", CromeResult),
     ],
 )
 def test_a_record_opens_whole(tmp_path, name, kind):
     write_json(tmp_path / name, read_json(V1 / name, kind))
     stored = json.loads((V1 / name).read_bytes())
     assert without_later_fields(json.loads((tmp_path / name).read_bytes()), stored) == stored
+
+
+def test_generated_pairs_still_know_their_origins_and_paid_replies_are_not_asked_for_again(tmp_path):
+    pairs, stored = tiny.pairs(2), load_generated(V1 / "augment")
+    assert {key for keys in stored["derived_from"] for key in keys} == set(map(pair_key, pairs))
+    shutil.copy(V1 / "augment/replies.sqlite", tmp_path)
+    with serving() as server:
+        crome(pairs, tmp_path, CromeOptions(attributes=1, oracle_pairs=1), oracle=ServerOracle(server.url, "oracle"))
+        assert not server.requests
+    assert load_generated(tmp_path)["pair_id"][:] == stored["pair_id"][:]
 
 
 def test_a_penalty_keeps_its_meaning():

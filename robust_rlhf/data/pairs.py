@@ -104,7 +104,7 @@ def read_pairs(
     reader = VerdictReader(layout, (row.values for row in read()) if layout.verdicts else (), verdicts or {})
     converter, table = PairConverter(layout, list(sample)), PairTable(as_chat)
     first: dict[str, Any] = {}
-    skipped = []
+    skipped, unanswered = [], []
     rows = ties = bare = 0
     for row in read():
         rows += 1
@@ -121,6 +121,9 @@ def read_pairs(
             table.add(pair, row.where)
             first, ties = first or pair, ties + pair["tie"]
             bare += isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT
+            unanswered += [] if pair["chosen"] or pair["rejected"] else [row.where]
+    if unanswered:
+        logger.warning("%d pairs have no answer on either side. Is %s a totals row?", len(unanswered), unanswered[0])
     if not first:
         raise DataError(f"Every row is broken. The first: {skipped[0]}.")
     if skipped:
