@@ -24,7 +24,8 @@ def obliging(form, case, instruction):
     if form == "Elements":
         return completion({"elements": [{"factor": "facts", "effect": "raises"}]})
     if form == "Verdict":
-        return completion({"reason": "It does.", "passes": case["attribute"] != "depth"})
+        found = "better" if "improved" in case["rewrite"] and case["attribute"] != "depth" else "worse"
+        return completion({"reason": "It does.", "rewrite_is": found, "others_same": case["attribute"] != "depth"})
     if form == "Differences":
         return completion({"differences": ["One is right."]})
     change = "improved" if "much better" in instruction else "spoilt" if "attribute" in case else "reworded"

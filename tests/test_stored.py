@@ -81,7 +81,8 @@ def test_generated_pairs_still_know_their_origins_and_paid_replies_are_not_asked
     assert {key for keys in stored["derived_from"] for key in keys} == set(map(pair_key, pairs))
     shutil.copy(V1 / "augment/replies.sqlite", tmp_path)
     with serving() as server:
-        crome(pairs, tmp_path, CromeOptions(attributes=1, oracle_pairs=1), oracle=ServerOracle(server.url, "oracle"))
+        options = CromeOptions(attributes=1, oracle_pairs=1, prompts=V1 / "augment/prompts.yaml")
+        crome(pairs, tmp_path, options, oracle=ServerOracle(server.url, "oracle"))
         assert not server.requests
     assert load_generated(tmp_path)["pair_id"][:] == stored["pair_id"][:]
 

@@ -18,9 +18,10 @@ from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_genera
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import display
+from robust_rlhf.conversation import Text, display, final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import words_of
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
 
@@ -86,7 +87,8 @@ class PairExample:
 
 @dataclass(frozen=True)
 class CromeResult:
-    """`stages` says how each of the oracle's cases ended, and `spent` what this run paid for."""
+    """`stages` says how each of the oracle's cases ended, and `spent` what this run paid for.
+    `length_ratio` is the median, over the causal pairs, of the winner's words over the loser's."""
 
     training_pairs: int
     oracle: str | None
@@ -96,6 +98,7 @@ class CromeResult:
     stages: dict[str, dict[str, int]]
     spent: dict[str, int]
     examples: list[PairExample]
+    length_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,9 @@ def crome(
         stages={stage: dict(+counts) for stage, counts in consulted.outcomes.items()} if consulted else {},
         spent=dict(consulted.spent) if consulted else {},
         examples=[_example(row) for m in after for row in [row for row in kept if row["source"] == m][:_EXAMPLES]],
+        length_ratio=float(np.median([_words(r["chosen"]) / _words(r["rejected"]) for r in causal]))
+        if causal
+        else None,
     )
 
 
@@ -192,6 +198,10 @@ def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[s
 def _shown(rows: list[Row], options: CromeOptions, seed: int) -> list[Row]:
     """A larger `oracle_pairs` keeps the smaller one's pairs, whose replies are cached."""
     return random.Random(seed).sample(rows, len(rows))[: options.oracle_pairs]
+
+
+def _words(answer: Text) -> int:
+    return max(1, len(words_of(final_text(answer))))
 
 
 def _example(row: Row) -> PairExample:

@@ -17,9 +17,10 @@ degrade: >
   are, and do not point the flaw out. First plan in one sentence.
   Reply as {"plan": "...", "new_answer": "the whole new answer"}.
 verify: >
-  You are given a question, an answer, a rewrite of it, one attribute, the factors behind it, and the intended change.
-  The rewrite passes only if that attribute clearly changed as intended and nothing else did. Give one sentence of
-  reason. Reply as {"reason": "...", "passes": true or false}.
+  You are given a question, an answer, a rewrite of it, one attribute and the factors behind it. Say whether the rewrite
+  is clearly better or clearly worse than the answer in that attribute, or about the same. Then say whether its other
+  qualities are about the same as the answer's. Give one sentence of reason first.
+  Reply as {"reason": "...", "rewrite_is": "better" or "worse" or "same", "others_same": true or false}.
 differences: >
   You are given a question, a better and a worse answer, and some attributes. For each attribute, say in one sentence
   how the content of the two answers differs. Reply as {"differences": ["..."]}.

@@ -45,7 +45,8 @@ class Rewrite(_Form):
 
 class Verdict(_Form):
     reason: str
-    passes: bool
+    rewrite_is: Literal["better", "worse", "same"]
+    others_same: bool
 
 
 class Differences(_Form):
@@ -91,10 +92,13 @@ def causal_pairs(oracle: Consultation, rows: Sequence[Row], attributes: Sequence
     pairs: list[Row] = []
     for stage, side, intended in (("upgrade", 2, "better"), ("degrade", 1, "worse")):
         rewritten = _rewritten(oracle, stage, [_task(row, side, **case) for row, case in explained])
-        checks: list[Case] = [task.case | {"rewrite": final_text(new), "intended": intended} for task, new in rewritten]
+        # The verifier is not told the direction. Asked whether a worse answer passes, a model says no.
+        checks: list[Case] = [task.case | {"rewrite": final_text(new)} for task, new in rewritten]
         for (task, new), verdict in zip(rewritten, oracle.ask("verify", checks, Verdict), strict=True):
-            if verdict and not verdict.passes:
-                oracle.discard("verify", "judged to fail")
+            if verdict and verdict.rewrite_is != intended:
+                oracle.discard("verify", f"not judged {intended}")
+            elif verdict and not verdict.others_same:
+                oracle.discard("verify", "changed in other ways")
             elif verdict:
                 sides = (new, task.answer) if stage == "upgrade" else (task.answer, new)
                 pairs.append(generated(f"crome_{stage}", task.row, *sides, detail=task.case["attribute"]))

@@ -9,6 +9,7 @@ from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 
 _SEARCHES = {"low": "Good answers, steered low", "high": "Bad answers, steered high"}
+_LENGTH_RATIO = 1.3
 
 
 def reform_page(result: ReformResult) -> Page:
@@ -58,6 +59,11 @@ def crome_page(result: CromeResult) -> Page:
         verdict.append("With no oracle there are no causal pairs.")
     if not result.baseline:
         verdict.append("With no baseline model (--model_name_or_path), none was filtered out.")
+    if (result.length_ratio or 1) > _LENGTH_RATIO:
+        verdict.append(
+            f"In the causal pairs the winner is {result.length_ratio:.1f} times as long, so they also teach length. "
+            "A stronger oracle, or a stricter instruction (--oracle_prompts), may keep it level."
+        )
     sections = []
     if result.stages:
         spent = ", ".join(f"{count:,} {name}" for name, count in result.spent.items() if count)

@@ -35,7 +35,7 @@ def test_each_rewrite_meets_its_own_source_and_the_dry_run_counts_the_calls(tmp_
     rows = datasets.load_dataset("json", data_files=str(tmp_path / "pairs.jsonl"))["train"]
     kinds = ["crome_upgrade", "crome_degrade", "crome_aligned", "crome_paraphrase", "irrelevant_query"]
     assert Counter(rows["source"]) == dict.fromkeys(kinds, 4)
-    assert result.stages["verify"] == {"passed": 8, "judged to fail": 8}
+    assert result.stages["verify"] == {"passed": 8, "not judged better": 4, "changed in other ways": 4}
     for row in rows:
         origin = PAIRS[row["source_pair_id"]]
         sides = {
