@@ -22,23 +22,29 @@ def moment(output):
     return "between checkpoints" if any(output.glob("checkpoint-*")) else "before the first checkpoint"
 
 
-def started(kind, inputs, output):
+def started(kind, inputs, output, past_setup):
+    """Returns once the output folder is there, or with `past_setup`, once the first checkpoint is being written."""
     process = kills.start(kind, inputs, output)
-    kills.wait_until(output.exists, process)
+    kills.wait_until(lambda: any(output.glob("*checkpoint*")) if past_setup else output.exists(), process)
     return process
 
 
-def trial(kind, inputs, count, rng):
-    whole = started(kind, inputs, inputs / kind)
+def timed(kind, inputs, output, past_setup):
+    process = started(kind, inputs, output, past_setup)
     began = time.monotonic()
-    if kills.finish(whole):
-        raise SystemExit((inputs / f"{kind}.log").read_text())
-    duration, expected = time.monotonic() - began, kills.outcome(inputs / kind)
-    moments, same = Counter(), 0
+    if kills.finish(process):
+        raise SystemExit(output.with_suffix(".log").read_text())
+    return time.monotonic() - began
+
+
+def trial(kind, inputs, count, rng):
+    durations = [timed(kind, inputs, inputs / f"{kind}-{past_setup}", past_setup) for past_setup in (0, 1)]
+    expected, moments, same = kills.outcome(inputs / f"{kind}-0"), Counter(), 0
     while moments.total() < count:
-        output = Path(tempfile.mkdtemp(dir=inputs), "run")
-        process = started(kind, inputs, output)
-        process.join(rng.uniform(0, duration))
+        # Setting up takes most of a tiny run, so only one kill in five may fall there.
+        output, past_setup = Path(tempfile.mkdtemp(dir=inputs), "run"), moments.total() % 5 > 0
+        process = started(kind, inputs, output, past_setup)
+        process.join(rng.uniform(0, durations[past_setup]))
         process.kill()
         # A run that had already ended does not count.
         if kills.finish(process):
