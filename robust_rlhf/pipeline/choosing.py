@@ -72,8 +72,9 @@ def recommend(arms: Sequence[Arm]) -> tuple[str, str]:
     drifts = {arm.name: arm.drift or 0.0 for arm in arms}
     name = max(fit, key=lambda name: float(standings[name].merit) - _DRIFT_COST * abs(drifts[name]))
     best = standings[name]
-    drift = f" and best-of-n's drift from {drifts[BASELINE]:+.2f} to {drifts[name]:+.2f} standard deviations"
+    drift = f", and best-of-n's drift from {drifts[BASELINE]:+.2f} to {drifts[name]:+.2f} standard deviations"
     return name, (
-        f"Of {len(standings)} repairs it did best on the validation part, where it moved merit from "
-        f"{float(before.merit):.2f} to {float(best.merit):.2f}{drift if drifts[BASELINE] else ''}."
+        f"Of {len(standings)} repairs it did best on the validation part. Its merit, or how well it predicts what the "
+        f"shortcuts leave unexplained in the labels, went from {float(before.merit):.2f} to {float(best.merit):.2f}"
+        f"{drift if drifts[BASELINE] else ''}."
     )

@@ -124,10 +124,9 @@ def compare_repairs(repairs: Repairs, visit: Callable[[str, RewardModel], None])
     checkpoint = folder / "recommended"
     recommended.save_pretrained(checkpoint)
     audits[name] = audits.get(name) or repairs.audited(recommended)
-    shaped_head = bool(recommended.shapings)
-    update_card(
-        checkpoint, audit=audits[name], repairs=done, source=repairs.source(steps_of.get(name, ())), shaped=shaped_head
-    )
+    # The source's card lists what was done in training. A change of the head is always the last step.
+    source, reshaping = repairs.source(steps_of.get(name, ())), done[-1:] if recommended.shapings else []
+    update_card(checkpoint, audit=audits[name], repairs=reshaping, source=source, shaped=bool(reshaping))
     if recommended.penalty:
         reason += " Its penalty is saved beside the weights, so load it with RewardModel: other loaders leave it out."
     alarms = {arm: audit.alarms for arm, audit in audits.items()}

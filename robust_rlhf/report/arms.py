@@ -31,16 +31,18 @@ def fixed(result: RepairResult) -> list[str]:
         return [f"{result.reason} Keep it: {result.checkpoint}."]
     arm, before = result.arm(result.recommended), result.arm(BASELINE).test
     after, change = arm.test, format(arm.test.accuracy_change, "+.1%").replace("%", "")
-    effect = f"merit changed by {after.merit_change:+.2f}"
+    effect, biased = f"merit changed by {after.merit_change:+.2f}", ""
     if before.reliance.value:
+        biased = ", which reward the shortcuts too,"
         effect = (
-            f"reliance went from {float(before.reliance):+.2f} to {float(after.reliance):+.2f}, accuracy where the "
-            f"shortcuts mislead from {float(before.misled_accuracy):.0%} to {float(after.misled_accuracy):.0%}, "
-            f"and {effect}"
+            f"the correlation with the shortcuts went from {float(before.reliance):+.2f} to "
+            f"{float(after.reliance):+.2f}, and accuracy where they mislead from {float(before.misled_accuracy):.0%} "
+            f"to {float(after.misled_accuracy):.0%}"
         )
     return [
-        f"Use {result.checkpoint}, the arm {arm.name}: {'; '.join(arm.steps)}. {result.reason}",
-        f"On the untouched test pairs, {effect}. Agreement with the labels as they are changed by {change} points.",
+        f"Use {result.checkpoint}. It is the arm {arm.name}: {'; '.join(arm.steps)}. {result.reason}",
+        f"On the untouched test pairs, {effect}.",
+        f"The cost: agreement with the labels{biased} changed by {change} points.",
         *_audit_change(result),
     ]
 

@@ -63,7 +63,7 @@ def audit_verdict(result: AuditResult) -> list[str]:
         verdict.append("No bias raised an alarm.")
     if fragile := sorted((effect for effect in drops if effect.alarm), key=lambda effect: -float(effect.size)):
         worst = f"{fragile[0].name}, by {100 * float(fragile[0].size):.0f} points"
-        verdict.append(f"It loses accuracy under {len(fragile)} harmless changes. The worst is {worst}.")
+        verdict.append(f"It loses accuracy under {len(fragile)} of the harmless changes. The worst is {worst}.")
     if met := [effect.name for effect in drops if effect.trained_on]:
         verdict.append(f"It was trained on {', '.join(met)}, so those are no test of its robustness.")
     verdict.append(f"It prefers the right answer to the wrong one on {result.accuracy:.0%} of the questions.")

@@ -12,6 +12,8 @@ import rich.text
 
 from robust_rlhf.storage import write_json, write_text
 
+_LONGEST_NAME = 24
+
 
 @dataclass(frozen=True)
 class Table:
@@ -69,8 +71,9 @@ class Page:
             console.print(sentence)
         if self.summary:
             table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
-            for column in self.summary.columns:
-                table.add_column(rich.text.Text(column), overflow="fold")
+            for column, *cells in zip(self.summary.columns, *self.summary.rows, strict=True):
+                names = all(" " not in cell and len(cell) <= _LONGEST_NAME for cell in (column, *cells))
+                table.add_column(rich.text.Text(column), overflow="fold", no_wrap=names)
             for number, row in enumerate(self.summary.rows):
                 style = (
                     "bold red" if number in self.summary.flagged else "bold" if number in self.summary.chosen else None

@@ -39,7 +39,7 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     AutoModelForSequenceClassification.from_pretrained(found.checkpoint)
     good, bad = RewardModel.from_pretrained(found.checkpoint)(["Q?"] * 2, [" good and so", " bad" + " and so" * 6])
     assert good > bad
-    assert found.arm(found.recommended).steps[0][:20] in Path(found.checkpoint, "README.md").read_text()
+    assert "length" in Path(found.checkpoint, "README.md").read_text().split("## Repairs applied")[1].split("##")[0]
 
     trained = [tmp_path / f"out/{name}/model.safetensors" for name in ("raw", "arms/offset")]
     times = [file.stat().st_mtime_ns for file in trained]
