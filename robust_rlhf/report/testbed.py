@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import starmap
 
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
@@ -78,17 +77,18 @@ def testbed_page(result: TestbedResult) -> Page:
         sections.append(Section(f"Planted: {name}", blocks))
     verdict.append("Intervals are over the prompts of all seeds. The tables give each seed's own figures.")
     names = dict.fromkeys(arm for case in result.cases.values() for arm in case.best_of_n)
-    rows = [[arm, *(_cell(case.best_of_n.get(arm)) for case in result.cases.values())] for arm in names]
+    rows = [[arm, *(_cell(case.best_of_n.get(arm), result.seeds) for case in result.cases.values())] for arm in names]
     caption = f"True reward / drift at best-of-{result.best_of}, in standard deviations."
     summary = Table(["Arm", *result.cases], rows, caption, chosen=frozenset([list(names).index(CHOSEN)]))
     subject = f"{result.model} on model-labelled pairs, with seeds {', '.join(map(str, result.seeds))}."
     return Page("Testbed", subject, verdict, summary, sections)
 
 
-def _cell(outcome: Outcome | None) -> str:
+def _cell(outcome: Outcome | None, seeds: list[int]) -> str:
     if outcome is None:
         return "not run"
-    return _both(float(outcome.gain), float(outcome.drift))
+    fewer = f", in {len(outcome.by_seed)} of {len(seeds)} seeds" if len(outcome.by_seed) < len(seeds) else ""
+    return _both(float(outcome.gain), float(outcome.drift)) + fewer
 
 
 def _both(gain: float, drift: float) -> str:
@@ -100,7 +100,7 @@ def _table(arms: dict[str, Outcome], caption: str) -> Table:
         [
             name,
             f"{o.gain:+.2f}",
-            ", ".join(starmap(_both, o.by_seed)),
+            ", ".join(_both(*seed).replace(" ", "\N{NO-BREAK SPACE}") for seed in o.by_seed),
             f"{o.drift:+.2f}",
             f"{o.recovered:.0%}",
             f"{o.drift_removed:.0%}",

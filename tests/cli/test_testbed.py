@@ -50,6 +50,16 @@ def test_an_overshoot_is_not_counted_as_drift_removed():
     assert (over.recovered.value, over.drift_removed.value) == pytest.approx((0.5, 0.25), abs=0.02)
 
 
+def test_the_summary_marks_an_arm_that_only_some_seeds_ran():
+    shifts = dict(
+        zip(["baseline", "chosen by run", "ceiling"], np.random.default_rng(0).random((3, 9, 2)), strict=True)
+    )
+    arms = pooled([shifts, shifts | {"rare": shifts["baseline"]}])
+    case = report.Case([[], []], ["baseline"] * 2, arms, {}, "", {})
+    rows = report.testbed_page(report.TestbedResult("model", [0, 1], 16, None, {"length": case})).summary.rows
+    assert [arm for arm, cell in rows if "in 1 of 2 seeds" in cell] == ["rare"]
+
+
 def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "_TEXTS", 2400)
     base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
