@@ -50,12 +50,13 @@ def line_plot(panels: Sequence[Panel]) -> Figure:
 
 def interval_plot(labels: Sequence[str], series: Mapping[str, Sequence[Estimate]], x_label: str) -> Figure:
     """One row a label, with a dot and a bar for each series."""
+    slots = max(4, len(series) + 2)
     with matplotlib.rc_context(STYLE):
-        figure = matplotlib.figure.Figure(figsize=(8, 0.9 + 0.3 * len(labels)), layout="constrained")
+        figure = matplotlib.figure.Figure(figsize=(8, 0.9 + 0.075 * slots * len(labels)), layout="constrained")
         axes = figure.subplots()
         axes.axvline(0, color="#b9c0c9", linewidth=1)
         for number, (name, estimates) in enumerate(series.items()):
-            rows = np.arange(len(labels)) + 0.24 * (number - (len(series) - 1) / 2)
+            rows = np.arange(len(labels)) + (number - (len(series) - 1) / 2) / slots
             values, low, high = _bounds(estimates)
             (dots,) = axes.plot(values, rows, "o", markersize=4, label=_short(name))
             axes.hlines(rows, low, high, color=dots.get_color())
