@@ -1,7 +1,7 @@
 """The result and the report of `testbed`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
@@ -27,7 +27,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Case:
-    """One planted shortcut. `alarms` and `choices` have an entry for each seed, and `trained` is by real training."""
+    """One planted shortcut. `alarms` and `choices` have an entry for each seed, and `trained` is by real training.
+    `skipped` says why a repair could not be run, in one seed or more."""
 
     alarms: list[list[str]]
     choices: list[str]
@@ -35,6 +36,7 @@ class Case:
     trained: dict[str, Outcome]
     example_prompt: str
     example_picks: dict[str, str]
+    skipped: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def testbed_page(result: TestbedResult) -> Page:
             interval_plot(list(arms), series, f"Shift at best-of-{result.best_of}, in standard deviations"),
             _table(arms, f"At best-of-{result.best_of}."),
         ]
+        if case.skipped:
+            blocks.append(Table(["Not run in every seed", "Why"], [list(row) for row in case.skipped.items()]))
         if case.trained and result.algorithm:
             blocks.append(_table(case.trained, f"After {result.algorithm.upper()}."))
             ends = ", ".join(f"{a} {float(o.gain):+.2f} and {float(o.drift):+.2f}" for a, o in case.trained.items())

@@ -64,10 +64,14 @@ def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "_TEXTS", 2400)
     base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
     methods = [f"tests.cli.test_testbed:{name}" for name in ("knows_the_truth", "wants_length")]
-    flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12 --repairs none"
+    flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12"
+    flags += " --repairs drop_memorized"
     assert main(["testbed", *flags.split(), "--output_dir", str(tmp_path / "out"), "--methods", *methods]) == 0
     arms = read_json(tmp_path / "out/result.json", report.TestbedResult).cases["length"].best_of_n
     truth, long = (arms[name] for name in methods)
     assert truth.gain.low > 1 > long.gain.high
     assert long.drift.low > 1 > truth.drift.high
     assert {"baseline", "length_penalty", "chosen by run", "ceiling"} < arms.keys()
+    # After one epoch there is no ranking to drop pairs by.
+    assert "drop_memorized" not in arms
+    assert "drop_memorized" in (tmp_path / "out/report.html").read_text()

@@ -43,6 +43,7 @@ def testbed(
             trained=pooled([one.trained for one in trials]),
             example_prompt=trials[0].example_prompt,
             example_picks=trials[0].example_picks,
+            skipped={arm: why for one in trials for arm, why in one.skipped.items()},
         )
     return TestbedResult(model.model_name_or_path, options.seeds, options.best_of, options.confirm_with, cases)
 

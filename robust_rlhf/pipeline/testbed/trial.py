@@ -73,6 +73,7 @@ class Trial:
     trained: dict[str, np.ndarray]
     example_prompt: str
     example_picks: dict[str, str]
+    skipped: dict[str, str]
 
 
 def trial(
@@ -125,7 +126,8 @@ def trial(
             trained[arm] = (_measured(answers, shortcut).mean(axis=1) - centre) / spread
     first = pool.rows[0]
     picks = {arm: first.completions[int(scores[arm][0].argmax())].strip() for arm in (BASELINE, CHOSEN, CEILING)}
-    return Trial(repairs.shortcuts, compared.repairs.recommended, picked, trained, str(first.prompt), picks)
+    result = compared.repairs
+    return Trial(repairs.shortcuts, result.recommended, picked, trained, str(first.prompt), picks, result.skipped)
 
 
 def _parts(shortcut: str, count: int, seed: int) -> Mapping[str, Dataset]:
