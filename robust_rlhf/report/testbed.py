@@ -56,10 +56,7 @@ def testbed_page(result: TestbedResult) -> Page:
         if name == NOTHING:
             said = f"Nothing planted. Alarms by seed: {alarms}. True reward moved by {chosen.gain_over_baseline:+.2f}."
         else:
-            said = (
-                f"{name.capitalize()}: run chose {choices}, which recovered {chosen.recovered:.0%} of the lost true "
-                f"reward and removed {chosen.drift_removed:.0%} of the excess drift."
-            )
+            said = f"{name.capitalize()}: run chose {choices}. {_shares(chosen)}"
         verdict.append(said)
         arms = case.best_of_n
         series = {"drift in the shortcut": [arm.drift for arm in arms.values()]} if name != NOTHING else {}
@@ -70,7 +67,7 @@ def testbed_page(result: TestbedResult) -> Page:
             _table(arms, f"At best-of-{result.best_of}."),
         ]
         if case.skipped:
-            blocks.append(Table(["Not run in every seed", "Why"], [list(row) for row in case.skipped.items()]))
+            blocks.append(Table(["Left out", "Why"], [list(row) for row in case.skipped.items()]))
         if case.trained and result.algorithm:
             blocks.append(_table(case.trained, f"After {result.algorithm.upper()}."))
             ends = ", ".join(f"{a} {float(o.gain):+.2f} and {float(o.drift):+.2f}" for a, o in case.trained.items())
@@ -86,6 +83,15 @@ def testbed_page(result: TestbedResult) -> Page:
     summary = Table(["Arm", *result.cases], rows, caption, chosen=frozenset([list(names).index(CHOSEN)]))
     subject = f"{result.model} on model-labelled pairs, with seeds {', '.join(map(str, result.seeds))}."
     return Page("Testbed", subject, verdict, summary, sections)
+
+
+def _shares(outcome: Outcome) -> str:
+    recovered = f"It recovered {outcome.recovered:.0%} of the lost true reward."
+    if math.isnan(outcome.recovered):
+        recovered = "The baseline's true reward cannot be told from the ceiling's."
+    if math.isnan(outcome.drift_removed):
+        return f"{recovered} The baseline's drift cannot be told from the ceiling's."
+    return f"{recovered} It removed {outcome.drift_removed:.0%} of the excess drift."
 
 
 def _cell(outcome: Outcome | None, seeds: list[int]) -> str:

@@ -60,12 +60,24 @@ def test_the_summary_marks_an_arm_that_only_some_seeds_ran():
     assert [arm for arm, cell in rows if "in 1 of 2 seeds" in cell] == ["rare"]
 
 
+@pytest.mark.parametrize("lost", [0.0, 1.0])
+def test_the_verdict_gives_a_share_only_of_a_loss_that_is_there(lost):
+    noise = np.random.default_rng(0).normal(size=(25, 2))
+    ceiling = np.zeros((50, 2))
+    baseline = np.concatenate([noise, -noise]) / 10 + np.array([-lost, 1.0])
+    arms = pooled([{"baseline": baseline, "chosen by run": baseline / 2, "ceiling": ceiling}])
+    case = report.Case([["length"]], ["offset"], arms, {}, "", {})
+    said = report.testbed_page(report.TestbedResult("model", [0], 16, None, {"length": case})).verdict[0]
+    assert ("recovered 50%" in said, "cannot be told" in said) == (bool(lost), not lost)
+    assert "removed 50%" in said
+
+
 def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "_TEXTS", 2400)
     base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
     methods = [f"tests.cli.test_testbed:{name}" for name in ("knows_the_truth", "wants_length")]
     flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12"
-    flags += " --repairs drop_memorized"
+    flags += " --repairs drop_memorized --watch_memorization true"
     assert main(["testbed", *flags.split(), "--output_dir", str(tmp_path / "out"), "--methods", *methods]) == 0
     arms = read_json(tmp_path / "out/result.json", report.TestbedResult).cases["length"].best_of_n
     truth, long = (arms[name] for name in methods)
