@@ -29,7 +29,10 @@ AGREEMENT = (
     "From one run, the estimate's Spearman correlation with a full ensemble was 0.63 on the data that it was fitted "
     "to, and 0.31 to 0.72 on three other sets. From five models it was 0.59 to 0.82 on those."
 )
-STAND_IN_AGREEMENT = "Its agreement with a larger model has not been measured."
+STAND_IN_AGREEMENT = (
+    "In our one test, five stand-ins' memorization had a Spearman correlation of 0.45 with that of a model five times "
+    "their size after three epochs, and of 0.12 after one."
+)
 
 
 def path_summary(history: pd.DataFrame) -> pd.DataFrame:
