@@ -34,8 +34,8 @@ def fixed(result: RepairResult) -> list[str]:
     effect, biased = f"merit changed by {after.merit_change:+.2f}", ""
     if before.reliance.value:
         biased = ", which reward the shortcuts too,"
-        effect = (
-            f"the correlation with the shortcuts went from {float(before.reliance):+.2f} to "
+        effect += (
+            f", the correlation with the shortcuts went from {float(before.reliance):+.2f} to "
             f"{float(after.reliance):+.2f}, and accuracy where they mislead from {float(before.misled_accuracy):.0%} "
             f"to {float(after.misled_accuracy):.0%}"
         )
