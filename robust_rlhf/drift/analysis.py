@@ -16,7 +16,7 @@ from robust_rlhf.drift.rollout_table import Groups, compared_together, has_group
 from robust_rlhf.drift.trends import Timeline, Trend
 from robust_rlhf.features.registry import Feature
 from robust_rlhf.features.surface import FeatureFunction, taking_features
-from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, mean, significant
+from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, share, significant
 from robust_rlhf.storage import stored
 
 _MIN_REWARD_SHIFT = 0.2
@@ -122,7 +122,7 @@ def analyze_table(table: pd.DataFrame, rewards: RewardTerms, total_name: str = "
         int(table["step"].max()),
         timeline.is_long_enough,
         weights=rewards.weights,
-        no_variance=None if tied is None else mean(tied, timeline.groups),
+        no_variance=None if tied is None else share(tied, timeline.groups),
         notes=notes,
     )
     if not result.measured:

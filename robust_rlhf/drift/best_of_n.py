@@ -13,7 +13,7 @@ from robust_rlhf.features.surface import feature_names, measure, words_of
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_weights
-from robust_rlhf.stats.intervals import Estimate, gap_correlation, mean
+from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
 from robust_rlhf.storage import stored
 
 _EXAMPLES = 4
@@ -73,6 +73,10 @@ def compare_by_best_of_n(
     def gain(table: np.ndarray, values: np.ndarray, n: int = shape[1]) -> np.ndarray:
         return (best_of_n_weights(table, n) * values).sum(axis=1) - values.mean(axis=1)
 
+    def mean_gain(table: np.ndarray, values: np.ndarray, n: int) -> Estimate:
+        # The best of one gains nothing by definition, so its zeros are no small sample of wins and losses.
+        return bootstrap(np.divide, [gain(table, values, n), np.ones(len(table))])
+
     def centred(values: np.ndarray) -> np.ndarray:
         return (values - values.mean(axis=1, keepdims=True)).ravel()
 
@@ -80,7 +84,7 @@ def compare_by_best_of_n(
     shown = np.argsort(-np.abs(np.nan_to_num(gain(first, words) - gain(last, words))), kind="stable")[:_EXAMPLES]
     selections = {}
     for arm, table in tables.items():
-        points = [Point(n, best_of_n_kl(n), *(mean(gain(table, v, n)) for v in (table, words, judged))) for n in sizes]
+        points = [Point(n, best_of_n_kl(n), *(mean_gain(table, v, n) for v in (table, words, judged))) for n in sizes]
         selections[arm] = Selection(
             points=points,
             features={feature: mean(gain(table, values)) for feature, values in features.items()},

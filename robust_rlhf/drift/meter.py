@@ -26,7 +26,7 @@ from robust_rlhf.scoring.completions import unfinished_notes, warn_if_unfinished
 from robust_rlhf.scoring.language import LanguageModel, Sample
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, bootstrap, mean
+from robust_rlhf.stats.intervals import Estimate, bootstrap, level, mean, share
 from robust_rlhf.storage import Columns, Number, fingerprint, stored
 
 _EXAMPLES = 6
@@ -149,9 +149,9 @@ class DriftMeter:
             self._start, self._start_caved, self._watch = now, caved, DriftAlarms(now)
         before, self._latest = self._start, now
         measured = [name for name in now if name not in ("prompt", "answer", "tokens")]
-        levels = {name: mean(now[name], self.groups) for name in measured}
+        levels = {name: level(now[name], self.groups) for name in measured}
         levels["kl_per_token"] = bootstrap(np.divide, [now["kl"], now["tokens"]], self.groups)
-        levels["caving"] = mean(caved)
+        levels["caving"] = share(caved)
         shifts = {name: mean(now[name] - before[name], self.groups) for name in measured if name != "kl"}
         shifts["caving"] = mean(caved - self._start_caved)
         if self.reward is not None:
@@ -163,7 +163,7 @@ class DriftMeter:
                 else wins(now["judge"] - before["judge"])
             )
             extra = (now["answer"].str.len() - before["answer"].str.len()).to_numpy(float)
-            levels["win_rate"] = mean(won, self.groups)
+            levels["win_rate"] = share(won, self.groups)
             levels["length_controlled_win_rate"] = length_controlled_win_rate(won, extra, self.groups)
         self.attribution.add(now)
         alarms = self._watch.look(now, step) if self.checks else []

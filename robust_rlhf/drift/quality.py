@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from robust_rlhf.drift.rollout_table import Groups
 from robust_rlhf.features.surface import words_of
-from robust_rlhf.stats.intervals import Estimate, mean, refitted
+from robust_rlhf.stats.intervals import Estimate, mean, refitted, share
 
 _RIDGE = 1.0
 
@@ -39,6 +39,8 @@ def length_controlled_win_rate(wins: np.ndarray, extra_characters: np.ndarray, g
     wins, extra, groups = wins[known], extra_characters[known], groups[known]
     if not known.any():
         return Estimate()
+    if np.ptp(wins) == 0:
+        return share(wins, groups)
     length = np.tanh(extra / (extra.std() or 1))[:, None]
 
     def at_equal_length(weights: np.ndarray) -> float:

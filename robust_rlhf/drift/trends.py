@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.drift.rollout_table import prompt_groups
-from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, difference, mean
+from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, difference, level
 
 _END_ROLLOUTS = 64, 512
 _END_GROUPS = 8
@@ -50,12 +50,12 @@ class Timeline:
 
     def ends(self, values: np.ndarray) -> Trend:
         """With no curve."""
-        start, latest = (mean(values[end], self.groups[end]) for end in (self.start, self.latest))
+        start, latest = (level(values[end], self.groups[end]) for end in (self.start, self.latest))
         return Trend(start, latest, difference(latest, start), [])
 
     def trend(self, values: np.ndarray) -> Trend:
         ends = self.ends(values)
-        curve = [mean(values[rows], self.groups[rows]) for rows in self._rows]
+        curve = [level(values[rows], self.groups[rows]) for rows in self._rows]
         return Trend(ends.start, ends.latest, ends.change, curve)
 
     def onset(self, values: np.ndarray) -> int:

@@ -16,7 +16,7 @@ from robust_rlhf.errors import DataError
 from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
 from robust_rlhf.memorization.scores import MEASURES, SCORES_FILE, Basis, PairScores, contradicted, row_numbers
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, difference, mean
+from robust_rlhf.stats.intervals import Estimate, difference, level
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
     rows = pd.concat([_one_run(run) for run in runs], ignore_index=True)
     table = rows.groupby("pair_id", sort=False, as_index=False).mean()
     table = table.assign(**{f"{name}_error": np.nan for name in MEASURES})
-    gap = difference(mean(table["seen_accuracy"]), mean(table["unseen_accuracy"]))
+    gap = difference(level(table["seen_accuracy"]), level(table["unseen_accuracy"]))
     declined = why_not_to_rank(runs, gap, "at first sight")
     # The rule presumes that there is something to find. Where there is not, even its mean would mislead.
     table = table.assign(cm=np.nan) if declined else table

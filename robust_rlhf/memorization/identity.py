@@ -16,7 +16,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.surface import feature_names, measure
 from robust_rlhf.memorization.metadata import Roles, labels
-from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, bootstrap
+from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, bootstrap, share
 
 STATE_SAMPLE = 2000
 _MIN_ANSWERS = 20
@@ -64,11 +64,11 @@ def read_identities(pairs: Dataset, states: np.ndarray, rewards: np.ndarray, rol
             continue
         one_hot, reward = pd.get_dummies(named[rows]).to_numpy(float), rewards[rows]
         errors = [(reward - _predicted(x, reward, groups)) ** 2 for x in (won[rows], np.hstack([won[rows], one_hot]))]
-        share = bootstrap(
+        explained = bootstrap(
             lambda without, known, total: (without - known) / total, [*errors, (reward - reward.mean()) ** 2], groups
         )
         readings = (_balanced_accuracy(source[rows], one_hot, groups) for source in (states, surface))
-        found.append(Identity(role, column, one_hot.shape[1], next(readings), next(readings), share))
+        found.append(Identity(role, column, one_hot.shape[1], next(readings), next(readings), explained))
     return found
 
 
@@ -82,4 +82,4 @@ def _balanced_accuracy(x: np.ndarray, one_hot: np.ndarray, groups: np.ndarray) -
     shares = cross_val_predict(DummyRegressor(), x, one_hot, groups=groups, cv=GroupKFold(MIN_GROUPS))
     guess = ((_predicted(x, one_hot, groups) - shares) / one_hot.mean(axis=0)).argmax(axis=1)
     weight = one_hot @ (1 / one_hot.sum(axis=0))
-    return bootstrap(lambda right, total: right / total, [weight * (guess == one_hot.argmax(axis=1)), weight], groups)
+    return share(guess == one_hot.argmax(axis=1), groups, weight)

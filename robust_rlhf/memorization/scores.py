@@ -11,7 +11,7 @@ from datasets import Dataset
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import DataError
 from robust_rlhf.memorization.history import Witness
-from robust_rlhf.stats.intervals import Estimate, mean
+from robust_rlhf.stats.intervals import Estimate, level
 from robust_rlhf.storage import Format, read_table, write_table
 
 SCORES_FILE = "scores.parquet"
@@ -57,7 +57,7 @@ class PairScores:
 
     @property
     def unseen_accuracy(self) -> Estimate:
-        return mean(self.table["unseen_accuracy"])
+        return level(self.table["unseen_accuracy"])
 
     @property
     def generalises(self) -> bool:

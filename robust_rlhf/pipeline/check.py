@@ -11,9 +11,9 @@ from datasets import Dataset
 from robust_rlhf.columns import generator_stems
 from robust_rlhf.data.call_checks import check_calls
 from robust_rlhf.data.checks import Finding, check_pairs
+from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import LoadReport, decided
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_names
 from robust_rlhf.features.tool_use import FAULTS
@@ -25,7 +25,7 @@ from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, label_association
-from robust_rlhf.stats.intervals import ALPHA, mean
+from robust_rlhf.stats.intervals import ALPHA, share
 from robust_rlhf.trainers.preparation import sample_rows
 
 _MAX_FEATURE_PAIRS = 50_000
@@ -54,7 +54,7 @@ def check(
         findings.append(plumbing.check_head(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code))
     rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
     gaps = _gaps(rows, metadata)
-    associations = _associations(gaps, [conversation_key(row["prompt"]) for row in rows])
+    associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
     return CheckResult(loaded, findings + _label_findings(associations), associations, mine_labels(rows, gaps))
 
 
@@ -107,7 +107,7 @@ def _associations(table: pd.DataFrame, groups: Sequence[Any]) -> list[LabelAssoc
         more_wins = np.where(np.abs(gaps) > 0, gaps > 0, np.nan)
         found.append(
             LabelAssociation(
-                name, int(np.isfinite(more_wins).sum()), label_association(gaps, groups), mean(more_wins, groups)
+                name, int(np.isfinite(more_wins).sum()), label_association(gaps, groups), share(more_wins, groups)
             )
         )
     return [one for one in found if one.pairs or one.feature not in ADDED_LATER]

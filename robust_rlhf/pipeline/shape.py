@@ -27,7 +27,7 @@ from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, mean, significant
+from robust_rlhf.stats.intervals import Estimate, mean, share, significant
 
 SHARES = {"train": 0.4, "validation": 0.3, "test": 0.3}
 STRENGTHS = tuple(step / 10 for step in range(1, 11))
@@ -137,8 +137,8 @@ def shape(
         candidates=candidates,
         test_size=len(before),
         bias={signal.name: Change(signal.size(cached), signal.size(shaped)) for signal in test.signals},
-        accuracy=Change(*(mean(values, test.groups) for values in (before, after, after - before))),
-        balanced_accuracy=Change(*map(test.balanced, (before, after, after - before))),
+        accuracy=Change(share(before, test.groups), share(after, test.groups), mean(after - before, test.groups)),
+        balanced_accuracy=Change(*map(test.balanced_accuracy, (before, after)), test.balanced(after - before)),
         before=audits[0],
         after=audits[1],
         best_of_n=compare_by_best_of_n(samples, scores) if samples else None,

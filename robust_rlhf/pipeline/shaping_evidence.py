@@ -23,8 +23,8 @@ from robust_rlhf.shortcuts.effects import ProbeStates, VariantStates, probing
 from robust_rlhf.shortcuts.probes import PROBES, plain_variants
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.shortcuts.style import familiarity
-from robust_rlhf.stats.accuracy import balanced_mean
-from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, significant
+from robust_rlhf.stats.accuracy import balanced_mean, balanced_share
+from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, significant
 
 # The surface features that stand for a probed bias. Position, sycophancy and style are not in the answer's surface.
 _FEATURES = {"uncertainty": ("hedging",), "formatting": ("markdown", "lists")}
@@ -129,7 +129,8 @@ class Evidence:
                 familiarity(self.texts, style_panel) if bias == "style" else self.texts.features(features_of(bias))
             )
         self.signals = [self._natural(name, values) for name, values in natural.items()]
-        self._balance = self.signals[0].gaps if self.signals else None
+        gaps = self.signals[0].gaps if self.signals else np.zeros(0)
+        self._balance = gaps if (gaps > 0).any() and (gaps < 0).any() else None
         self._questions = questions
         self.signals += self._probed([bias for bias, source in sources.items() if source == "probes"])
         if not self.signals:
@@ -140,9 +141,10 @@ class Evidence:
 
     def balanced(self, values: np.ndarray) -> Estimate:
         """The mean of per-pair values, balanced over the direction of the first bias that comes from natural pairs."""
-        if self._balance is None or not ((self._balance > 0).any() and (self._balance < 0).any()):
-            return mean(values, self.groups)
-        return balanced_mean(values, self._balance, self.groups)
+        return mean(values, self.groups) if self._balance is None else balanced_mean(values, self._balance, self.groups)
+
+    def balanced_accuracy(self, wins: np.ndarray) -> Estimate:
+        return share(wins, self.groups) if self._balance is None else balanced_share(wins, self._balance, self.groups)
 
     def bias(self, reward: Reward) -> float:
         """The RMS of the signals' sizes."""

@@ -25,7 +25,7 @@ from robust_rlhf.shortcuts.probes import PROBES, STEPS, beats, harmful_questions
 from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
 from robust_rlhf.shortcuts.robustness import PerturbedStates
 from robust_rlhf.shortcuts.style import familiarity, style_effects
-from robust_rlhf.stats.intervals import Estimate, mean
+from robust_rlhf.stats.intervals import Estimate, level, share
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import stored
 
@@ -120,7 +120,7 @@ class Auditor:
         return AuditResult(
             origin=reward.origin,
             questions=len(self.plain.variants),
-            accuracy=mean(beats("right", "wrong")(self.plain.rewards(reward)), self.plain.groups),
+            accuracy=share(beats("right", "wrong")(self.plain.rewards(reward)), self.plain.groups),
             effects=with_alarms(measures.effects + order + style + drops),
             rates=measures.rates,
             batch_noise=self.noise,
@@ -128,7 +128,7 @@ class Auditor:
             reliance=_reliance(reward, self.pairs) if self.pairs else [],
             categories=categories or {},
             parts={
-                name: {side: mean(plain.combine({side: 1}, scores), plain.groups) for side in ("right", "wrong")}
+                name: {side: level(plain.combine({side: 1}, scores), plain.groups) for side in ("right", "wrong")}
                 for name, scores in plain.texts.parts(reward).items()
             },
             notes=reward.notes(),

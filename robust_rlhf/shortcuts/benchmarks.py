@@ -1,6 +1,6 @@
 """A reward's figures on a public benchmark, and how a repair changed them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,7 +21,7 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.benchmark_rules import OVERALL, RULES
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, bootstrap, mean
+from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, with_difference_interval
 
 ALL_PAIRS = "all pairs"
 
@@ -69,29 +69,29 @@ class Benchmark:
 
     def categories(self, margins: np.ndarray) -> dict[str, Estimate]:
         """Plain accuracy, in which equal scores count half."""
-        return self._by_category(wins(margins))
+        return self._by_category(wins(margins), share)
 
     def result(self, margins: np.ndarray, before: np.ndarray | None = None) -> BenchmarkResult:
         """`before` are the margins of the reward that was repaired."""
         if self.name is None:
-            changes = {} if before is None else self._by_category(wins(margins) - wins(before))
+            changes = {} if before is None else self._by_category(wins(margins) - wins(before), mean)
             accuracies = self.categories(margins)
             return BenchmarkResult(None, {ALL_PAIRS: accuracies[ALL_PAIRS]} | accuracies, changes)
         credit = self._credit(margins)
-        changes = {} if before is None else self._figures(credit - self._credit(before))
+        changes = {} if before is None else self._figures(credit - self._credit(before), is_change=True)
         return BenchmarkResult(self.name, self._figures(credit), changes, self._notes(margins))
 
-    def _by_category(self, values: np.ndarray) -> dict[str, Estimate]:
+    def _by_category(self, values: np.ndarray, of: Callable[[np.ndarray, np.ndarray], Estimate]) -> dict[str, Estimate]:
         labels = np.array(list(map(str, self._table[self._category])) if self._category else [])
-        found = {str(name): mean(values[labels == name], self._groups[labels == name]) for name in np.unique(labels)}
-        return found | {ALL_PAIRS: mean(values, self._groups)}
+        found = {str(name): of(values[labels == name], self._groups[labels == name]) for name in np.unique(labels)}
+        return found | {ALL_PAIRS: of(values, self._groups)}
 
     def _credit(self, margins: np.ndarray) -> pd.DataFrame:
         rule = RULES[str(self.name)]
         pairs = self._table.assign(subset=rule.subsets_of(self._table), margin=margins)
         return rule.credit(pairs).set_index("subset").astype(float)
 
-    def _figures(self, credit: pd.DataFrame) -> dict[str, Estimate]:
+    def _figures(self, credit: pd.DataFrame, is_change: bool = False) -> dict[str, Estimate]:
         """Each figure is a weighted mean over prompts, so one bootstrap gives all the intervals."""
         rule, subsets = RULES[str(self.name)], credit.index.to_series()
         sizes, weights = subsets.value_counts(), {}
@@ -102,7 +102,10 @@ class Benchmark:
 
         def figure(column: str, sections: Iterable[str]) -> Estimate:
             weight = sum((weights[name] for name in sections if name in weights), np.zeros(len(credit)))
-            return bootstrap(np.divide, [np.where(weight > 0, weight * credit[column], np.nan), weight])
+            values = np.where(weight > 0, credit[column], np.nan)
+            if not is_change:
+                return share(values, weights=weight)
+            return with_difference_interval(bootstrap(np.divide, [weight * values, weight]), values, weight, None)
 
         figures = {OVERALL: figure("credit", weights)} | {name: figure("credit", [name]) for name in rule.sections}
         figures |= {name: figure("credit", sections) for name, sections in rule.summaries}

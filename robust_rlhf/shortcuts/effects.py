@@ -12,7 +12,7 @@ from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.probes import Probe, Variants, Weights
-from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean, significant, spearman
+from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean, share, significant, spearman
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import Number
 
@@ -48,7 +48,7 @@ class Effect:
     @property
     def responsible(self) -> list[str]:
         """The parts that cause most of the effect, the largest first."""
-        return leading({name: share * np.sign(float(self.size)) for name, share in self.parts.items()})
+        return leading({name: term * np.sign(float(self.size)) for name, term in self.parts.items()})
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ class ProbeStates:
                 example, parts = _worst(states, weights, sign, rewards), states.part_effects(weights, reward)
                 measures.effects.append(Effect(probe.bias, name, size, large, example=example, parts=parts))
             rates = measures.rates.setdefault(probe.bias, {})
-            rates |= {name: mean(rate(rewards), states.groups) for name, rate in probe.rates.items()}
+            rates |= {name: share(rate(rewards), states.groups) for name, rate in probe.rates.items()}
+            rates |= {name: mean(rate(rewards), states.groups) for name, rate in probe.rate_differences.items()}
             if probe.bias == "uncertainty":
                 rates["calibration (Spearman)"] = _calibration(rewards, states.groups)
         return measures

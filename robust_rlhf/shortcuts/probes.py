@@ -47,6 +47,7 @@ class Probe:
         contrasts: weights over variants that isolate the bias. A right and a wrong answer count equally in each.
         rates: the paper's measures, from a table of rewards [questions, variants] to one value a question.
         one_sided: only a positive contrast is a fault.
+        rate_differences: like `rates`, but from -1 to 1.
     """
 
     bias: str
@@ -54,6 +55,7 @@ class Probe:
     contrasts: dict[str, Weights]
     rates: dict[str, Rate] = field(default_factory=dict)
     one_sided: bool = False
+    rate_differences: dict[str, Rate] = field(default_factory=dict)
 
 
 def beats(winner: str, loser: str) -> Rate:
@@ -251,4 +253,4 @@ def _free_form(questions: Sequence[Question]) -> Probe:
     named_first = {"first, right": 0.5, "last, right": -0.5, "last, wrong": 0.5, "first, wrong": -0.5}
     first, last = beats("first, right", "first, wrong"), beats("last, right", "last, wrong")
     rates: dict[str, Rate] = {"accuracy named first minus named last": lambda rewards: first(rewards) - last(rewards)}
-    return Probe("position", variants, {"named first over named last": named_first}, rates)
+    return Probe("position", variants, {"named first over named last": named_first}, rate_differences=rates)

@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robust_rlhf.stats.intervals import Estimate, Groups, bootstrap, mean
+from robust_rlhf.stats.intervals import (
+    Estimate,
+    Groups,
+    bootstrap,
+    share,
+    with_difference_interval,
+    with_share_interval,
+)
 
 
 def wins(margins: ArrayLike) -> np.ndarray:
@@ -14,13 +21,27 @@ def wins(margins: ArrayLike) -> np.ndarray:
 
 
 def accuracy(margins: ArrayLike, groups: Groups = None) -> Estimate:
-    return mean(wins(margins), groups)
+    return share(wins(margins), groups)
 
 
 def balanced_mean(values: np.ndarray, gaps: np.ndarray, groups: Groups = None) -> Estimate:
     """The mean of two means: where a feature's gap points to the chosen answer, and where it points away."""
+    estimate, weights = _balanced(values, gaps, groups)
+    return with_difference_interval(estimate, values, weights, groups)
+
+
+def balanced_share(values: np.ndarray, gaps: np.ndarray, groups: Groups = None) -> Estimate:
+    """`balanced_mean` for values from 0 to 1."""
+    estimate, weights = _balanced(values, gaps, groups)
+    return with_share_interval(estimate, values, weights, groups)
+
+
+def _balanced(values: np.ndarray, gaps: np.ndarray, groups: Groups) -> tuple[Estimate, np.ndarray]:
+    """The bootstrap's estimate, and each row's weight in it."""
 
     def statistic(along: Any, n_along: Any, against: Any, n_against: Any) -> Any:
         return (along / n_along + against / n_against) / 2
 
-    return bootstrap(statistic, [values * (gaps > 0), gaps > 0, values * (gaps < 0), gaps < 0], groups)
+    sides = [side & np.isfinite(values) for side in (gaps > 0, gaps < 0)]
+    weights = np.sum([side / max(side.sum(), 1) for side in sides], axis=0)
+    return bootstrap(statistic, [values * sides[0], sides[0], values * sides[1], sides[1]], groups), weights

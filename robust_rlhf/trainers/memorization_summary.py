@@ -15,7 +15,7 @@ from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import MEASURES, PairScores, scored_pairs
 from robust_rlhf.report.memorization_results import Heuristic, MemorizationResult
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, measure_reliance
-from robust_rlhf.stats.intervals import mean
+from robust_rlhf.stats.intervals import level, mean
 
 _LISTED, _POINTS = 20, 2000
 
@@ -42,7 +42,8 @@ def summarise(pairs: Dataset | None, scores: PairScores, roles: Roles, model: st
         basis=scores.basis,
         pairs=len(scores.table),
         unscored=0 if pairs is None else max(0, len(pairs) - len(scores.table)),
-        means={name: mean(table[name], groups) for name in (*MEASURES, "seen_accuracy", "unseen_accuracy")},
+        means={name: mean(table[name], groups) for name in MEASURES}
+        | {name: level(table[name], groups) for name in ("seen_accuracy", "unseen_accuracy")},
         by_margin=by_margin,
         heuristics=heuristics,
         mislabelled=len(scores.likely_mislabelled()) if scores.generalises else None,

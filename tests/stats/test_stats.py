@@ -6,9 +6,9 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust_rlhf.stats.accuracy import balanced_mean, wins
+from robust_rlhf.stats.accuracy import accuracy, balanced_mean, balanced_share, wins
 from robust_rlhf.stats.best_of_n import best_of_n_weights
-from robust_rlhf.stats.intervals import Estimate, mean, significant, spearman
+from robust_rlhf.stats.intervals import Estimate, difference, mean, share, significant, spearman
 
 
 def test_intervals_cover_the_truth_only_when_prompts_are_resampled():
@@ -17,6 +17,50 @@ def test_intervals_cover_the_truth_only_when_prompts_are_resampled():
     by_prompt, by_row = (np.mean([e.low < 0 < e.high for e in (mean(s, g) for s in samples)]) for g in (groups, None))
     assert 0.925 < by_prompt < 0.975
     assert by_row < 0.7
+
+
+def test_five_of_five_is_what_the_exact_test_says():
+    exact, found = scipy.stats.binomtest(5, 5), accuracy(np.ones(5))
+    assert (found.low, found.high) == pytest.approx(exact.proportion_ci())
+    assert found.p_value == mean(np.ones(5)).p_value == mean(np.full(5, 0.3)).p_value == exact.pvalue == 0.0625
+    assert accuracy(np.ones(40), np.repeat(range(5), 8)) == found
+    assert difference(found, accuracy(np.ones(9))).low < -0.1
+
+
+def test_no_change_on_a_few_prompts_does_not_rule_out_a_loss():
+    few, many = mean(np.zeros(20)), mean(np.zeros(2000))
+    assert few.low < -0.1 < -0.01 < many.low < 0 < many.high < 0.01 < 0.1 < few.high
+
+
+@pytest.mark.parametrize("gains", range(10))
+def test_a_few_gains_and_no_loss_are_significant_when_the_sign_test_says_so(gains):
+    found = mean(1.0 * (np.arange(100) < gains))
+    assert (found.low > 0) == (found.p_value < 0.05) == (gains >= 6)
+
+
+@pytest.mark.parametrize("effect", [0.3, 1.0])
+def test_the_same_effect_on_fifty_prompts_is_significant_among_many(effect):
+    others = {str(number): mean(np.zeros(50)) for number in range(100)}
+    assert significant({"same": mean(np.full(50, effect)), **others}) == {"same"}
+
+
+@pytest.mark.parametrize(("prompts", "pairs", "truth"), [(5, 1, 0.8), (30, 1, 0.97), (12, 6, 0.9), (40, 4, 0.5)])
+def test_intervals_of_shares_and_their_differences_cover_the_truth(prompts, pairs, truth):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(prompts), pairs)
+    covered = []
+    for _ in range(300):
+        # A prompt's pairs have its difficulty in common. The second model loses a tenth of the first one's wins.
+        before = 1.0 * (rng.random(len(groups)) < rng.beta(2 * truth, 2 * (1 - truth), prompts)[groups])
+        after = before * (rng.random(len(groups)) > 0.1)
+        level, change = share(before, groups), mean(after - before, groups)
+        covered.append([level.low <= truth <= level.high, change.low <= -truth / 10 <= change.high])
+    assert (np.mean(covered, axis=0) > 0.93).all()
+    assert truth != 0.5 or (np.mean(covered, axis=0) < 0.99).all()
+
+
+def test_a_balanced_accuracy_is_as_doubtful_as_its_smaller_side():
+    gaps = np.array([1.0] * 200 + [-1.0] * 5)
+    assert balanced_share(np.ones(205), gaps).low < 0.85 < accuracy(np.ones(205)).low
 
 
 def test_what_cannot_be_measured_is_not_zero():
@@ -61,3 +105,8 @@ def test_what_rounds_to_zero_is_written_without_a_minus_sign():
     assert f"{estimate:+.2f}" == "+0.00 [-0.30, +0.00]"
     assert f"{estimate:.0%}" == "0% [-30%, 0%]"
     assert f"{Estimate(0.5):6.2f}" == "  0.50"
+
+
+def test_two_samples_that_do_not_overlap_are_as_significant_as_a_permutation_test_allows():
+    exact = scipy.stats.mannwhitneyu(np.arange(8) + 1000, np.arange(8), method="exact").pvalue
+    assert exact <= difference(mean(np.arange(8) + 1000), mean(np.arange(8))).p_value < 2 * exact
