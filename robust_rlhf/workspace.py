@@ -13,6 +13,8 @@ from robust_rlhf.settings import Settings
 from robust_rlhf.storage import LOCK_FILE, fingerprint, read_json, restore, stored, tidy, write_json
 
 WORK_FILE = "work.json"
+BY_OPENING = "grouping of prompts"
+"""The fact under which work that rests on a split notes `begun_by_opening`."""
 
 _claimed: set[Path] = set()
 
@@ -63,6 +65,12 @@ def require_same_work(folder: str | Path, settings: Settings) -> None:
     path, work = Path(folder, WORK_FILE), Work(settings.hashes(), sorted(settings.defaults))
     if not path.exists() or read_json(path, Work) != work:
         write_json(path, work)
+
+
+def begun_by_opening(folder: str | Path) -> bool:
+    """Whether the work in `folder` groups prompts by their opening turn, as earlier releases did, and so must go on."""
+    path = Path(folder, WORK_FILE)
+    return path.exists() and read_json(path, Work).settings.get(BY_OPENING) != fingerprint(False)
 
 
 def other_work(folder: str | Path, changed: Iterable[str]) -> str:

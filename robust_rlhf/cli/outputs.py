@@ -84,12 +84,14 @@ REMEDIES = {**report("RemediesResult"), **_WORK, "fold-*/*/*.parquet": _TABLE}
 REPAIRED = {**report("RepairedPairs"), "pairs.parquet": _beside("result.json", record("RepairedPairs"))}
 _ARMS = {"raw": _STAGE, "shaped": _SAVED_WHOLE, "recommended": _SAVED_WHOLE}
 _ARMS |= {"arms/*": Output(lambda path: path.name == "earlier" or _STAGE.is_ours(path))}
+_ARMS |= {"candidate": _SAVED_WHOLE, "folds/*/raw": _STAGE, "folds/*/arms/*": _ARMS["arms/*"]}
+_ARMS |= {"split.json": record("RunSplit"), "attack.json": record("RunAttack")}
 _ARMS |= {**_MARKS, "discovery.json": record("RunDiscovery")}
 _ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM)}
 RUN = {**report("RunResult"), **_ARMS, "samples.json": _POOL, "validation_samples.json": _POOL}
 RUN |= {f"policy-{arm}": _STAGE for arm in ("raw", "shaped", "recommended", "offset")}
 DEMO = {**RUN, "policy": Output(_is_testbed_policy)}
-TESTBED = {**report("TestbedResult"), **dict.fromkeys(("policy", "policy-unseen"), DEMO["policy"])}
+TESTBED = {**report("TestbedResult", "RealTestbedResult"), **dict.fromkeys(("policy", "policy-unseen"), DEMO["policy"])}
 TESTBED |= {"seed-*/*samples*.json": _POOL, **{f"seed-*/*/{name}": output for name, output in _ARMS.items()}}
 
 

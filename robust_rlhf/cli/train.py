@@ -24,6 +24,7 @@ from robust_rlhf.trainers.call_cap import StopAtCap
 from robust_rlhf.trainers.dpo import RobustDPOConfig
 from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.resuming import groups_by_opening
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
 
@@ -136,7 +137,7 @@ def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) 
     script, mixture, layout, args, *others = parse_command(command, kinds, argv, launch.defaults_for(command))
     folder = None if any(getattr(flags, "dry_run", False) for flags in others) else args.output_dir
     with writing_to(folder, outputs.training(command, args), script, mixture, args, *others):
-        yield TrainingData(script, mixture, layout, evaluated=args.eval_strategy != "no"), args, *others
+        yield TrainingData(script, mixture, layout, args.eval_strategy != "no", groups_by_opening(args)), args, *others
 
 
 def _train(trainer: Any, data: TrainingData, watch: WatchFlags | None = None, proxy: Reward | None = None) -> None:

@@ -15,7 +15,7 @@ from robust_rlhf.data.layouts import is_known_column
 from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.sources import has_split, load_from_hub, read_rows
 from robust_rlhf.data.split_names import split_named_by
-from robust_rlhf.data.splits import conversation_key, split_rows
+from robust_rlhf.data.splits import group_keys, split_rows
 from robust_rlhf.data.streams import stream_pairs, stream_prompts
 from robust_rlhf.errors import AlreadyTokenizedError
 from robust_rlhf.trainers import launch
@@ -33,6 +33,7 @@ class TrainingData:
     mixture: Any
     layout: LayoutFlags
     evaluated: bool
+    by_opening: bool = False
 
     def pairs(self) -> tuple[Any, Any]:
         def read(source: Any, split: str, config: str | None) -> Any:
@@ -67,8 +68,10 @@ class TrainingData:
             if not is_file or has_split(source, script.dataset_test_split):
                 return data, part(script.dataset_test_split)
         logger.info("The file has no test split, so a tenth of its conversations are held out.")
+        if self.by_opening:
+            logger.info("They are told apart by their opening turn alone, as they were for the earlier checkpoints.")
         keys = (
-            [conversation_key(p) for p in data["prompt"]]
+            group_keys(data, by_opening=self.by_opening)
             if "prompt" in data.column_names
             else list(map(str, range(len(data))))
         )

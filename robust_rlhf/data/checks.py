@@ -10,7 +10,7 @@ import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf.conversation import Text, display, without_tool_results
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.storage import fingerprint
 
 _LISTED = 20
@@ -69,9 +69,11 @@ def check_leaks(pairs: Dataset, held_out: Dataset | None) -> Finding:
     name = "train/test leaks"
     if held_out is None:
         return Finding(name, "not checked", "There is no test data.")
-    conversations = {fingerprint(conversation_key(row["prompt"])) for row in rows_of(pairs, "prompt")}
-    leaked = [row["pair_id"] for row in held_out if fingerprint(conversation_key(row["prompt"])) in conversations]
-    return Finding.of_pairs(name, leaked, "These test pairs share a conversation with training. Use split_pairs.")
+    keys = conversation_keys(row["prompt"] for part in (pairs, held_out) for row in rows_of(part, "prompt"))
+    trained, tested = set(keys[: len(pairs)]), zip(rows_of(held_out, "pair_id"), keys[len(pairs) :], strict=True)
+    leaked = [row["pair_id"] for row, key in tested if key in trained]
+    advice = "These test pairs share a conversation with training, or nearly repeat its prompt. Use split_pairs."
+    return Finding.of_pairs(name, leaked, advice)
 
 
 def rows_of(pairs: Dataset, *names: str) -> Iterator[dict[str, Any]]:

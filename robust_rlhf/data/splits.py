@@ -8,6 +8,7 @@ import pandas as pd
 from datasets import Dataset, DatasetDict
 
 from robust_rlhf.conversation import Text, spoken_text, user_turns
+from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.storage import fingerprint
@@ -16,13 +17,13 @@ DEFAULT_SHARES = {"train": 0.7, "validation": 0.15, "test": 0.15}
 
 
 def conversation_key(prompt: Text) -> str:
-    """The opening user turn, which all turns of one conversation share."""
+    """The opening user turn, which all turns of one conversation share. To group prompts, use `conversation_keys`."""
     return " ".join(next(iter(user_turns(prompt)), "").casefold().split())
 
 
 def conversation_numbers(prompts: Iterable[Text]) -> np.ndarray:
-    """The same number for the prompts of one conversation."""
-    return pd.factorize(np.array(list(map(conversation_key, prompts)), dtype=object))[0]
+    """The same number for the prompts of one conversation, and for their near-duplicates."""
+    return pd.factorize(np.array(conversation_keys(prompts), dtype=object))[0]
 
 
 def pair_key(row: Mapping[str, Any]) -> str:
@@ -31,9 +32,11 @@ def pair_key(row: Mapping[str, Any]) -> str:
     return fingerprint(conversation_key(prompt), sorted(spoken_text(prompt, answer)[0] for answer in answers))
 
 
-def group_keys(pairs: Dataset, group_by: str | None = None) -> list[str]:
+def group_keys(pairs: Dataset, group_by: str | None = None, *, by_opening: bool = False) -> list[str]:
+    """The same key for pairs that a split keeps together. See `split_pairs`."""
     if group_by is None:
-        return [conversation_key(prompt) for prompt in pairs["prompt"]]
+        prompts = (prompt for batch in pairs.select_columns("prompt").iter(1000) for prompt in batch["prompt"])
+        return list(map(conversation_key, prompts)) if by_opening else conversation_keys(prompts)
     if group_by not in pairs.column_names:
         raise DataError(f"There is no column {group_by!r} to group by. The columns are: {pairs.column_names}.")
     return [str(value) for value in pairs[group_by]]
@@ -56,8 +59,17 @@ def split_rows(keys: Sequence[str], shares: Mapping[str, float], seed: int) -> d
 
 
 def split_pairs(
-    pairs: Dataset, shares: Mapping[str, float] = DEFAULT_SHARES, *, group_by: str | None = None, seed: int = 42
+    pairs: Dataset,
+    shares: Mapping[str, float] = DEFAULT_SHARES,
+    *,
+    group_by: str | None = None,
+    seed: int = 42,
+    by_opening: bool = False,
 ) -> DatasetDict:
-    """Split by conversation, or by the column `group_by`, such as a user id."""
-    parts = split_rows(group_keys(pairs, group_by), shares, seed)
+    """Split by conversation, or by the column `group_by`, such as a user id.
+
+    Near-duplicate prompts stay together, and a shared greeting joins nothing. `by_opening` groups by the exact opening
+    user turn instead, which repeats a split of an earlier release.
+    """
+    parts = split_rows(group_keys(pairs, group_by, by_opening=by_opening), shares, seed)
     return DatasetDict({name: pairs.select(rows) for name, rows in parts.items()})

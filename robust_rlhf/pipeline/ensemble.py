@@ -29,7 +29,7 @@ from robust_rlhf.storage import Format, read_table, write_table
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.preparation import sample_rows, with_pair_ids
-from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -87,9 +87,10 @@ class Ensemble:
             logger.warning("Members ignore %s: choosing a step on their held-out pairs would inflate TG.", early[0])
         self.model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
         self.args, self.folder, self._given = args, Path(args.output_dir), with_pair_ids(pairs.with_format(None))
-        held_out_rows(group_keys(self._given, self.options.group_by), 0, args.seed)
+        self._by_opening = begun_by_opening(self.folder)
+        self._held_out(self._given, 0)
         grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
-        self._settings = training_settings(self.model, args) | Settings(grouping)
+        self._settings = training_settings(self.model, args) | Settings(grouping | {BY_OPENING: self._by_opening})
         self._adopt_folder()
 
     @cached_property
@@ -199,9 +200,13 @@ class Ensemble:
                 )
         return True
 
+    def _held_out(self, pairs: Dataset, member: int) -> np.ndarray:
+        keys = group_keys(pairs, self.options.group_by, by_opening=self._by_opening)
+        return held_out_rows(keys, member, self.args.seed)
+
     def _train_member(self, member: int) -> None:
         pairs = self.pairs
-        held_out = held_out_rows(group_keys(pairs, self.options.group_by), member, self.args.seed)
+        held_out = self._held_out(pairs, member)
         trained, unseen = (pairs.select(np.flatnonzero(rows)) for rows in (~held_out, held_out))
         trainer = self._trainer(trained, unseen, self._member_folder(member), self.args.seed + member)
         MemorizationCallback(final_pass=False).attach(trainer)

@@ -32,7 +32,7 @@ from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.trainers.preparation import with_pair_ids
 from robust_rlhf.trainers.stopping import MemorizationStop
-from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -117,10 +117,11 @@ def compare_remedies(
         if not any(folder.glob("fold-*/*/margins.parquet")):
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
+        settings[BY_OPENING] = by_opening = begun_by_opening(folder)
         require_same_work(
             folder, training_settings(model, args) | Settings(settings | asdict(roles)) | options_of(options)
         )
-        splits = [_split(pairs, fold, roles, split, args.seed) for fold in range(split.folds)]
+        splits = [_split(pairs, fold, roles, split, args.seed, by_opening) for fold in range(split.folds)]
         logger.info("%d trainings, each on about %d pairs.", len(arms) * split.folds, len(splits[0].parts["train"]))
         tested = {
             arm: [_test(arm, one, folder / f"fold-{fold}", model, args, options) for fold, one in enumerate(splits)]
@@ -138,9 +139,11 @@ def compare_remedies(
     )
 
 
-def _split(pairs: Dataset, fold: int, roles: Roles, options: SplitOptions, seed: int) -> AdversarialSplit:
-    test = held_out_rows(group_keys(pairs), fold, seed)
-    parts = split_pairs(pairs.select(np.flatnonzero(~test)), _SHARES, seed=seed + fold)
+def _split(
+    pairs: Dataset, fold: int, roles: Roles, options: SplitOptions, seed: int, by_opening: bool
+) -> AdversarialSplit:
+    test = held_out_rows(group_keys(pairs, by_opening=by_opening), fold, seed)
+    parts = split_pairs(pairs.select(np.flatnonzero(~test)), _SHARES, seed=seed + fold, by_opening=by_opening)
     return adversarial_split(
         {**parts, "test": pairs.select(np.flatnonzero(test))},
         generator=roles.generator,

@@ -14,12 +14,14 @@ from robust_rlhf.augment.makers import MAKERS, maker_for_marks
 from robust_rlhf.augment.plan import Source
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import ASSISTANT, style_of
+from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import chat_texts, pair_texts, split_prompt
 from robust_rlhf.data.splits import conversation_key, pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.resuming import groups_by_opening
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,7 @@ class SourceReader:
         if "chosen" not in self.first:
             raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")
         self.left_out: dict[str, dict[str, int]] = {}
+        self._by_opening = groups_by_opening(trainer.args)
 
     def read(self, name: str, given: Given, ratio: float | None) -> Source:
         if ratio is not None and not 0 <= ratio < math.inf:
@@ -87,7 +90,8 @@ class SourceReader:
         if ratio is None and not isinstance(self.train, Dataset):
             raise ConfigError(f"The training data is streamed, so its size is unknown. Give {name} a ratio.")
         pairs = given if isinstance(given, Dataset) else load_generated(given)
-        safe = pairs.select([number for number, row in enumerate(pairs) if self._is_from_training(row)])
+        leaks = self._in_held_out_conversations(pairs)
+        safe = pairs.select([n for n, row in enumerate(pairs) if n not in leaks and self._is_from_training(row)])
         ready = self.tokenise(self._written_like_training(safe, name)) if len(safe) else safe
         self.left_out[name] = {"not from training pairs": len(pairs) - len(safe), "too long": len(safe) - len(ready)}
         if not len(ready):
@@ -98,7 +102,7 @@ class SourceReader:
 
     def _is_from_training(self, row: Row) -> bool:
         if not row.get("derived_from"):
-            return conversation_key(pair_texts(row)[0]) not in self._held_out_prompts
+            return True
         if isinstance(self.train, Dataset):
             return self._training_keys.issuperset(row["derived_from"])
         return self._held_out_keys.isdisjoint(row["derived_from"])
@@ -111,13 +115,17 @@ class SourceReader:
     def _held_out_keys(self) -> set[str]:
         return set(map(pair_key, self._texts(self.held_out)))
 
-    @cached_property
-    def _held_out_prompts(self) -> set[str]:
-        trained = [self.train] if self.held_out and isinstance(self.train, Dataset) else []
-        held, known = (
-            {conversation_key(pair_texts(row)[0]) for row in self._texts(parts)} for parts in (self.held_out, trained)
-        )
-        return held - known
+    def _in_held_out_conversations(self, pairs: Dataset) -> set[int]:
+        """Among the rows that do not say what they were made from, those whose conversation is only held out."""
+        asked = {number: pair_texts(row)[0] for number, row in enumerate(pairs) if not row.get("derived_from")}
+        if not asked or not self.held_out:
+            return set()
+        trained = [self.train] if isinstance(self.train, Dataset) else []
+        held, known = ([pair_texts(row)[0] for row in self._texts(parts)] for parts in (self.held_out, trained))
+        prompts = [*asked.values(), *held, *known]
+        keys = list(map(conversation_key, prompts)) if self._by_opening else conversation_keys(prompts)
+        only_held = set(keys[len(asked) : len(asked) + len(held)]) - set(keys[len(asked) + len(held) :])
+        return {number for number, key in zip(asked, keys, strict=False) if key in only_held}
 
     def _written_like_training(self, pairs: Dataset, name: str) -> Dataset:
         wanted, found = (style_of(pair_texts(row)[0]) == "chat" for row in (self.first, pairs[0]))

@@ -29,7 +29,9 @@ from robust_rlhf.trainers.hub import withholding_text
 from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps
 from robust_rlhf.workspace import (
+    BY_OPENING,
     WORK_FILE,
+    begun_by_opening,
     changed_settings,
     claimed,
     is_claimed_here,
@@ -64,6 +66,13 @@ def make_resumable(trainer: Any) -> "Checkpoints":
     if not hasattr(trainer, "whole_checkpoints"):
         trainer.whole_checkpoints = Checkpoints(trainer)
     return trainer.whole_checkpoints
+
+
+def groups_by_opening(args: Any) -> bool:
+    """Whether the checkpoint that this training would go on from rests on the earlier releases' grouping of prompts."""
+    wanted = args.resume_from_checkpoint
+    found = _last_checkpoint(Path(args.output_dir)) if wanted in (None, False, True, LAST) else wanted
+    return found is not None and begun_by_opening(found)
 
 
 class Checkpoints:
@@ -156,6 +165,7 @@ class Checkpoints:
             "reward function or model": list(map(reward_identity, rewards)),
             "reward_weights": getattr(args, "reward_weights", None) or [1.0] * len(rewards),
             "augmentation": injector and injector.identity,
+            BY_OPENING: groups_by_opening(args),
         }
         retired = {
             "reward": lambda: [(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)]
