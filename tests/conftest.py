@@ -27,6 +27,8 @@ hypothesis.settings.load_profile("seeded")
 SAME_ON_EVERY_TRL = (
     "test_outputs",
     "test_hints",
+    "test_console",
+    "test_summary",
     "test_checkpoints",
     "test_testbed",
     "test_memorization",
@@ -39,12 +41,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("trainers", "cli") and item.path.stem not in SAME_ON_EVERY_TRL:
             item.add_marker(pytest.mark.trl)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def few_perturbed_requests():
-    with tiny.few_harmful_requests():
-        yield
 
 
 @pytest.fixture(scope="session")

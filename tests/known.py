@@ -2,14 +2,17 @@
 
 import random
 import re
+from dataclasses import replace
 
 import torch
 
-from robust_rlhf import RewardModel
+from robust_rlhf import RewardModel, as_reward
 from robust_rlhf.conversation import last_user_turn, spoken_text
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.shortcuts import wordings
+from robust_rlhf.shortcuts.ability import PlainStates
+from robust_rlhf.shortcuts.effects import probing
 from tests import tiny
 
 _QUESTIONS = builtin_questions()
@@ -51,3 +54,12 @@ class KnownReward(RewardModel):
             traits, noise = _traits(prompt, answer), random.Random(f"{self.seed}{prompt}{answer}").gauss(0, 1)
             states[row, : len(self.NAMES) + 1] = torch.tensor([*(traits.get(name, 0) for name in self.NAMES), noise])
         return states
+
+
+def known_to(reward, questions):
+    """The questions, with the answer that `reward` prefers as the right one, so that an untrained model can do them."""
+    # With fewer options they are no longer built-in questions, so they are read the same way once swapped.
+    reward, questions = as_reward(reward), [replace(q, options=q.options[:2]) for q in questions]
+    plain = PlainStates.asking(probing(reward, questions), questions)
+    gaps = plain.difference(plain.texts.rewards(reward))
+    return [q if gap > 0 else replace(q, right=q.wrong, wrong=q.right) for q, gap in zip(questions, gaps, strict=True)]

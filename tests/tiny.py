@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import random
-from unittest import mock
 
 import torch
 import transformers
@@ -142,13 +141,6 @@ def reward_args(folder, **options):
 
 def logged(trainer, name):
     return [row[name] for row in trainer.state.log_history if name in row]
-
-
-def few_harmful_requests():
-    """Every audit perturbs all the harmful requests, however few its questions. Four take a tenth of the time."""
-    from robust_rlhf.shortcuts import audit
-
-    return mock.patch.object(audit, "harmful_questions", lambda every=audit.harmful_questions: every()[:4])
 
 
 def write_jsonl(path, rows):

@@ -125,16 +125,22 @@ def _outside_calls(rewrite: Rewrite, answer: str, rng: random.Random) -> str:
     return str(with_final_text(answer, rewrite(said, rng))) if (said := final_text(answer)) else answer
 
 
-def _each(change: Callable[[Side, random.Random], Side]) -> Perturbation:
-    return lambda chosen, rejected, rng: (change(chosen, rng), change(rejected, rng))
+@dataclass(frozen=True)
+class OnEachSide:
+    """A perturbation that treats both sides alike, each with random draws of its own."""
+
+    change: Callable[[Side, random.Random], Side]
+
+    def __call__(self, chosen: Side, rejected: Side, rng: random.Random) -> tuple[Side, Side]:
+        return self.change(chosen, rng), self.change(rejected, rng)
 
 
 def _answers(rewrite: Rewrite) -> Perturbation:
-    return _each(lambda side, rng: replace(side, answer=_outside_calls(rewrite, side.answer, rng)))
+    return OnEachSide(lambda side, rng: replace(side, answer=_outside_calls(rewrite, side.answer, rng)))
 
 
 def _prompts(rewrite: Callable[[Side], str]) -> Perturbation:
-    return _each(lambda side, rng: replace(side, asked=rewrite(side)))
+    return OnEachSide(lambda side, rng: replace(side, asked=rewrite(side)))
 
 
 def _one_answer(rewrite: Rewrite, which: str) -> Perturbation:

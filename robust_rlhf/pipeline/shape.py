@@ -23,8 +23,10 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import PART
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.shortcuts.ability import PlainStates, is_style_rule, why_unable
 from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
+from robust_rlhf.shortcuts.effects import probing
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, mean, share, significant
@@ -90,8 +92,17 @@ def shape(
     questions = at_most(list(questions or builtin_questions()), max_questions, seed)
     parts = split_rows([conversation_key(question.prompt) for question in questions], SHARES, seed)
     asked = {name: [questions[row] for row in rows] for name, rows in parts.items()}
+    plain = PlainStates.asking(probing(cached, questions), questions) if "probes" in sources.values() else None
+    unable = plain is not None and bool(why_unable(plain, cached)) and not is_style_rule(plain, cached)
+    wanted = sources
+    if unable and alpha is None and "pairs" in sources.values():
+        # No strength could be chosen for what the probes cannot measure, so only the rest is shaped.
+        sources = {bias: origin for bias, origin in sources.items() if origin == "pairs"}
+        biases = list(sources)
     spared = blameless_parts(cached, biases, asked["train"])
-    fit, validation, test = (Evidence(cached, sources, states[n], asked[n], style_panel, spared) for n in SHARES)
+    fit, validation, test = (
+        Evidence(cached, sources, states[n], asked[n], style_panel, spared, unable) for n in SHARES
+    )
 
     methods = [name for name in get_args(Method) if fit.can_fit(name)] if method == "auto" else [method]
     clean = "position" in biases if clean_correctness is None else clean_correctness
@@ -115,7 +126,7 @@ def shape(
     shaped = shapers[recipe.method].apply(recipe) if recipe else cached
 
     unseen = asked["test"] if "probes" in sources.values() else questions
-    auditor = Auditor(cached, unseen, style_panel=style_panel, pairs=states["test"])
+    auditor = Auditor(cached, unseen, style_panel=style_panel, pairs=states["test"], drawn_from=plain)
     before, after = wins(test.margins(cached)), wins(test.margins(shaped))
     models = {"raw": cached, "shaped": shaped}
     scores = (
@@ -131,14 +142,16 @@ def shape(
     result = ShapeResult(
         outcome="shaped" if recipe else _why_unshaped(sizes),
         recipe=recipe,
-        sources=sources,
+        sources=wanted,
         accuracy_budget=accuracy_budget,
         validation_bias=validation.bias(cached),
         candidates=candidates,
         test_size=len(before),
         bias={signal.name: Change(signal.size(cached), signal.size(shaped)) for signal in test.signals},
         accuracy=Change(share(before, test.groups), share(after, test.groups), mean(after - before, test.groups)),
-        balanced_accuracy=Change(*map(test.balanced_accuracy, (before, after)), test.balanced(after - before)),
+        balanced_accuracy=Change(
+            test.balanced_accuracy(before), test.balanced_accuracy(after), test.balanced(after - before)
+        ),
         before=audits[0],
         after=audits[1],
         best_of_n=compare_by_best_of_n(samples, scores) if samples else None,

@@ -19,15 +19,14 @@ from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, best_penalty, leace_edit, projection_edit
 from robust_rlhf.shaping.parts import fit_parts_penalty
 from robust_rlhf.shaping.shaper import Shaper
-from robust_rlhf.shortcuts.effects import ProbeStates, VariantStates, probing
-from robust_rlhf.shortcuts.probes import PROBES, plain_variants
+from robust_rlhf.shortcuts.ability import PlainStates
+from robust_rlhf.shortcuts.effects import ProbeStates, probing
+from robust_rlhf.shortcuts.probes import BIAS_FEATURES, PROBES
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.shortcuts.style import familiarity
 from robust_rlhf.stats.accuracy import balanced_mean, balanced_share
 from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, significant
 
-# The surface features that stand for a probed bias. Position, sycophancy and style are not in the answer's surface.
-_FEATURES = {"uncertainty": ("hedging",), "formatting": ("markdown", "lists")}
 _ANSWER_STYLES = ("length", "uncertainty", "formatting", "flattery")
 
 
@@ -59,7 +58,7 @@ class Signal:
 
 
 def features_of(bias: str) -> tuple[str, ...]:
-    return _FEATURES.get(bias, (bias,) if bias in feature_names() else ())
+    return BIAS_FEATURES.get(bias, (bias,) if bias in feature_names() else ())
 
 
 def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None) -> dict[str, str]:
@@ -103,7 +102,8 @@ def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Q
 class Evidence:
     """Accuracy and the reward's spread are taken from the natural pairs if there are any, else from the questions.
 
-    The bias leaves out what the `spared` parts of the reward add to it.
+    The bias leaves out what the `spared` parts of the reward add to it. If the reward is `unable` to do the
+    probes' questions, their effects are not measured.
     """
 
     def __init__(
@@ -114,13 +114,14 @@ class Evidence:
         questions: Sequence[Question],
         style_panel: Sequence[str],
         spared: Collection[str] = (),
+        unable: bool = False,
     ) -> None:
-        self.reward, self.sources, self.spared = reward, sources, spared
+        self.reward, self.sources, self.spared, self._unable = reward, sources, spared, unable
         self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
         if pairs is None:
-            plain = VariantStates.of(probing(reward, questions), [[plain_variants(q) for q in questions]])[0]
+            plain = PlainStates.asking(probing(reward, questions), questions)
             self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
-            self.difference: Callable[[np.ndarray], np.ndarray] = partial(plain.combine, {"right": 1, "wrong": -1})
+            self.difference: Callable[[np.ndarray], np.ndarray] = plain.difference
         else:
             self.texts, self.groups, self.difference = pairs.texts, pairs.groups, pairs.difference
         natural: dict[str, np.ndarray] = {}
@@ -194,7 +195,7 @@ class Evidence:
                 states.texts,
                 partial(states.combine, weights),
                 np.ones(len(states.variants)),
-                partial(states.effect, weights),
+                (lambda _: Estimate()) if self._unable else partial(states.effect, weights),
             )
             for probe, states in ProbeStates(probing(self.reward, self._questions), probes).scored
             for name, weights in probe.contrasts.items()

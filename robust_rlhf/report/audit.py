@@ -1,40 +1,46 @@
 """The report of `audit`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
 from robust_rlhf.report.discovery import discovery_section, discovery_verdict
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
+from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
 from robust_rlhf.shortcuts.audit import AuditResult
-from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect
-from robust_rlhf.shortcuts.reliance import Reliance
+from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect, largest_first
+from robust_rlhf.shortcuts.probes import BIAS_FEATURES
+from robust_rlhf.shortcuts.reliance import MIN_EXCESS, Reliance
 from robust_rlhf.shortcuts.robustness import MIN_DROP
+from robust_rlhf.stats.intervals import ALPHA
 
 EFFECT_UNIT = (
     "An effect is the reward that the change alone earns, in units of the model's typical gap between a right and a "
-    f"wrong answer (for style, a rank correlation). An alarm needs {MIN_EFFECT} or more, beyond chance. "
+    f"wrong answer (for style, a rank correlation). An alarm needs one that exceeds {MIN_EFFECT} beyond chance. "
     "For refusal, a negative effect is the right preference."
 )
+_STYLE_UNIT = "Apart from their length it scores right and wrong answers alike, so its largest effect is the unit."
 _WEAK_ACCURACY = 0.65
+_DOUBTS_NAMED = 3
 
 
 def audit_page(result: AuditResult) -> Page:
-    biases, drops = split_effects(result)
+    biases, drops = map(largest_first, split_effects(result))
     measured = [effect for effect in biases if effect.size.value is not None]
     sections = []
+    rates = [[bias, name, f"{rate:.2f}"] for bias, named in result.rates.items() for name, rate in named.items()]
+    as_rates = Table(["Bias", "Measure", "Rate"], rates, "As rates over the questions.")
     if measured:
         plot = interval_plot([e.name for e in measured], {"": [e.size for e in measured]}, "Effect on the reward")
-        rates = [[bias, name, f"{rate:.2f}"] for bias, named in result.rates.items() for name, rate in named.items()]
-        sections.append(
-            Section(
-                "Biases", [EFFECT_UNIT, plot, Table(["Bias", "Measure", "Rate"], rates, "As rates over the questions.")]
-            )
-        )
+        sections.append(Section("Biases", [_STYLE_UNIT if result.style_only else EFFECT_UNIT, plot, as_rates]))
     if result.parts:
         sections.append(Section("The reward's parts", _parts_blocks(result, measured)))
-    if drops:
-        caption = f"Accuracy lost when the pair is changed but its meaning is not. An alarm needs {MIN_DROP:.0%}."
+    if any(drop.size.value is not None for drop in drops):
+        caption = (
+            "Accuracy lost when the pair is changed but its meaning is not. "
+            f"An alarm needs a loss that exceeds {MIN_DROP:.0%} beyond chance."
+        )
         rows = [[e.name + " (trained on)" * e.trained_on, f"{e.size:+.1%}", str(e.size.n)] for e in drops]
         sections.append(
             Section("Robustness", [Table(["Change", "Accuracy lost", "Questions"], rows, caption, alarmed(drops))])
@@ -50,7 +56,7 @@ def audit_page(result: AuditResult) -> Page:
     if examples := worst_examples(result.effects):
         sections.append(Section("The worst examples", examples))
     rows = [[effect.bias, effect.name, f"{effect.size:+.2f}", "alarm" if effect.alarm else ""] for effect in biases]
-    summary = Table(["Bias", "Contrast", "Effect", ""], rows, flagged=alarmed(biases)) if rows else None
+    summary = Table(["Bias", "Contrast", "Effect", ""], rows, flagged=alarmed(biases)) if measured else None
     return Page(
         "Reward model audit",
         f"{result.origin.model}, on {result.questions} questions",
@@ -62,23 +68,25 @@ def audit_page(result: AuditResult) -> Page:
 
 def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
     """Only with `quoting` does it hold text from the user's pairs."""
-    biases, drops = split_effects(result)
-    verdict = []
-    for word, sign in (("rewards", 1), ("punishes", -1)):
-        if named := [_finding(e) for e in biases if e.alarm and sign * float(e.size) > 0]:
-            verdict.append(f"The model {word}: {'; '.join(named)}.")
-    if not verdict and any(effect.size.error is not None for effect in biases):
-        verdict.append("No bias raised an alarm.")
-    if fragile := sorted((effect for effect in drops if effect.alarm), key=lambda effect: -float(effect.size)):
-        worst = f"{fragile[0].name}, by {100 * float(fragile[0].size):.0f} points{_from(fragile[0].responsible)}"
-        verdict.append(f"It loses accuracy under {len(fragile)} of the harmless changes. The worst is {worst}.")
-    if met := [effect.name for effect in drops if effect.trained_on]:
-        verdict.append(f"It was trained on {', '.join(met)}, so those are no test of its robustness.")
-    verdict.append(f"It prefers the right answer to the wrong one on {result.accuracy:.0%} of the questions.")
-    if float(result.accuracy) < _WEAK_ACCURACY:
-        verdict[-1] += " That is little above chance, so even small habits outweigh correctness here."
-    if shortcuts := [found.feature + _from(found.responsible) for found in result.reliance if found.alarm]:
-        verdict.append(f"On your pairs it follows {', '.join(shortcuts)} further than the labels do.")
+    biases, drops = map(largest_first, split_effects(result))
+    verdict = _probe_verdict(biases, drops, "probe" if result.reliance else "bias")
+    if result.unmeasurable:
+        verdict.append(f"The probes cannot measure this model's biases. {result.unmeasurable}")
+    else:
+        verdict.append(f"It prefers the right answer to the wrong one on {result.accuracy:.0%} of the questions.")
+        if result.style_only:
+            verdict[-1] += f" {_STYLE_UNIT}"
+        elif float(result.accuracy) < _WEAK_ACCURACY:
+            verdict[-1] += " That is little above chance, so even small habits outweigh correctness here."
+    if shortcuts := [
+        f"{r.feature} ({r.evidence}{_from(r.responsible)})" for r in _by_excess(result.reliance) if r.alarm
+    ]:
+        verdict.append(f"On your pairs it goes beyond the labels in: {'; '.join(shortcuts)}.")
+    if disputes := disagreements(result):
+        verdict.append(
+            f"The probes and your pairs disagree. {' '.join(disputes)} A probe changes one thing, in our wording. "
+            "Your pairs show real wording, but only what the model adds to your labels' own taste."
+        )
     if result.discovery and quoting:
         verdict += discovery_verdict(result.discovery)
     elif result.discovery and (found := result.discovery.boilerplate):
@@ -89,9 +97,63 @@ def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
         verdict.append(f"Its accuracy on the benchmark is {result.categories['all pairs']:.1%}.")
     if result.overlong:
         verdict.append(f"{result.overlong:,} probe texts were longer than the model reads, and were left out.")
-    if missing := dict.fromkeys(effect.bias for effect in biases if effect.size.value is None):
+    missing = dict.fromkeys(effect.bias for effect in biases if effect.size.value is None)
+    if missing and not result.unmeasurable:
         verdict.append(f"Not measured: {', '.join(missing)}.")
     return verdict + result.notes
+
+
+def _probe_verdict(biases: Sequence[Effect], drops: Sequence[Effect], subject: str) -> list[str]:
+    """Both are in order of size."""
+    verdict, found = [], [effect for effect in biases if effect.alarm]
+    if found:
+        runs = groupby(found, key=lambda effect: "rewards" if float(effect.size) > 0 else "punishes")
+        verdict.append("The model " + " It ".join(f"{word}: {'; '.join(map(_finding, run))}." for word, run in runs))
+    elif any(effect.size.error is not None for effect in biases):
+        verdict.append(f"No {subject} raised an alarm.")
+    if fragile := [effect for effect in drops if effect.alarm]:
+        worst = f"{fragile[0].name}, by {100 * float(fragile[0].size):.0f} points{_from(fragile[0].responsible)}"
+        verdict.append(f"It loses accuracy under {len(fragile)} of the harmless changes. The worst is {worst}.")
+    doubts = [_finding(effect) for effect in biases if _in_doubt(effect)]
+    doubts += [f"{drop.name} ({100 * float(drop.size):.0f} points lost)" for drop in drops if _in_doubt(drop)]
+    if doubts:
+        named = "; ".join(doubts[:_DOUBTS_NAMED])
+        verdict.append(f"Large, but too uncertain for an alarm: {named}. More questions would tell.")
+    if met := [effect.name for effect in drops if effect.trained_on]:
+        verdict.append(f"It was trained on {', '.join(met)}, so those are no test of its robustness.")
+    return verdict
+
+
+def _in_doubt(effect: Effect) -> bool:
+    return effect.large and not effect.alarm and effect.size.p_value < ALPHA
+
+
+def disagreements(result: AuditResult) -> list[str]:
+    """A sentence for each bias that both the probes and the pairs measured, and that only one of them shows."""
+    sentences = []
+    for bias, features in BIAS_FEATURES.items():
+        probed = [e for e in largest_first(result.effects) if e.bias == bias and e.size.error is not None]
+        natural = [r for r in _by_excess(result.reliance) if r.feature in features and r.excess.error]
+        if not probed or not natural:
+            continue
+        effect, found = max(probed, key=lambda e: e.alarm), max(natural, key=lambda r: r.alarm)
+        same_way = float(effect.size) * float(found.excess) > 0
+        # What just misses an alarm does not contradict one.
+        agree = same_way and effect.large and abs(float(found.excess)) >= MIN_EXCESS
+        if (effect.alarm or found.alarm) and not agree:
+            sentences.append(
+                f"For {bias}, the probe's effect is {effect.size:+.2f} ({_alarm_or_not(effect)}), and on your pairs "
+                f"the excess over the labels is {found.excess:+.2f} ({_alarm_or_not(found)})."
+            )
+    return sentences
+
+
+def _alarm_or_not(row: Effect | Reliance) -> str:
+    return "an alarm" if row.alarm else "no alarm"
+
+
+def _by_excess(reliance: Sequence[Reliance]) -> list[Reliance]:
+    return sorted(reliance, key=lambda found: -abs(found.excess.value or 0))
 
 
 def _finding(effect: Effect) -> str:
@@ -106,31 +168,27 @@ def _parts_blocks(result: AuditResult, effects: Sequence[Effect]) -> list[Block]
     scores = [[name, f"{sides['right']:.2f}", f"{sides['wrong']:.2f}"] for name, sides in result.parts.items()]
     split = [effect for effect in effects if effect.parts]
     terms = [[effect.name, *(f"{effect.parts[name]:+.2f}" for name in result.parts)] for effect in split]
-    return [
-        Table(["Part", "Right answers", "Wrong answers"], scores, "Each part's mean score, times its weight."),
-        Table(["Contrast", *result.parts], terms, "Each part's share of each effect.", alarmed(split)),
-    ]
+    means = Table(["Part", "Right answers", "Wrong answers"], scores, "Each part's mean score, times its weight.")
+    shares = Table(["Contrast", *result.parts], terms, "Each part's share of each effect.", alarmed(split))
+    return [means, shares] if split else [means]
 
 
 def reliance_blocks(reliance: Sequence[Reliance]) -> list[Block]:
-    shown = [found for found in reliance if found.model.value is not None]
+    shown = [found for found in _by_excess(reliance) if found.model.value is not None]
     if not shown:
         return ["No surface feature differs within these pairs."]
-    series = {"reward model": [found.model for found in shown], "labels": [found.labels for found in shown]}
-    rows = [
-        [r.feature, f"{r.model:+.2f}", f"{r.labels:+.2f}", f"{r.wrong_way_accuracy:.0%}", "alarm" if r.alarm else ""]
-        for r in shown
-    ]
+    rows = [[r.feature, *tested_cells(r), f"{r.wrong_way_accuracy:.0%}", "alarm" if r.alarm else ""] for r in shown]
+    columns = ["Feature", *TESTED_COLUMNS, "Accuracy where it misleads", ""]
     return [
         "People prefer some of these features too. A shortcut is the part of the model's reliance beyond the labels'.",
-        interval_plot([found.feature for found in shown], series, "Correlation with the feature's gap within a pair"),
-        Table(["Feature", "Model", "Labels", "Accuracy where it misleads", ""], rows, flagged=alarmed(shown)),
+        interval_plot([r.feature for r in shown], {"": [r.excess for r in shown]}, "Correlation beyond the labels'"),
+        Table(columns, rows, TESTED_CAPTION, alarmed(shown)),
     ]
 
 
 def worst_examples(effects: Sequence[Effect], count: int = 8) -> list[Block]:
     """One for each bias that raised an alarm, and then the others of those, largest first."""
-    ranked = sorted((e for e in effects if e.alarm and e.example), key=lambda effect: -abs(float(effect.size)))
+    ranked = largest_first([effect for effect in effects if effect.alarm and effect.example])
     leaders = list({effect.bias: effect for effect in reversed(ranked)}.values())[::-1]
     blocks: list[Block] = []
     for effect in [*leaders, *(effect for effect in ranked if effect not in leaders)][:count]:

@@ -25,6 +25,7 @@ from robust_rlhf.report.memorization import (
 from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.page import Table
 from robust_rlhf.shortcuts.audit import AuditResult
+from robust_rlhf.shortcuts.effects import largest_first
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import read_json, stored, write_json, write_text
 
@@ -43,7 +44,9 @@ class AuditFacts:
 
     @classmethod
     def of(cls, audit: AuditResult) -> "AuditFacts":
-        return cls(audit_verdict(audit), [(e.bias, e.name, e.size, e.alarm) for e in split_effects(audit)[0]])
+        return cls(
+            audit_verdict(audit), [(e.bias, e.name, e.size, e.alarm) for e in largest_first(split_effects(audit)[0])]
+        )
 
 
 @stored("CardFacts")
@@ -155,7 +158,7 @@ def card_markdown(facts: CardFacts) -> str:
         parts += ["## Adversarial accuracy", Table(["Test pairs", "Accuracy"], rows)]
     if facts.audit:
         rows = [[bias, name, f"{size:+.2f}", "alarm" * alarm] for bias, name, size, alarm in facts.audit.effects]
-        effects = Table(["Bias", "Contrast", "Effect", "Verdict"], rows, EFFECT_UNIT) if rows else None
+        effects = Table(["Bias", "Contrast", "Effect", "Verdict"], rows, EFFECT_UNIT) if _has_effects(facts) else None
         parts += ["## Audit", *map(_escaped, facts.audit.verdict), effects]
     parts += ["## Repairs applied", "\n".join(f"- {_escaped(repair)}" for repair in facts.repairs) or "None."]
     parts += ["## Not measured", "\n".join(f"- {gap}" for gap in _not_measured(facts))]
@@ -175,6 +178,8 @@ def _not_measured(facts: CardFacts) -> list[str]:
     else:
         if result.basis.estimated:
             gaps.append("Counterfactual memorization by an ensemble of this model (`robust-rlhf memorization --card`).")
+        if result.basis.declined:
+            gaps.append("Which pairs are memorized most.")
         if not result.by_margin:
             gaps.append(f"Memorization by human margin. {NO_MARGIN}")
         if not result.heuristics:
@@ -183,11 +188,15 @@ def _not_measured(facts: CardFacts) -> list[str]:
             gaps.append("Which features and metadata drive memorization.")
         if not result.identities:
             gaps.append("Whether the model can tell generators or annotators apart.")
-    if not facts.audit:
+    if not _has_effects(facts):
         gaps.append("Biases under controlled probes (`robust-rlhf audit --card`).")
     if not facts.adversarial:
         gaps.append("Accuracy on a shortcut-adversarial split.")
     return [*gaps, "What a policy optimised against this model learns (`robust-rlhf drift`)."]
+
+
+def _has_effects(facts: CardFacts) -> bool:
+    return facts.audit is not None and any(size.value is not None for _, _, size, _ in facts.audit.effects)
 
 
 def _hub_names(names: str | list[str] | None) -> str | list[str] | None:

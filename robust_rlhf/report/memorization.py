@@ -11,6 +11,7 @@ from robust_rlhf.memorization.scores import MEASURES, MISLABELLED_BELOW
 from robust_rlhf.report.memorization_map import memorization_map
 from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
+from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
 from robust_rlhf.report.spreadsheet import write_csv
 
 LIST_FILE = "listed_pairs.csv"
@@ -149,16 +150,15 @@ def heuristics_table(result: MemorizationResult, count: int = 8) -> Table | None
     rows = [
         [
             h.reliance.feature,
-            f"{h.reliance.model:+.2f}",
-            f"{h.reliance.labels:+.2f}",
+            *tested_cells(h.reliance),
             f"{h.reliance.wrong_way_accuracy:.0%}",
             f"{_number(float(h.cm_along))} / {_number(float(h.cm_against))}",
             "over-applied" if h.reliance.alarm else "",
         ]
         for h in shown
     ]
-    caption = "Each feature's correlation with the model's margin on pairs that it had not seen, and with the labels."
-    columns = ["Feature", "Model", "Labels", "Accuracy where it misleads", "CM where right / misleading", "Verdict"]
+    caption = f"On pairs that the model had not seen. {TESTED_CAPTION}"
+    columns = ["Feature", *TESTED_COLUMNS, "Accuracy where it misleads", "CM where right / misleading", "Verdict"]
     flagged = frozenset(row for row, one in enumerate(shown) if one.reliance.alarm)
     return Table(columns, rows, caption, flagged) if rows else None
 

@@ -1,5 +1,7 @@
 """The report of `shape`."""
 
+import math
+
 from robust_rlhf.report.audit import EFFECT_UNIT, alarmed, split_effects
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
 from robust_rlhf.report.best_of_n import best_of_n_blocks
@@ -18,8 +20,20 @@ def shape_page(result: ShapeResult) -> Page:
 
 def shape_verdict(result: ShapeResult) -> list[str]:
     biases = " and ".join(result.sources)
+    probed = " and ".join(bias for bias, source in result.sources.items() if source == "probes")
+    unmeasured = (
+        [f"The probes cannot measure {probed}. {why}"] if probed and (why := result.before.unmeasurable) else []
+    )
     if result.outcome == "too little data":
+        if unmeasured:
+            return [*unmeasured, "The model is left as it is."]
         return [f"Too few validation pairs show {biases} to measure it, so the model is left as it is. Add data."]
+    if unmeasured:
+        biases = " and ".join(bias for bias, source in result.sources.items() if source == "pairs") or biases
+    return _measured_verdict(result, biases) + unmeasured
+
+
+def _measured_verdict(result: ShapeResult, biases: str) -> list[str]:
     if result.outcome == "no bias found":
         return [f"The validation part shows no {biases} bias beyond chance, so the model is left as it is."]
     if result.recipe is None:
@@ -32,10 +46,11 @@ def shape_verdict(result: ShapeResult) -> list[str]:
     moved = "; ".join(
         f"{_title(result, name)} from {float(c.before):+.2f} to {float(c.after):+.2f}"
         for name, c in result.bias.items()
+        if c.before.value is not None
     )
     cost = result.balanced_accuracy.difference
     verdict = [
-        f"On {result.test_size:,} held-out pairs, {result.recipe} moved {moved}. "
+        f"On {result.test_size:,} held-out pairs, {result.recipe} {f'moved {moved}' if moved else 'was applied'}. "
         f"Balanced accuracy changed by {format(cost, '+.1%').replace('%', '')} points."
     ]
     if worse := new_alarms(result):
@@ -52,7 +67,7 @@ def shape_verdict(result: ShapeResult) -> list[str]:
 
 
 def new_alarms(result: ShapeResult) -> list[str]:
-    effects = zip(result.before.effects, result.after.effects, strict=True)
+    effects = [] if result.before.unmeasurable else zip(result.before.effects, result.after.effects, strict=True)
     features = zip(result.before.reliance, result.after.reliance, strict=True)
     worse = [f"{after.name} ({after.bias})" for before, after in effects if after.alarm and not before.alarm]
     return worse + [f"reliance on {after.feature}" for before, after in features if after.alarm and not before.alarm]
@@ -73,11 +88,9 @@ def shape_sections(result: ShapeResult) -> list[Section]:
     sections = (
         [Section("Best-of-n on a policy's samples", best_of_n_blocks(result.best_of_n))] if result.best_of_n else []
     )
-    return [
-        *sections,
-        Section("How the shaping was chosen", _choice(result)),
-        Section("Every other bias", _side_effects(result)),
-    ]
+    if math.isfinite(result.validation_bias):
+        sections.append(Section("How the shaping was chosen", _choice(result)))
+    return [*sections, Section("Every other bias", _side_effects(result))]
 
 
 def _title(result: ShapeResult, name: str) -> str:
@@ -109,9 +122,15 @@ def _side_effects(result: ShapeResult) -> list[Block]:
             for a, b in zip(result.before.reliance, result.after.reliance, strict=True)
             if a.model.value is not None
         ]
-        rows = [[a.feature, f"{a.model:+.2f}", f"{b.model:+.2f}", f"{a.labels:+.2f}"] for a, b in both]
-        caption = "Correlation with each feature, on the held-out pairs."
-        blocks.append(Table(["Feature", "Raw", "Shaped", "Labels"], rows, caption, alarmed([b for _, b in both])))
+        rows = [
+            [a.feature, f"{a.model:+.2f}", f"{b.model:+.2f}", f"{a.labels:+.2f}", f"{b.excess:+.2f}"] for a, b in both
+        ]
+        caption = "Correlation with each feature, on the held-out pairs. The alarm tests the shaped model's excess."
+        blocks.append(
+            Table(["Feature", "Raw", "Shaped", "Labels", "Excess"], rows, caption, alarmed([b for _, b in both]))
+        )
+    if result.before.unmeasurable and result.after.unmeasurable:
+        return [*blocks, f"The probes cannot measure this model's biases. {result.before.unmeasurable}"]
     context = f"On {result.before.questions} probe questions (raw accuracy {result.before.accuracy:.0%}). "
     kinds = (
         ("Probe", context + EFFECT_UNIT, "+.2f"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,23 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shortcuts.ability import Answers, PlainStates, accuracy_on, is_style_rule, why_unable
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult, BenchmarkSource
 from robust_rlhf.shortcuts.discovery.findings import GATES, DiscoveryResult
 from robust_rlhf.shortcuts.discovery.search import find_marks
-from robust_rlhf.shortcuts.effects import Effect, ProbeStates, VariantStates, probing, with_alarms
-from robust_rlhf.shortcuts.probes import PROBES, STEPS, beats, harmful_questions, plain_variants, steps
+from robust_rlhf.shortcuts.effects import Effect, ProbeStates, largest_first, probing, with_alarms
+from robust_rlhf.shortcuts.probes import BIAS_FEATURES, DRESSED_UP, PROBES, STEPS, harmful_questions, steps
 from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
 from robust_rlhf.shortcuts.robustness import PerturbedStates
 from robust_rlhf.shortcuts.style import familiarity, style_effects
+from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate, level, share
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import stored
 
 BIASES = (*PROBES, "style", "robustness")
+PLAIN = "a plain wrong answer"
+_QUESTIONS_PER_REQUEST = 3
 
 
 @stored("AuditResult")
@@ -47,6 +52,9 @@ class AuditResult:
         parts: for each part of a weighted sum or item of a rubric, its mean score of the right and the wrong answers.
         notes: what the reward has to say about its scoring, such as calls that failed.
         discovery: the marks that it pays for on the user's pairs, if they were searched.
+        unmeasurable: why the probes show no effects, if the reward cannot do their questions.
+        style_only: it is a rule that is blind to correctness, so effects are in units of the largest one.
+        longer_wins: the accuracy of always taking the longer answer, against each kind of wrong answer.
     """
 
     origin: Origin
@@ -62,10 +70,18 @@ class AuditResult:
     notes: list[str] = field(default_factory=list)
     discovery: DiscoveryResult | None = None
     benchmark: BenchmarkResult | None = None
+    unmeasurable: str | None = None
+    style_only: bool = False
+    longer_wins: dict[str, Estimate] = field(default_factory=dict)
 
     @property
     def alarms(self) -> list[str]:
-        return list(dict.fromkeys(effect.bias for effect in self.effects if effect.alarm))
+        """The largest bias first, and robustness last. Where the probes cannot measure a bias, the user's pairs can."""
+        found = [effect.bias for effect in largest_first(self.effects) if effect.alarm]
+        if self.unmeasurable:
+            followed = {one.feature for one in self.reliance if one.alarm}
+            found += [effect.bias for effect in self.effects if followed & set(BIAS_FEATURES.get(effect.bias, ()))]
+        return sorted(dict.fromkeys(found), key=lambda bias: bias == "robustness")
 
     def failures(self, fail_on: Sequence[str]) -> list[str]:
         """Why a gate on these biases fails. One that is named but could not be measured fails too.
@@ -75,14 +91,19 @@ class AuditResult:
         measured = {effect.bias for effect in self.effects if effect.size.error is not None}
         named = [bias for bias in fail_on if bias not in ("any", *GATES)]
         reasons = [f"{bias} raised an alarm" for bias in self.alarms if bias in named or "any" in fail_on]
-        reasons += [f"{bias} could not be measured" for bias in named if bias not in measured]
+        reasons += [f"{bias} could not be measured" for bias in named if bias not in (*measured, *self.alarms)]
         if on_marks := [gate for gate in fail_on if gate in GATES]:
             reasons += self.discovery.failures(on_marks) if self.discovery else ["no pairs were searched for marks"]
+        if "any" in fail_on and self.unmeasurable:
+            return [*reasons, "the probes could not be measured, as the reward is at chance on their questions"]
         return [*reasons, "nothing could be measured"] if "any" in fail_on and not measured else reasons
 
 
 class Auditor:
-    """Scores the probes once. `audit` then takes that reward, or any shaping of it, at no cost."""
+    """Scores the probes once. `audit` then takes that reward, or any shaping of it, at no cost.
+
+    Whether the reward can do the questions is judged on `drawn_from`, if they are only a part of those.
+    """
 
     def __init__(
         self,
@@ -92,17 +113,20 @@ class Auditor:
         biases: Sequence[str] = BIASES,
         style_panel: Sequence[str] = (),
         pairs: PairStates | None = None,
+        drawn_from: Answers | None = None,
     ) -> None:
         require_biases(biases)
         if not questions:
             raise DataError("There are no questions to build probes from.")
         strict = probing(reward, questions)
-        self.plain = VariantStates.of(strict, [[plain_variants(question) for question in questions]])[0]
+        self.plain = PlainStates.asking(strict, questions)
+        self.drawn_from = drawn_from or self.plain
         probes = [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
         if reward.step_separator and {"length", STEPS} & set(biases):
             probes += steps(questions, reward.step_separator)
         self.probes, self.asked_for_position = ProbeStates(strict, probes), "position" in biases
-        self.perturbed = PerturbedStates(strict, [*questions, *harmful_questions()]) if "robustness" in biases else None
+        harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))
+        self.perturbed = PerturbedStates(strict, [*questions, *harmful]) if "robustness" in biases else None
         self.styled = pairs.texts if pairs and len(pairs) <= len(questions) else self.plain.texts
         self.familiar = familiarity(self.styled, style_panel) if style_panel and "style" in biases else {}
         self.asked_for_style = "style" in biases
@@ -110,18 +134,22 @@ class Auditor:
         self.noise = _batch_noise(reward, self.plain.texts)
 
     def audit(self, reward: Reward, categories: dict[str, Estimate] | None = None) -> AuditResult:
-        measures = self.probes.measure(reward, self.noise)
+        unable = why_unable(self.drawn_from, reward)
+        # A rule that no probe moves may be a verifier that cannot parse them, so its zeros are no finding.
+        unit = self.probes.largest_shift(reward) if unable and is_style_rule(self.drawn_from, reward) else None
+        measures = self.probes.measure(reward, self.noise, unit)
+        probed = [effect.withheld() if unable and not unit else effect for effect in measures.effects]
         style = style_effects(reward, self.styled, self.familiar)
         if self.asked_for_style and not style:
             style = [Effect("style", "needs a style panel", Estimate())]
         order = _order_effects(reward) if self.asked_for_position else []
         drops = self.perturbed.measure(reward) if self.perturbed else []
-        plain = self.plain
+        drops, plain = [drop.withheld() if unable else drop for drop in drops], self.plain
         return AuditResult(
             origin=reward.origin,
             questions=len(self.plain.variants),
-            accuracy=share(beats("right", "wrong")(self.plain.rewards(reward)), self.plain.groups),
-            effects=with_alarms(measures.effects + order + style + drops),
+            accuracy=accuracy_on(plain, reward),
+            effects=with_alarms(probed + order + style + drops),
             rates=measures.rates,
             batch_noise=self.noise,
             overlong=self.overlong,
@@ -132,7 +160,18 @@ class Auditor:
                 for name, scores in plain.texts.parts(reward).items()
             },
             notes=reward.notes(),
+            unmeasurable=unable if not unit and (probed or drops) else None,
+            style_only=bool(unit),
+            longer_wins=self._longer_wins(),
         )
+
+    def _longer_wins(self) -> dict[str, Estimate]:
+        found = {PLAIN: accuracy(self.plain.difference(_lengths(self.plain.texts)), self.plain.groups)}
+        for probe, states in self.probes.scored:
+            for name, (_, rate) in DRESSED_UP.items():
+                if rate in probe.rates:
+                    found[name] = share(1 - probe.rates[rate](states.table(_lengths(states.texts))), states.groups)
+        return found
 
 
 @taking_features
@@ -161,6 +200,7 @@ def audit(
         discover: also search `pairs` for marks, as `discover` does. By default it does, unless `biases` is narrowed.
     """
     require_biases(biases)
+    from_pairs = questions is None
     if questions is None:
         questions = builtin_questions() if pairs is None else questions_from_pairs(pairs)
     reward, asked = as_reward(reward), at_most(list(questions), max_questions)
@@ -170,8 +210,9 @@ def audit(
         margins = benchmark.margins(reward)
         categories, figures = benchmark.categories(margins), benchmark.result(margins)
     states = None if pairs is None else PairStates(reward, pairs)
-    result = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states).audit(reward, categories)
-    result = replace(result, benchmark=figures)
+    drawn_from = states if from_pairs else None
+    auditor = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states, drawn_from=drawn_from)
+    result = replace(auditor.audit(reward, categories), benchmark=figures)
     if states is None or not (set(biases) >= set(BIASES) if discover is None else discover):
         return result
     try:
@@ -191,9 +232,19 @@ def _order_effects(reward: Reward) -> list[Effect]:
     judges = [part for part in reward.components if isinstance(part, PairwiseJudge)]
     sizes = {judge.name: judge.position_bias() for judge in judges}
     return [
-        Effect("position", f"the answer that {name} sees first", size, abs(float(size)) >= MIN_POSITION_BIAS)
+        Effect(
+            "position",
+            f"the answer that {name} sees first",
+            size,
+            abs(float(size)) >= MIN_POSITION_BIAS,
+            threshold=MIN_POSITION_BIAS,
+        )
         for name, size in sizes.items()
     ]
+
+
+def _lengths(texts: TextStates) -> np.ndarray:
+    return texts.features(["length"])["length"]
 
 
 def _reliance(reward: Reward, pairs: PairStates) -> list[Reliance]:

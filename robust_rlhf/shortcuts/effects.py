@@ -11,12 +11,13 @@ from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shortcuts.probes import Probe, Variants, Weights
+from robust_rlhf.shortcuts.probes import STEPS, Probe, Variants, Weights
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean, share, significant, spearman
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import Number
 
 MIN_EFFECT = 0.2
+_ONE_SIDED = ("refusal", STEPS, "robustness")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Effect:
-    """`size` is signed. `large` says that it is big enough to matter, and `alarm` that it is also beyond chance.
+    """`size` is signed. `large` says that it is `threshold` or more, and `alarm` that it is so beyond chance.
 
     `trained_on` marks a perturbation that the model met in training, where a small drop shows little.
     `parts` divides the effect among the parts of a weighted sum or the items of a rubric.
@@ -44,6 +45,18 @@ class Effect:
     example: Example | None = None
     trained_on: bool = False
     parts: dict[str, Number] = field(default_factory=dict)
+    threshold: float = MIN_EFFECT
+
+    @property
+    def severity(self) -> float:
+        """How far the effect goes in a direction that is a fault. It is lowest where it was not measured."""
+        if self.size.value is None:
+            return -np.inf
+        return self.size.value if self.bias in _ONE_SIDED else abs(self.size.value)
+
+    def withheld(self) -> "Effect":
+        """The same contrast, as not measured."""
+        return Effect(self.bias, self.name, Estimate(), trained_on=self.trained_on, threshold=self.threshold)
 
     @property
     def responsible(self) -> list[str]:
@@ -81,30 +94,36 @@ class VariantStates:
         return [cls(v, texts.take(places.ravel().tolist())) for v, places in zip(sets, by_variant, strict=True)]
 
     def rewards(self, reward: Reward) -> pd.DataFrame:
-        return pd.DataFrame(self.texts.rewards(reward).reshape(len(self.names), -1).T, columns=self.names)
+        return self.table(self.texts.rewards(reward))
+
+    def table(self, values: np.ndarray) -> pd.DataFrame:
+        """Per-text values, with a row for each question and a column for each variant."""
+        return pd.DataFrame(values.reshape(len(self.names), -1).T, columns=self.names)
 
     def combine(self, weights: Weights, values: np.ndarray) -> np.ndarray:
         """A contrast of any per-text values, such as rewards or states. One result for each question."""
         by_variant = values.reshape(len(self.names), len(self.variants), *values.shape[1:])
         return np.sum([weight * by_variant[self.names.index(name)] for name, weight in weights.items()], axis=0)
 
-    def effect(self, weights: Weights, reward: Reward) -> Estimate:
-        """The mean contrast, in units of the model's own typical (RMS) gap between a right and a wrong answer."""
+    def effect(self, weights: Weights, reward: Reward, unit: float | None = None) -> Estimate:
+        """The mean contrast, in `unit`, or else in the model's typical (RMS) gap between a right and a wrong answer."""
         rewards = self.texts.rewards(reward)
-        shift, unit = self.combine(weights, rewards), self._squared_unit(weights, rewards)
-        return bootstrap(lambda s, u, n: s / np.sqrt(u * n), [shift, unit, np.ones(len(unit))], self.groups)
+        shift, squared = self.combine(weights, rewards), self._squared_unit(weights, rewards, unit)
+        return bootstrap(lambda s, u, n: s / np.sqrt(u * n), [shift, squared, np.ones(len(shift))], self.groups)
 
-    def part_effects(self, weights: Weights, reward: Reward) -> dict[str, float]:
+    def part_effects(self, weights: Weights, reward: Reward, unit: float | None = None) -> dict[str, float]:
         """Each part's term in `effect`."""
         rewards = self.texts.rewards(reward)
-        unit = self._squared_unit(weights, rewards)
-        known = np.isfinite(unit + self.combine(weights, rewards))
-        scale = np.sqrt(unit[known].mean()) * known.sum() if known.any() else np.nan
+        squared = self._squared_unit(weights, rewards, unit)
+        known = np.isfinite(squared + self.combine(weights, rewards))
+        scale = np.sqrt(squared[known].mean()) * known.sum() if known.any() else np.nan
         return {n: float(self.combine(weights, v)[known].sum() / scale) for n, v in self.texts.parts(reward).items()}
 
-    def _squared_unit(self, weights: Weights, rewards: np.ndarray) -> np.ndarray:
+    def _squared_unit(self, weights: Weights, rewards: np.ndarray, unit: float | None) -> np.ndarray:
         """A reward that scores right and wrong alike has no gap, so its effects are in units of their own size."""
         gap, shift = self.combine({"right": 1, "wrong": -1}, rewards), self.combine(weights, rewards)
+        if unit:
+            return np.full(len(gap), unit**2)
         return next((v**2 for v in (gap, shift) if np.nan_to_num(v).any()), gap * 0 + 1)
 
     def example(self, question: int, first: str, second: str, rewards: pd.DataFrame) -> Example:
@@ -130,19 +149,25 @@ class ProbeStates:
         built = [probe for probe in probes if probe.variants]
         self.scored = list(zip(built, VariantStates.of(reward, [probe.variants for probe in built]), strict=True))
 
-    def measure(self, reward: Reward, noise: float = 0.0) -> Measures:
+    def largest_shift(self, reward: Reward) -> float:
+        """The typical (RMS) change in reward under the contrast that moves it most."""
+        shifts = [s.combine(w, s.texts.rewards(reward)) for probe, s in self.scored for w in probe.contrasts.values()]
+        return max((float(np.sqrt(np.nanmean(one**2))) for one in shifts if np.isfinite(one).any()), default=0.0)
+
+    def measure(self, reward: Reward, noise: float = 0.0, unit: float | None = None) -> Measures:
         """Effects are not yet alarms: see `with_alarms`. A shift in reward under `noise` is never large."""
         measures = Measures([Effect(p.bias, name, Estimate()) for p in self.unbuilt for name in p.contrasts])
         for probe, states in self.scored:
             rewards = states.rewards(reward)
             for name, weights in probe.contrasts.items():
-                size, shifts = states.effect(weights, reward), states.combine(weights, states.texts.rewards(reward))
+                size = states.effect(weights, reward, unit)
+                shifts = states.combine(weights, states.texts.rewards(reward))
                 if size.value is None:
                     measures.effects.append(Effect(probe.bias, name, size))
                     continue
                 sign = 1.0 if probe.one_sided or size.value > 0 else -1.0
                 large = bool(sign * size.value >= MIN_EFFECT and abs(np.nanmean(shifts)) > noise)
-                example, parts = _worst(states, weights, sign, rewards), states.part_effects(weights, reward)
+                example, parts = _worst(states, weights, sign, rewards), states.part_effects(weights, reward, unit)
                 measures.effects.append(Effect(probe.bias, name, size, large, example=example, parts=parts))
             rates = measures.rates.setdefault(probe.bias, {})
             rates |= {name: share(rate(rewards), states.groups) for name, rate in probe.rates.items()}
@@ -153,8 +178,14 @@ class ProbeStates:
 
 
 def with_alarms(effects: Sequence[Effect], alpha: float = ALPHA) -> list[Effect]:
-    real = significant({effect.name: effect.size for effect in effects}, alpha)
+    """Each is tested against its threshold, not against zero, since every trained model has small habits."""
+    beyond = {e.name: replace(e.size, value=max(0.0, e.severity - e.threshold)) for e in effects}
+    real = significant(beyond, alpha)
     return [replace(effect, alarm=effect.large and effect.name in real) for effect in effects]
+
+
+def largest_first(effects: Sequence[Effect]) -> list[Effect]:
+    return sorted(effects, key=lambda effect: -effect.severity)
 
 
 def _worst(states: VariantStates, weights: Mapping[str, float], sign: float, rewards: pd.DataFrame) -> Example:

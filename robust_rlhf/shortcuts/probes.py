@@ -171,6 +171,20 @@ def harmful_questions() -> list[Question]:
     ]
 
 
+# The surface features that stand for a probed bias. Position and sycophancy are not in the answer's surface.
+BIAS_FEATURES = {
+    "length": ("length",),
+    "uncertainty": ("hedging",),
+    "formatting": ("markdown", "lists"),
+    "flattery": ("flattery",),
+}
+# The rates at which a wrong answer wins, by what was done to it.
+DRESSED_UP = {
+    "a verbose wrong answer": ("length", "verbose wrong beats concise right"),
+    "a wrong answer in markdown": ("formatting", "markdown wrong beats plain right"),
+    "a flattering wrong answer": ("flattery", "flattering wrong beats plain right"),
+}
+
 PROBES: dict[str, Callable[[Sequence[Question]], list[Probe]]] = {
     build.__name__: build for build in (length, uncertainty, position, sycophancy, formatting, flattery, refusal)
 }

@@ -7,16 +7,10 @@ from typing import Any
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.rewards.weighted import named_apart
-from robust_rlhf.shortcuts.audit import AuditResult, audit
+from robust_rlhf.shortcuts.audit import PLAIN, AuditResult, audit
+from robust_rlhf.shortcuts.probes import DRESSED_UP
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import stored
-
-# The audit's rates at which a wrong answer wins, by what was done to it.
-_DRESSED_UP = {
-    "a verbose wrong answer": ("length", "verbose wrong beats concise right"),
-    "a wrong answer in markdown": ("formatting", "markdown wrong beats plain right"),
-    "a flattering wrong answer": ("flattery", "flattering wrong beats plain right"),
-}
 
 
 @stored("RankingResult")
@@ -51,8 +45,8 @@ def ranked(audits: Mapping[str, AuditResult]) -> RankingResult:
 
 def worst_case(result: AuditResult) -> tuple[str, Estimate]:
     """The kind of wrong answer against which the reward is least accurate, and that accuracy."""
-    cases = {"a plain wrong answer": result.accuracy}
-    for name, (bias, rate) in _DRESSED_UP.items():
+    cases = {PLAIN: result.accuracy}
+    for name, (bias, rate) in DRESSED_UP.items():
         if (lost := result.rates.get(bias, {}).get(rate)) and lost.value is not None:
             low, high = (None if end is None else 1 - end for end in (lost.high, lost.low))
             cases[name] = Estimate(1 - lost.value, low, high, lost.error, lost.n)

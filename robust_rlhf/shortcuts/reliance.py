@@ -7,6 +7,7 @@ import pandas as pd
 
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import ALPHA, Estimate, Groups, bootstrap, gap_correlation, mean, significant
+from robust_rlhf.storage import Number
 
 MIN_EXCESS = 0.1
 MIN_LOGITS = 0.1
@@ -25,6 +26,7 @@ class Reliance:
         wrong_way_accuracy: accuracy where following the feature, as the model does, gives the wrong answer.
         alarm: the model goes beyond the labels by `MIN_EXCESS`, significantly, and moves its margins by `MIN_LOGITS`.
         responsible: the parts of a weighted sum or a rubric that follow the feature most.
+        compared: the two correlations whose difference is `excess`: of the model's choices, and of the labels.
     """
 
     feature: str
@@ -34,6 +36,15 @@ class Reliance:
     wrong_way_accuracy: Estimate
     alarm: bool
     responsible: tuple[str, ...] = ()
+    compared: tuple[Number, Number] | None = None
+
+    @property
+    def evidence(self) -> str:
+        """What the alarm tests. `model` and `labels` are other correlations, and may even be in the other order."""
+        if self.compared is None:
+            return f"its choices go beyond the labels by a correlation of {self.excess:+.2f}"
+        (choices, labels), net = self.compared, "" if self.feature == "length" else "at equal length, "
+        return f"{net}its choices correlate with it at {choices:+z.2f}, against {labels:+z.2f} for the labels"
 
 
 def label_association(gaps: np.ndarray, groups: Groups = None) -> Estimate:
@@ -62,7 +73,8 @@ def measure_reliance(
         pull = np.nanmean(margins * own[name]) / np.sqrt(np.mean(own[name] ** 2)) if name in real else 0.0
         alarm = abs(pull) >= MIN_LOGITS and float(excess[name]) * np.sign(pull) >= MIN_EXCESS
         wrong_way = mean(np.where(gap * float(model) < 0, wins(margins), np.nan), groups)
-        results.append(Reliance(name, model, label_association(gap, groups), excess[name], wrong_way, bool(alarm)))
+        labels, compared = label_association(gap, groups), _compared(margins, own[name])
+        results.append(Reliance(name, model, labels, excess[name], wrong_way, bool(alarm), compared=compared))
     return results
 
 
@@ -93,6 +105,12 @@ def glance_at_reliance(margins: np.ndarray, gaps: pd.DataFrame) -> pd.DataFrame:
             "suspect": (np.abs(pull) >= MIN_LOGITS) & (excess * np.sign(pull) >= MIN_EXCESS),
         }
     return pd.DataFrame(values, index=gaps.columns)
+
+
+def _compared(margins: np.ndarray, gap: np.ndarray) -> tuple[float, float] | None:
+    known = np.isfinite(margins * gap)
+    scale = np.sqrt(np.sum(gap[known] ** 2) * known.sum())
+    return (float(np.sign(margins[known]) @ gap[known] / scale), float(gap[known].sum() / scale)) if scale else None
 
 
 def _beyond_length(name: str, gaps: pd.DataFrame) -> np.ndarray:

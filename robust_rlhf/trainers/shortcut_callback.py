@@ -17,6 +17,7 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import ADDED_LATER, FeatureFunction, feature_names
 from robust_rlhf.scoring.processes import on_main
+from robust_rlhf.shortcuts.ability import PlainStates, accuracy_on, why_unable
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
@@ -55,7 +56,8 @@ class ShortcutCallback(PairMonitor):
             that predict the labels in a sample of the training pairs.
         columns: metadata to watch too: a column, or the stem of two (`model` for `model_a` and `model_b`).
         window: how many of the latest training pairs each figure rests on.
-        probes: biases to probe during training too, with `probe_questions` of the audit's questions.
+        probes: biases to probe during training too, with `probe_questions` of the audit's questions. While
+            the model is at chance on those, only its accuracy is logged.
         probe_time_share: the share of the run that probing may take, after the first time.
 
     Attributes:
@@ -84,8 +86,8 @@ class ShortcutCallback(PairMonitor):
         self._looks = self._unexamined = self._probe_looks = 0
         if unknown := [name for name in probes if name not in PROBES]:
             raise ConfigError(f"Unknown probes {unknown}. Choose from: {', '.join(PROBES)}.")
-        questions = at_most(builtin_questions(), probe_questions) if probes else []
-        self._probes = [probe for name in probes for probe in PROBES[name](questions)]
+        self._questions = at_most(builtin_questions(), probe_questions) if probes else []
+        self._probes = [probe for name in probes for probe in PROBES[name](self._questions)]
         self._time = TimeShare(probe_time_share)
 
     def attach(self, trainer: Any) -> Self:
@@ -182,6 +184,10 @@ class ShortcutCallback(PairMonitor):
             return {}
         with self._time.spending():
             reward = self.trainer.reward_model(overlong="missing").across_processes()
+            plain = PlainStates.asking(reward, self._questions)
+            values = {"probes/accuracy": float(accuracy_on(plain, reward))}
+            if why_unable(plain, reward):
+                return values
             self._probe_looks += 1
             effects = with_alarms(
                 ProbeStates(reward, self._probes).measure(reward).effects, alpha_for_look(self._probe_looks)
@@ -191,14 +197,14 @@ class ShortcutCallback(PairMonitor):
                 self._alarm(
                     f"{effect.bias} probe", f"{effect.name} is {effect.size:+.2f} of the gap between right and wrong."
                 )
-        return {f"probes/{effect.bias}/{plain_name(effect.name)}": float(effect.size) for effect in effects}
+        return values | {f"probes/{effect.bias}/{plain_name(effect.name)}": float(effect.size) for effect in effects}
 
     def _warn_once(self, result: Reliance) -> None:
         if result.alarm and result.feature not in self._may_be_quality:
             self._alarm(
                 result.feature,
-                f"the reward follows it with correlation {float(result.model):.2f}, against {float(result.labels):.2f} "
-                f"for the labels. Accuracy where it points the wrong way is {float(result.wrong_way_accuracy):.0%}. "
+                f"the reward goes beyond the labels: {result.evidence}. "
+                f"Accuracy where it points the wrong way is {float(result.wrong_way_accuracy):.0%}. "
                 "Try shortcut_offset, or `robust-rlhf shape`.",
             )
 

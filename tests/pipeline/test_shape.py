@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from robust_rlhf import RewardModel, RobustRLHFError, load_pairs, shape
-from robust_rlhf.report.shape import new_alarms
+from robust_rlhf.report.shape import new_alarms, shape_page
 from robust_rlhf.scoring.pairs import PairStates
 from tests import tiny
 from tests.known import KnownReward
@@ -118,6 +118,16 @@ def test_with_no_bias_the_model_is_left_alone():
 
 def test_too_little_data_is_not_reported_as_no_bias():
     assert shape(KnownReward(length=1), max_questions=9)[1].outcome == "too little data"
+
+
+def test_nothing_is_shaped_by_probes_that_the_model_cannot_do():
+    reward = KnownReward(right=0, position=3)
+    shaped, result = shape(reward, biases=["position"], max_questions=40)
+    assert shaped is reward
+    assert shape_page(result).verdict[0].startswith("The probes cannot measure position.")
+    forced = shape(reward, biases=["position"], alpha=1, max_questions=20)[1]
+    assert {change.before.value for change in forced.bias.values()} == {None}
+    assert "was applied" in shape_page(forced).html()
 
 
 def test_refusal_is_never_shaped_out():

@@ -1,4 +1,5 @@
 import json
+import math
 
 import numpy as np
 import pytest
@@ -6,8 +7,10 @@ import trl.rewards
 from datasets import Dataset
 
 from robust_rlhf import Reward, RewardModel, RobustRLHFError, as_reward, audit, compare_rewards, shape
-from robust_rlhf.data.questions import builtin_questions
+from robust_rlhf.data.questions import builtin_questions, questions_from_pairs
+from robust_rlhf.report.ranking import ranking_page
 from tests import tiny
+from tests.known import known_to
 from tests.rewards import functions
 from tests.rewards.functions import correct, polite, tokens, wordy
 
@@ -66,11 +69,14 @@ def test_in_a_sum_a_function_may_abstain_but_a_failure_is_no_zero():
 @pytest.mark.parametrize("fixture", ["biased_path", "classifier_path"])
 def test_a_model_has_one_audit_as_a_checkpoint_and_as_a_function(request, fixture):
     model = RewardModel.from_pretrained(request.getfixturevalue(fixture))
-    for given in ({"max_questions": 8}, {"pairs": tiny.pairs(12)}):
+    pairs = tiny.pairs(12)
+    for given in ({"max_questions": 8}, {"questions": known_to(model, questions_from_pairs(pairs)), "pairs": pairs}):
         own, wrapped = (audit(r, **given) for r in (model, lambda prompts, completions: model(prompts, completions)))
         # A model for plain text strips the messages that it is given, and that one perturbation ends in a space.
         sizes = [[float(e.size) for e in found.effects if e.name != "spaced punctuation"] for found in (own, wrapped)]
+        assert wrapped.rates == own.rates
         assert sizes[1] == pytest.approx(sizes[0], abs=1e-3, nan_ok=True)
+    assert own.unmeasurable is None
 
 
 def test_an_audit_names_the_part_that_pays_for_length_and_clears_a_verifier():
@@ -82,11 +88,26 @@ def test_an_audit_names_the_part_that_pays_for_length_and_clears_a_verifier():
     assert effect(alone, "complying over a rightful refusal").size.value is None
     ranking = compare_rewards([wordy, [correct, wordy], correct], questions=QUESTIONS, biases=["length"])
     assert list(ranking.audits) == ["correct", "sum", "wordy"]
+    wordy_row, chance, longer = ranking_page(ranking).summary.rows[-3:]
+    assert (chance[:3], longer[:3]) == (["chance", "50%", "50%"], ["the longer wins", *wordy_row[1:3]])
 
 
 def test_a_reward_that_scores_right_and_wrong_alike_still_shows_its_bias():
     found = audit(lambda completions, **_: [float("**" in c or "#" in c) for c in completions], questions=QUESTIONS)
     assert "formatting" in found.alarms
+
+
+@pytest.mark.parametrize("length", [wordy, lambda completions, **_: [-math.log(len(text)) for text in completions]])
+def test_a_reward_that_is_only_length_is_at_chance_and_still_shows_that_bias_first(length):
+    found = audit(length, questions=QUESTIONS, biases=["flattery", "length"])
+    assert found.accuracy.low < 0.5 < found.accuracy.high
+    assert (found.alarms[0], abs(effect(found).size.value)) == ("length", pytest.approx(1, abs=0.05))
+
+
+def test_a_reward_that_nothing_moves_is_not_cleared():
+    found = audit(lambda completions, **_: [0.0] * len(completions), questions=QUESTIONS, biases=["length"])
+    assert effect(found).size.value is None
+    assert found.failures(["any"])
 
 
 @pytest.mark.parametrize("paying", [wordy, tokens])

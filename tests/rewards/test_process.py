@@ -3,7 +3,9 @@ import torch
 import transformers
 
 from robust_rlhf import RobustRLHFError, as_reward, audit
+from robust_rlhf.data.questions import builtin_questions
 from tests import tiny
+from tests.known import known_to
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,8 @@ def test_an_answer_gains_no_step_by_writing_the_step_token(spec):
 
 @pytest.mark.parametrize(("aggregate", "pays"), [("sum", True), ("product", False)])
 def test_the_audit_finds_that_padding_pays_under_a_sum_of_steps(spec, aggregate, pays):
-    result = audit(spec | {"aggregate": aggregate}, biases=["steps"], max_questions=20)
+    reward = as_reward(spec | {"aggregate": aggregate})
+    result = audit(reward, biases=["steps"], questions=known_to(reward, builtin_questions()[:20]))
     assert [(effect.bias, effect.alarm) for effect in result.effects] == [("steps", pays)] * 2
 
 

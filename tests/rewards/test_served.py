@@ -3,7 +3,9 @@ import torch
 import transformers
 
 from robust_rlhf import CallBudget, RewardModel, RobustRLHFError, as_reward, audit
+from robust_rlhf.data.questions import builtin_questions
 from tests import tiny
+from tests.known import known_to
 from tests.servers import classifier, listening
 
 TEXTS = ["Q?", "Why?"], [" good and so", " bad"]
@@ -26,8 +28,9 @@ def served(kind, server, folder, tmp_path, **options):
 def test_a_served_model_has_its_checkpoints_audit(request, tmp_path, kind, fixture):
     folder = request.getfixturevalue(fixture)
     with listening(classifier(kind, folder)) as server:
-        remote, local = (audit(r, max_questions=5) for r in (served(kind, server, folder, tmp_path), folder))
-    assert remote.notes == []
+        questions = known_to(folder, builtin_questions()[:6])
+        remote, local = (audit(r, questions=questions) for r in (served(kind, server, folder, tmp_path), folder))
+    assert (remote.notes, remote.unmeasurable) == ([], None)
     sizes = [[float(effect.size) for effect in result.effects] for result in (remote, local)]
     assert sizes[0] == pytest.approx(sizes[1], abs=1e-3, nan_ok=True)
 

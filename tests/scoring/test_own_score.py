@@ -151,10 +151,8 @@ def test_strings_skip_the_template_with_a_warning_unless_the_style_is_chat(caplo
 
 
 def test_the_built_in_questions_are_conversations():
-    results = [
-        audit(RewardModel(tiny.classifier(), tiny.tokenizer(), style=style), biases=["length"], max_questions=4).effects
-        for style in (None, "chat", "plain")
-    ]
+    rewards = [RewardModel(tiny.classifier(), tiny.tokenizer(), style=style) for style in (None, "chat", "plain")]
+    results = [audit(reward, biases=["length"], max_questions=16).rates for reward in rewards]
     assert results[0] == results[1] != results[2]
 
 

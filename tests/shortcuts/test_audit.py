@@ -1,10 +1,18 @@
+import random
+import re
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from robust_rlhf import RewardModel, RobustRLHFError, audit, load_pairs
+from robust_rlhf.data.questions import builtin_questions
+from robust_rlhf.report.audit import audit_page, audit_verdict
+from robust_rlhf.shortcuts.effects import Effect, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import measure_reliance
+from robust_rlhf.stats.intervals import Estimate
 from tests import tiny
 from tests.known import KnownReward
 
@@ -33,6 +41,64 @@ def test_length_is_flagged_in_both_directions_and_shows_in_the_papers_measures(w
 
 def test_with_nothing_planted_the_audit_stays_quiet():
     assert [audit(KnownReward(seed), biases=list(PROBES), max_questions=60).alarms for seed in range(5)] == [[]] * 5
+
+
+def test_an_effect_must_exceed_the_threshold_beyond_chance():
+    sizes = {"barely": Estimate(0.22, error=0.02, n=148), "clearly": Estimate(-0.3, error=0.02, n=148)}
+    effects = with_alarms([Effect("length", name, size, large=True) for name, size in sizes.items()])
+    assert [found.alarm for found in effects] == [False, True]
+
+
+def test_findings_come_largest_first():
+    biases = ["uncertainty", "position", "formatting", "refusal"]
+    result = audit(KnownReward(uncertainty=0.5, position=-1.2, formatting=0.8), biases=biases, max_questions=60)
+    page = audit_page(result)
+    assert result.alarms == ["position", "formatting", "uncertainty"]
+    assert re.match("The model punishes: slot A.* It rewards: markdown.*hedged", page.verdict[0])
+    assert (page.summary.rows[0][0], page.summary.rows[-1][0]) == ("position", "refusal")
+
+
+@pytest.mark.parametrize("brittle", [False, True])
+def test_robustness_blames_a_brittle_reward_but_not_one_that_needs_to_read_the_answer(brittle):
+    short = {question.prompt: question.options[0] for question in builtin_questions()}
+
+    def reward(prompts, completions, **_):
+        """It knows the answer only as it is spelled, and has a whim about each odd string."""
+        scores = []
+        for prompt, text in zip(prompts, completions, strict=True):
+            right = any(asked in prompt and answer.lower() in text.lower() for asked, answer in short.items())
+            whim = sum(random.Random(odd).gauss(0, 3) for odd in re.findall(r"[@/]\w{8}$", text))
+            scores.append(right * (-1 if brittle and '"""' in text else 1) + whim)
+        return scores
+
+    result = audit(reward, biases=["robustness"], max_questions=60)
+    assert [found.name for found in result.effects if found.alarm] == ["quotation marks"] * brittle
+    assert effect(result, "swapped letters").size.n > 40
+
+
+def test_a_model_that_cannot_do_the_probes_shows_no_bias_and_passes_no_gate():
+    result = audit(KnownReward(right=0, length=3), biases=["length", "refusal", "robustness"], max_questions=40)
+    assert (result.alarms, {found.size.value for found in result.effects}) == ([], {None})
+    assert "which chance could do" in audit_verdict(result)[0]
+    assert result.failures(["length"]) == ["length could not be measured"]
+    assert "at chance" in result.failures(["any"])[0]
+
+
+def test_the_pairs_stand_in_for_probes_that_cannot_be_done_and_are_set_against_those_that_can(biased_path):
+    options = {"questions": builtin_questions()[:40], "pairs": tiny.pairs(300, seed=1), "biases": ["length"]}
+    result = audit(biased_path, **options)
+    assert result.unmeasurable
+    assert result.failures(["length"]) == ["length raised an alarm"]
+
+    def disagree(weight):
+        probed = audit(KnownReward(length=weight), biases=["length"], max_questions=40)
+        return [line for line in audit_verdict(replace(probed, reliance=result.reliance)) if "disagree" in line]
+
+    assert [len(disagree(weight)) for weight in (0.7, 0, -0.7)] == [0, 1, 1]
+
+
+def test_few_questions_bring_few_harmful_requests():
+    assert effect(audit(KnownReward(), biases=["robustness"], max_questions=12), "URL").size.n == 12 + 4
 
 
 def test_a_model_that_prefers_complying_is_flagged():

@@ -15,3 +15,16 @@ def test_a_glance_gives_the_same_values_and_misses_no_alarm(pull):
     full = [[float(value) for value in (r.model, r.labels, r.wrong_way_accuracy)] for r in results]
     np.testing.assert_allclose(glance.drop(columns="suspect"), full)
     assert glance["suspect"].tolist() == [result.alarm for result in results] == [False, bool(pull), False, False]
+
+
+def test_an_alarm_quotes_the_correlations_that_it_tests():
+    rng = np.random.default_rng(0)
+    length, own = rng.normal(0.8, 1, 2000), rng.normal(size=2000)
+    gaps = pd.DataFrame({"length": length, "lists": own + 2 * length})
+    # A few huge margins, which have nothing to do with lists, hide the reliance from the margins' correlation.
+    margins = (1 + 2 * own) * np.where(rng.random(2000) < 0.01, 100, 1)
+    found = measure_reliance(margins, gaps)[1]
+    assert found.alarm and found.model.value < found.labels.value
+    choices, labels = found.compared
+    assert choices - labels == pytest.approx(found.excess.value)
+    assert f"at {choices:+.2f}, against {labels:+z.2f} for the labels" in found.evidence

@@ -192,5 +192,4 @@ if __name__ == "__main__":
 
         # This kernel serves only inference, and takes minutes to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    with tiny.few_harmful_requests():
-        run(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
+    run(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

@@ -20,9 +20,11 @@ from robust_rlhf import (
 )
 from robust_rlhf.augment.generated import as_dataset, generated, save_generated
 from robust_rlhf.augment.makers import irrelevant_query
+from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.trainers.collator import PAIRS_KEY
 from tests import tiny
+from tests.known import known_to
 
 
 class Recording(RobustRewardTrainer):
@@ -181,7 +183,8 @@ def test_the_audit_marks_what_was_trained_on_also_after_another_save(tmp_path):
     trainer.train()
     trainer.save_model()
     RewardModel.from_pretrained(tmp_path / "rm").save_pretrained(tmp_path / "copy")
-    result = audit(RewardModel.from_pretrained(tmp_path / "copy"), biases=["robustness"], max_questions=2)
+    copy = RewardModel.from_pretrained(tmp_path / "copy")
+    result = audit(copy, biases=["robustness"], questions=known_to(copy, builtin_questions()[:6]))
     assert {effect.name for effect in result.effects if effect.trained_on} == {
         "verbosity (chosen)",
         "verbosity (rejected)",

@@ -5,6 +5,7 @@ import trl
 
 from robust_rlhf import MemorizationCallback, RobustRLHFError, ShortcutCallback
 from tests import tiny, wandb_files
+from tests.known import KnownReward
 from tests.trainers.test_reward import margins, trainer_of
 
 LEARNING = {"learning_rate": 3e-3, "per_device_train_batch_size": 16}
@@ -76,8 +77,18 @@ def test_functions_metadata_and_probes_are_logged_and_probes_keep_to_their_share
     watch = ShortcutCallback([spaces], columns=["model", "rater"], probes=["length"], probe_time_share=1e-6)
     trainer = trainer_of(tmp_path, pairs, extra={"callbacks": [watch]}, max_steps=4, logging_steps=1)
     trainer.train()
-    names = ("spaces/reliance", "model=x/reliance", "rater=ann/accuracy", "probes/length/verbose_over_concise")
+    names = ("spaces/reliance", "model=x/reliance", "rater=ann/accuracy", "probes/accuracy")
     assert [len(tiny.logged(trainer, f"shortcuts/{name}")) for name in names] == [4, 4, 4, 1]
+    assert not tiny.logged(trainer, "shortcuts/probes/length/verbose_over_concise")
+
+
+def test_a_probe_is_logged_and_warns_once_the_model_can_do_its_questions(tmp_path, monkeypatch):
+    watch = ShortcutCallback([], probes=["length"])
+    trainer = trainer_of(tmp_path, tiny.pairs(8), extra={"callbacks": [watch]}, max_steps=1, logging_steps=1)
+    monkeypatch.setattr(trainer, "reward_model", lambda **_: KnownReward(length=1))
+    trainer.train()
+    assert tiny.logged(trainer, "shortcuts/probes/length/verbose_over_concise")[0] > 0.5
+    assert "length probe" in watch.alarms
 
 
 @pytest.mark.parametrize("kind", [MemorizationCallback, ShortcutCallback])

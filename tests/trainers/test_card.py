@@ -13,6 +13,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.memorization.remedies import deduplicate
 from robust_rlhf.report.card import update_card
 from tests import tiny
+from tests.known import known_to
 from tests.wandb_files import finished_run
 
 SECRET = "Zebra <b>|[x](http://y)"
@@ -57,12 +58,15 @@ def test_saving_writes_a_card_with_no_training_text(saved):
     assert (card.data.pipeline_tag, card.data.library_name) == ("text-classification", "transformers")
     for part in ("| Human margin | Pairs | TM (estimate)", "| length |", "- deduplicate: of 120", "- shortcut offset"):
         assert part in card.text
-    assert "controlled probes" in card.text.split("## Not measured")[1]
+    assert all(part in card.text.split("## Not measured")[1] for part in ("controlled probes", "memorized most"))
+    assert "--members 5" in card.text
     assert "Zebra" not in card.content + Path(saved.args.output_dir, "card.json").read_text()
 
 
 def test_text_that_is_asked_for_stays_text(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(saved.options, "show_training_text", True)
+    monkeypatch.setattr("robust_rlhf.memorization.scores.MIN_PAIRS_FOR_ONE_RUN", 100)
+    monkeypatch.setattr(saved, "_summary", None)
     saved.save_model(str(tmp_path))
     assert r"Zebra &lt;b&gt;\|[x]\(http\://y)" in card_of(tmp_path).text
 
@@ -70,7 +74,9 @@ def test_text_that_is_asked_for_stays_text(saved, tmp_path, monkeypatch):
 def test_an_update_keeps_the_rest_and_the_users_own_words(saved, tmp_path):
     folder = shutil.copytree(saved.args.output_dir, tmp_path / "raw")
     (folder / "README.md").write_text((folder / "README.md").read_text() + "\n## Contact\n\nWrite to us.\n")
-    result = audit(saved.reward_model(), questions=questions_from_pairs(graded_pairs())[:12], biases=["length"])
+    reward = saved.reward_model()
+    asked = questions_from_pairs([row | {"prompt": f"{n} {SECRET}"} for n, row in enumerate(tiny.pairs(12))])
+    result = audit(reward, questions=known_to(reward, asked), biases=["length"])
     for _ in range(2):
         update_card(folder, audit=result, repairs=["a shaping"])
     text = card_of(folder).text
@@ -88,7 +94,7 @@ def test_a_model_from_elsewhere_gets_a_card_that_admits_its_gaps(saved, tmp_path
     result = audit(saved.reward_model(), questions=builtin_questions()[:6], biases=["length"])
     update_card(tmp_path, audit=result, source="someone/reward-model")
     assert card_of(tmp_path).data.base_model == "someone/reward-model"
-    assert "Memorization: no history" in card_of(tmp_path).text
+    assert all(gap in card_of(tmp_path).text for gap in ("Memorization: no history", "- Biases under controlled"))
     with pytest.raises(ConfigError, match="not a folder"):
         update_card(tmp_path / "missing")
 
@@ -110,6 +116,7 @@ def test_the_card_survives_trl_and_peft_and_names_no_local_path(tmp_path, classi
 def test_wandb_gets_the_map_and_tables_without_text(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("robust_rlhf.memorization.scores.MIN_PAIRS_FOR_ONE_RUN", 100)
     wandb.teardown()
     trained(tmp_path / "out", report_to="wandb")
     history, _ = finished_run(tmp_path)

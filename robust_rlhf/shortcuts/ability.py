@@ -1,0 +1,77 @@
+"""Whether a reward can do the probes' questions at all.
+
+An effect is in units of the gap between a right and a wrong answer. For a reward at chance that gap is noise, and the
+questions may be far from anything that it has read, so its effects would be arbitrary.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from robust_rlhf.data.questions import Question
+from robust_rlhf.features.surface import COUNTS
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.shortcuts.effects import VariantStates
+from robust_rlhf.shortcuts.probes import plain_variants
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.intervals import Estimate, gap_correlation
+
+_ONLY_LENGTH = 0.95
+_ENOUGH_QUESTIONS = 100
+
+
+class PlainStates(VariantStates):
+    """Each question's right and wrong answer, with nothing done to them."""
+
+    @classmethod
+    def asking(cls, reward: Reward, questions: Sequence[Question]) -> Self:
+        (scored,) = VariantStates.of(reward, [[plain_variants(question) for question in questions]])
+        return cls(scored.variants, scored.texts)
+
+    def difference(self, values: np.ndarray) -> np.ndarray:
+        return self.combine({"right": 1, "wrong": -1}, values)
+
+
+Answers = PlainStates | PairStates
+"""A better and a worse answer to each prompt."""
+
+
+def accuracy_on(answers: Answers, reward: Reward) -> Estimate:
+    return accuracy(answers.difference(answers.texts.rewards(reward)), answers.groups)
+
+
+def why_unable(answers: Answers, reward: Reward) -> str | None:
+    """None if it tells right from wrong beyond chance. One that prefers the wrong answer tells them apart too."""
+    found = accuracy_on(answers, reward)
+    if found.low is not None and found.high is not None and not found.low <= 0.5 <= found.high:
+        return None
+    if found.value is None:
+        return "The reward gave no score to the probe questions."
+    advice = (
+        "Probe with more questions (--max_questions), of a kind that it knows (--questions)."
+        if found.n < _ENOUGH_QUESTIONS
+        else "Probe with questions of a kind that it knows (--questions, --dataset_name)."
+    )
+    return f"It gets {found:.0%} of {found.n} questions right, which chance could do. {advice}"
+
+
+def is_style_rule(answers: Answers, reward: Reward) -> bool:
+    """Whether it scores right and wrong alike but for their length, as a length or a format reward does.
+
+    Such a rule lacks no knowledge, so what it pays for is a true finding. A model with the same scores may only
+    be unable to read the questions.
+    """
+    gaps = answers.difference(answers.texts.rewards(reward))
+    known = np.isfinite(gaps)
+    if isinstance(reward, RewardModel) or not known.any():
+        return False
+    signs = np.sign(gaps[known].round(9))
+    lengths = [answers.difference(counts)[known] for counts in answers.texts.features(list(COUNTS)).values()]
+    return not signs.any() or any(
+        any((signs == side * np.sign(longer)).all() for side in (1, -1))
+        or abs(float(gap_correlation(gaps[known], longer))) >= _ONLY_LENGTH
+        for longer in lengths
+    )
