@@ -42,10 +42,16 @@ class AdversarialSplit:
 
     def margins(self, reward: RewardModel) -> pd.DataFrame:
         """For each test pair that is not a tie: its `margin`, its conversation as `group`, and its slices."""
+        return self._decided().assign(margin=PairStates(reward, self.parts["test"]).margins(reward))
+
+    def length_margins(self) -> pd.DataFrame:
+        """The `margins` of a reward that is only length."""
+        table = self._decided()
+        return table.assign(margin=_gaps(self.parts["test"], "length")[table.index])
+
+    def _decided(self) -> pd.DataFrame:
         test = self.parts["test"]
-        decided = [not row.get("tie") for row in test]
-        table = self.slices.assign(group=group_keys(test))[decided]
-        return table.assign(margin=PairStates(reward, test).margins(reward))
+        return self.slices.assign(group=group_keys(test))[[not row.get("tie") for row in test]]
 
     def accuracy(self, reward: RewardModel) -> dict[str, Estimate]:
         """On each slice, for a model that trained on `parts["train"]`. An empty slice is not measured."""

@@ -14,7 +14,15 @@ from scipy.special import expit
 
 from robust_rlhf.errors import DataError
 from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
-from robust_rlhf.memorization.scores import MEASURES, SCORES_FILE, Basis, PairScores, contradicted, row_numbers
+from robust_rlhf.memorization.scores import (
+    MEASURES,
+    SCORES_FILE,
+    Basis,
+    PairScores,
+    contradicted,
+    row_numbers,
+    why_too_few,
+)
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, difference, level
 
@@ -26,8 +34,8 @@ MIN_GAP = 0.05
 _MIN_REVISITED = 0.9
 
 AGREEMENT = (
-    "From one run, the estimate's Spearman correlation with a full ensemble was 0.63 on the data that it was fitted "
-    "to, and 0.31 to 0.72 on three other sets. From five models it was 0.59 to 0.82 on those."
+    "From one run, the estimate's Spearman correlation with a full ensemble was 0.63 on the 5,103 pairs that it was "
+    "fitted to. On three sets of 1,000 pairs or fewer it was 0.31 to 0.72, and from five models 0.59 to 0.82."
 )
 STAND_IN_AGREEMENT = (
     "In our one test, five stand-ins' memorization had a Spearman correlation of 0.45 with that of a model five times "
@@ -69,7 +77,10 @@ def rule(path: pd.DataFrame) -> pd.Series:
 
 
 def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
-    """From `MemorizationCallback.table()`. Several runs with different seeds are averaged, and agree better."""
+    """From `MemorizationCallback.table()`. Several runs with different seeds are averaged, and agree better.
+
+    Where the order would be unreliable there is no CM, and `basis.declined` says why and what to run.
+    """
     runs = [history[~history["tie"]] for history in histories]
     if not runs or not all(map(len, runs)):
         raise DataError("There is no history of any pair other than ties, so there is nothing to estimate from.")
@@ -77,7 +88,7 @@ def estimate_memorization(*histories: pd.DataFrame) -> PairScores:
     table = rows.groupby("pair_id", sort=False, as_index=False).mean()
     table = table.assign(**{f"{name}_error": np.nan for name in MEASURES})
     gap = difference(level(table["seen_accuracy"]), level(table["unseen_accuracy"]))
-    declined = why_not_to_rank(runs, gap, "at first sight")
+    declined = why_not_to_rank(runs, gap, "at first sight") or why_too_few(len(table), len(runs))
     # The rule presumes that there is something to find. Where there is not, even its mean would mislead.
     table = table.assign(cm=np.nan) if declined else table
     basis = Basis("estimate", len(runs), declined=declined, first_sight=True)

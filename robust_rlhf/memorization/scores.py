@@ -1,7 +1,7 @@
 """TM, TG and CM for every pair, whether an ensemble measured them or a rule estimated them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +17,9 @@ from robust_rlhf.storage import Format, read_table, write_table
 SCORES_FILE = "scores.parquet"
 MEASURES = ("tm", "tg", "cm")
 MISLABELLED_BELOW = 0.25
+# One run agreed with an ensemble at 0.31 on two sets of under 1,000 pairs, and at 0.63 on 5,103.
+MIN_PAIRS_FOR_ONE_RUN = 2000
+_ENOUGH_MODELS = 5
 _FORMAT = Format("PairScores")
 
 
@@ -83,7 +86,22 @@ class PairScores:
     @classmethod
     def load(cls, folder: str | Path) -> "PairScores":
         table = read_table(Path(folder, SCORES_FILE), _FORMAT)
-        return cls(table, Basis(**table.attrs["basis"]), table.attrs.get("witnesses", ()))
+        basis = Basis(**table.attrs["basis"])
+        # An earlier release ranked small sets from one run too.
+        if basis.kind == "estimate" and not basis.declined:
+            basis = replace(basis, declined=why_too_few(len(table), basis.models))
+        return cls(table, basis, table.attrs.get("witnesses", ()))
+
+
+def why_too_few(pairs: int, models: int) -> str | None:
+    """Why an estimate from this many pairs and models should not rank them."""
+    if pairs >= MIN_PAIRS_FOR_ONE_RUN or models >= _ENOUGH_MODELS:
+        return None
+    return (
+        f"With under {MIN_PAIRS_FOR_ONE_RUN:,} pairs, one run's order agreed with an ensemble's at only 0.31 "
+        "(Spearman), and that of five models at 0.6. "
+        "Run `robust-rlhf memorization --members 5` with your training flags."
+    )
 
 
 def rows_by_id(pairs: Dataset, scores: PairScores) -> dict[Hashable, int]:

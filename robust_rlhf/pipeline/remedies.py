@@ -136,6 +136,7 @@ def compare_remedies(
         withheld=sum(one.dropped["train"] for one in splits) // split.folds,
         tested={name: int(untreated[name].sum()) for name in SLICES},
         arms=[_arm(arm, tested[arm], untreated) for arm in arms],
+        longer_wins=slice_accuracy(pd.concat([one.length_margins() for one in splits])),
     )
 
 

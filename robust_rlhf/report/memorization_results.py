@@ -1,6 +1,6 @@
 """The results of `robust-rlhf memorization`. Each is saved as `result.json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from robust_rlhf.memorization.adversarial import ADVERSARIAL
 from robust_rlhf.memorization.buckets import MarginBuckets
@@ -71,7 +71,10 @@ class RemedyArm:
 @stored("RemediesResult")
 @dataclass(frozen=True)
 class RemediesResult:
-    """`trained_on` and `withheld` are means over the folds, and `tested` is the pairs in each slice, over all."""
+    """`trained_on` and `withheld` are means over the folds, and `tested` is the pairs in each slice, over all.
+
+    `longer_wins` is the accuracy of always taking the longer answer, by slice.
+    """
 
     model: str
     folds: int
@@ -80,6 +83,7 @@ class RemediesResult:
     withheld: int
     tested: dict[str, int]
     arms: list[RemedyArm]
+    longer_wins: dict[str, Estimate] = field(default_factory=dict)
 
     @property
     def moved(self) -> set[str]:

@@ -1,9 +1,11 @@
 """The reports of `memorization repair` and `memorization compare`."""
 
 from robust_rlhf.memorization.adversarial import ADVERSARIAL, SLICES, USUAL
+from robust_rlhf.memorization.scores import MIN_PAIRS_FOR_ONE_RUN
 from robust_rlhf.report.memorization_results import RemediesResult, RepairedPairs
 from robust_rlhf.report.page import Page, Section, Table
 from robust_rlhf.report.plots import interval_plot
+from robust_rlhf.report.ranking import CHANCE, LONGER
 
 
 def repair_page(result: RepairedPairs, data: str, written: str) -> Page:
@@ -20,6 +22,17 @@ def remedies_page(result: RemediesResult, data: str) -> Page:
         f"Accuracy is {untreated.accuracy[USUAL]:.1%} on the usual test pairs, and "
         f"{untreated.accuracy[ADVERSARIAL]:.1%} on the adversarial ones."
     ]
+    usual, longer = untreated.accuracy[USUAL], result.longer_wins.get(USUAL)
+    if usual.low is not None and usual.low <= 0.5:
+        verdict.append("The untreated model is not clearly better than chance, even on the usual pairs.")
+    elif longer and float(usual) <= float(longer):
+        verdict.append(f"Taking the longer answer does as well on the usual pairs: {longer:.1%}.")
+    if untried := [arm.name for arm in arms if arm.accuracy[USUAL].value is None and result.tested[USUAL]]:
+        verdict.append(
+            f"Not tried, as the untreated run's scores would be noise: {', '.join(untried)}. A ranking from one run "
+            f"takes {MIN_PAIRS_FOR_ONE_RUN:,} pairs and two epochs. Without those, run `robust-rlhf memorization "
+            "--members 5`, and give its output to `memorization repair --scores`."
+        )
     measured = [arm for arm in arms if arm.change[ADVERSARIAL].low is not None]
     for word, sign in (("raises", 1), ("lowers", -1)):
         if moved := [
@@ -36,6 +49,9 @@ def remedies_page(result: RemediesResult, data: str) -> Page:
         for arm in result.arms
     ]
     rows[0][-1] = ""
+    rows.append([CHANCE, "50.0%", "50.0%", ""])
+    if longer:
+        rows.append([LONGER, f"{longer:.1%}", f"{result.longer_wins[ADVERSARIAL]:.1%}", ""])
     slices = [name for name in SLICES if result.tested[name]]
     explanation = (
         f"Each model trained on about {result.trained_on:,} pairs, after {result.withheld:,} were withheld to keep "

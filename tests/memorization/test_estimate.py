@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,7 +34,7 @@ def test_the_two_terms_by_hand():
 
 
 def test_a_pair_that_was_fitted_against_the_models_belief_comes_first():
-    paths = np.tile([[0.8, 0.9, 0.95, 0.97], [0.4, 0.6, 0.8, 0.9]], (100, 1))
+    paths = np.tile([[0.8, 0.9, 0.95, 0.97], [0.4, 0.6, 0.8, 0.9]], (1000, 1))
     paths[150] = [0.1, 0.1, 0.6, 0.95]
     scores = estimate_memorization(history_of(paths))
     assert scores.most_memorized(1)["pair_id"].tolist() == [150]
@@ -45,6 +47,18 @@ def test_it_declines_after_one_epoch_and_where_nothing_is_memorized(path, reason
     scores = estimate_memorization(history_of(np.tile(path, (100, 1))))
     assert reason in scores.basis.declined
     assert scores.table["cm"].isna().all()
+
+
+def test_one_run_does_not_rank_a_small_set_and_five_do(tmp_path):
+    history = history_of(np.tile([[0.8, 0.9, 0.95, 0.97], [0.4, 0.4, 0.8, 0.9]], (450, 1)))
+    one, five = estimate_memorization(history), estimate_memorization(*[history] * 5)
+    assert one.table["cm"].isna().all() and one.table["tg"].notna().all()
+    assert len(five.most_memorized(3)) == 3
+    # As an earlier release stored it.
+    replace(five, basis=replace(five.basis, models=1)).save(tmp_path)
+    for scores in (one, load_scores(tmp_path)):
+        with pytest.raises(DataError, match="--members 5"):
+            scores.most_memorized()
 
 
 def test_a_folder_with_no_history_is_named(tmp_path):
