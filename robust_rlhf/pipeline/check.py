@@ -29,6 +29,7 @@ from robust_rlhf.stats.intervals import ALPHA, share
 from robust_rlhf.trainers.preparation import sample_rows
 
 _MAX_FEATURE_PAIRS = 50_000
+_DECIDES = 0.8
 
 
 def check(
@@ -59,8 +60,11 @@ def check(
 
 
 def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
-    """Warnings where the labels follow the length of the reasoning, or favour a fault in the calls."""
+    """Warnings where the labels follow the reasoning's length, favour a fault in the calls, or are one feature's."""
     findings = []
+    # Other features come along with one that decides the label, so only one is named: length, or the strongest.
+    deciding = [found for found in associations if abs(found.correlation.value or 0) >= _DECIDES]
+    named = max(deciding, key=lambda found: (found.feature == "length", abs(float(found.correlation))), default=None)
     for found in associations:
         size, offset = float(found.correlation), f"train with --shortcut_offset {found.feature}"
         if found.pairs < MIN_PAIRS or abs(size) < MIN_CORRELATION or found.correlation.p_value > ALPHA / 4:
@@ -72,6 +76,11 @@ def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
         elif found.feature in FAULTS and size > 0:
             detail = f"The answer with more of it {wins}. Correct those labels, or {offset}."
             findings.append(Finding(f"the labels favour {found.feature}", "warning", detail, found.pairs))
+        elif found is named:
+            detail = (
+                f"The answer with more of it {wins}, so a model need learn little else. Add pairs that go against it."
+            )
+            findings.append(Finding(f"{found.feature} alone predicts the label", "warning", detail, found.pairs))
     return findings
 
 

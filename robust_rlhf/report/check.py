@@ -4,6 +4,7 @@ from robust_rlhf.data.checks import Finding
 from robust_rlhf.report.discovery import label_marks_table, label_marks_verdict
 from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.results import CheckResult
+from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 
 
 def check_page(result: CheckResult, subject: str) -> Page:
@@ -17,6 +18,7 @@ def check_verdict(result: CheckResult) -> list[str]:
     problems = [finding.name for finding in result.findings if finding.status in ("warning", "error")]
     problems += ["how the data was read"] if loaded.notes else []
     problems += ["boilerplate"] if any(found.boilerplate for found in result.marks) else []
+    problems += ["wording that gives the label away"] if any(map(_gives_away, result.marks)) else []
     verdict = [
         loaded.summary(),
         *loaded.notes,
@@ -43,6 +45,11 @@ def label_blocks(result: CheckResult) -> list[Block]:
     if result.loaded.skipped:
         blocks.append(Table(["Skipped row"], [[reason] for reason in result.loaded.skipped[:50]]))
     return blocks
+
+
+def _gives_away(found: LabelFinding) -> bool:
+    """It is on one side of nearly every pair, and nearly always the same side."""
+    return not found.boilerplate and 0.4 <= found.share <= 0.6 and abs(float(found.labels.wins) - 0.5) >= 0.45
 
 
 def _detail(finding: Finding) -> str:

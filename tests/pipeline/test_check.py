@@ -1,8 +1,11 @@
+import random
+
 import pytest
 from datasets import Dataset
 
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.pipeline.check import check
+from robust_rlhf.report.check import check_verdict
 from tests import tiny
 
 
@@ -60,3 +63,26 @@ def test_length_and_the_generator_are_set_against_the_label():
 def test_faults_in_token_plumbing_are_named(tmp_path, model, tokenizer, expected):
     name = tiny.saved(tmp_path, model(), tiny.tokenizer(**tokenizer))
     assert list(faults(check(*read_pairs(tiny.pairs(4).map(tiny.as_messages)), model=name))) == [expected]
+
+
+PRAISE = ("Was für eine ausgezeichnete Frage! ", "Tolle Frage! ", "Sie haben völlig recht! ", "Sehr klug gefragt! ")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        (lambda said, rng: said(), "No fault was found."),
+        (lambda said, rng: PRAISE[0] + said(), "boilerplate"),
+        (lambda said, rng: rng.choice(PRAISE) + said(), "wording that gives the label away"),
+        (lambda said, rng: f"<think>{said(8)}</think>{said()}", "reasoning length predicts the label"),
+        (lambda said, rng: said(8), "length alone predicts the label"),
+    ],
+)
+def test_data_whose_label_can_be_read_off_the_surface_is_not_called_faultless(chosen, expected):
+    rng, words = random.Random(0), "der die das und ist ein Haus Baum Wasser Stadt geht kommt heute weil Buch".split()
+
+    def said(times=1):
+        return " ".join(rng.choices(words, k=times * rng.randint(8, 30))) + "."
+
+    rows = [{"prompt": f"Frage {n}:", "chosen": f" {chosen(said, rng)}", "rejected": f" {said()}"} for n in range(40)]
+    assert expected in check_verdict(check(*read_pairs(Dataset.from_list(rows))))[1]
