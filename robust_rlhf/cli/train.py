@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, RewardFlags, added_up, trusting
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import parse_command, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
@@ -26,6 +26,7 @@ from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.resuming import groups_by_opening
 from robust_rlhf.trainers.reward import RobustRewardConfig
+from robust_rlhf.trainers.summary import saved_summary
 
 
 @dataclass(kw_only=True)
@@ -149,7 +150,10 @@ def _train(trainer: Any, data: TrainingData, watch: WatchFlags | None = None, pr
         launch.ignore_bias_buffers(trainer.model)
     result = launch.train_and_save(trainer)
     if trainer.is_world_process_zero():
-        present(training_page(result), result, trainer.args.output_dir)
+        page = training_page(result)
+        path = page.save(trainer.args.output_dir, result)
+        replace(page, verdict=[]).show()
+        print(*saved_summary(trainer, result, data.script.dataset_name), f"Report: {path}", sep="\n")
     if watch:
         watch.report()
     if trainer.args.push_to_hub:

@@ -14,6 +14,7 @@ from datasets import Dataset
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.pipeline import v1_keys
 from robust_rlhf.pipeline.trainings import injected_hashes, release_memory, training_settings
+from robust_rlhf.progress import printing_to_log
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training import training_page
 from robust_rlhf.scoring import processes
@@ -22,6 +23,7 @@ from robust_rlhf.storage import is_scratch, read_json, stored, write_json
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.trainers.resuming import LAST
+from robust_rlhf.trainers.summary import log_summary
 from robust_rlhf.workspace import rows_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -58,11 +60,13 @@ def trained_once(
     if moved_to and resume_from and Path(resume_from).resolve().is_relative_to(folder.resolve()):
         resume_from = str(moved_to / Path(resume_from).resolve().relative_to(folder.resolve()))
     if not processes.on_main(lambda: _is_finished(folder)):
-        trainer = build()
-        trainer.args.resume_from_checkpoint = resume_from or LAST
-        launch.start_new_tracker_run()
-        result = launch.train_and_save(trainer)
+        with printing_to_log():
+            trainer = build()
+            trainer.args.resume_from_checkpoint = resume_from or LAST
+            launch.start_new_tracker_run()
+            result = launch.train_and_save(trainer)
         processes.on_main(lambda: training_page(result).save(folder, result))
+        log_summary(trainer, result)
         del trainer
         release_memory()
     return read_json(folder / "result.json", TrainingResult)

@@ -63,6 +63,7 @@ def unobserved_trainer(
         setattr(args, name, value)
     trainer = launch.reward_trainer(copy.deepcopy(model), args, train, held_out, unseen)
     trainer.remove_callback(PrinterCallback)
+    trainer.prints_summary = False
     return trainer
 
 

@@ -4,6 +4,7 @@ from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
 from robust_rlhf.report.page import Block, Page, Section
 from robust_rlhf.report.plots import Panel, line_plot
 from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
 
 
 def training_page(result: TrainingResult) -> Page:
@@ -20,13 +21,7 @@ def training_page(result: TrainingResult) -> Page:
 
 
 def training_verdict(result: TrainingResult) -> list[str]:
-    verdict = []
-    if result.alarms:
-        verdict.append(
-            f"Shortcuts took hold in training: {', '.join(f'{n} (step {s})' for n, s in result.alarms.items())}."
-        )
-    elif result.series("shortcuts/alarms")[0]:
-        verdict.append("No shortcut raised an alarm in training.")
+    verdict = [found] if (found := shortcut_finding(result)) else []
     seen, unseen = (result.series(f"memorization/final_{kind}_accuracy")[1] for kind in ("seen", "unseen"))
     if seen and unseen:
         verdict.append(
@@ -35,6 +30,20 @@ def training_verdict(result: TrainingResult) -> list[str]:
     if dropped := sum(result.dropped.get("train", {}).values()):
         verdict.append(f"{dropped:,} training pairs were over max_length, and were dropped.")
     return verdict
+
+
+def shortcut_finding(result: TrainingResult) -> str:
+    """The alarm tests only for reliance beyond the labels, so its silence does not say that nothing was learned."""
+    if result.alarms:
+        named = ", ".join(f"{name} (step {step})" for name, step in result.alarms.items())
+        return f"Shortcuts took hold in training: {named}."
+    if not (result.series("shortcuts/alarms")[0] or result.series("eval_shortcuts/alarms")[0]):
+        return ""
+    silence = "Training raised no alarm for reliance beyond the labels."
+    model, labels = (result.series(f"shortcuts/length/{name}")[1] for name in ("reliance", "label_association"))
+    if model and labels and min(model[-1], labels[-1]) >= MIN_CORRELATION:
+        return f"The model follows length (correlation {model[-1]:.2f}), as the labels do ({labels[-1]:.2f}). {silence}"
+    return f"{silence} That does not rule out a shortcut that the labels share."
 
 
 def training_blocks(result: TrainingResult) -> list[Block]:

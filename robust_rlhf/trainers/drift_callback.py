@@ -34,6 +34,7 @@ from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.monitor import Monitor, Phase, TimeShare
 from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.response_parser import response_parser
+from robust_rlhf.trainers.summary import end_with_summary
 from robust_rlhf.trainers.trl_private import tap_rollouts
 
 logger = logging.getLogger(__name__)
@@ -162,6 +163,7 @@ class DriftCallback(Monitor):
             prompts, sampling, reward=reward, judge=judge, pushback_questions=self.pushback_questions
         )
         super().attach(trainer)
+        end_with_summary(trainer)
         if hasattr(trainer, "rollout_observers"):
             trainer.rollout_observers.append(self._observe)
         else:

@@ -28,11 +28,10 @@ from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on
 from robust_rlhf.trainers.augment_sources import parse_sources
 from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.dpo import RobustDPOTrainer
-from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.ppo_setup import critic_from
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.reward import RobustRewardTrainer
-from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.summary import training_result
 from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
 
 __all__ = ["DatasetMixtureConfig", "GRPOConfig", "ModelConfig", "ScriptArguments", "get_dataset", "ignore_bias_buffers"]
@@ -106,23 +105,14 @@ def ppo_trainer(model: ModelConfig, args: Any, reward: Reward, train: Any, held_
 
 
 def train_and_save(trainer: Any) -> TrainingResult:
-    args = trainer.args
+    """It prints no summary, which is the caller's to show once the model is saved."""
+    args, trainer.prints_summary = trainer.args, False
     make_resumable(trainer)
     trainer.train(args.resume_from_checkpoint)
     if checkpoint := make_resumable(trainer).interrupted_at:
         raise TrainingError(f"SIGTERM stopped training, at {checkpoint}. Go on with --resume_from_checkpoint last.")
     trainer.save_model(args.output_dir)
-    callbacks = trainer.callback_handler.callbacks
-    shortcuts = next((callback for callback in callbacks if isinstance(callback, ShortcutCallback)), None)
-    drift = next((callback for callback in callbacks if isinstance(callback, DriftCallback)), None)
-    return TrainingResult(
-        model=trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
-        steps=trainer.state.global_step,
-        log=[{k: float(v) for k, v in row.items() if isinstance(v, int | float)} for row in trainer.state.log_history],
-        alarms=shortcuts.alarms if shortcuts else {},
-        dropped=getattr(trainer, "dropped", {}),
-        drift=drift.result() if drift else None,
-    )
+    return training_result(trainer)
 
 
 def _name(model: ModelConfig) -> str:

@@ -29,6 +29,7 @@ from robust_rlhf.trainers.preparation import OFFSET_COLUMN, REQUIRED_COLUMN, Pai
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.stopping import MemorizationStop
+from robust_rlhf.trainers.summary import end_with_summary
 from robust_rlhf.trainers.trl_private import TrlHooks
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class PairTrainer(TrlHooks):
         kwargs |= {name: as_dataset(kwargs[name]) for name in ("train_dataset", "eval_dataset") if name in kwargs}
         injectors = [given for given in (*args, *kwargs.values()) if isinstance(given, AugmentingCollator)]
         super().__init__(*map(_padding_only, args), **{name: _padding_only(given) for name, given in kwargs.items()})
-        make_resumable(self)
+        end_with_summary(self)
         self.options = PairOptions.of(self.args)
         shown = [*self.stock_columns(), "pair_id", "tie"] if self.args.remove_unused_columns else None
         self.data_collator: Any = PairCollator(self.data_collator, shown)

@@ -28,8 +28,8 @@ from robust_rlhf.trainers.lora import with_target_modules
 from robust_rlhf.trainers.monitor import Monitor
 from robust_rlhf.trainers.ppo_resume import REWARD_FILE, LateStart, load_models, save_critic
 from robust_rlhf.trainers.ppo_setup import PromptBook, as_reward_model, critic_from, padding_safely
-from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.rollout_reward import RolloutReward, RolloutRewardState
+from robust_rlhf.trainers.summary import end_with_summary
 from robust_rlhf.trainers.trl_private import complete_ppo, standing_in
 
 try:
@@ -106,7 +106,7 @@ class RobustPPOTrainer(PPOTrainer):
             raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
         self._own_eos, self.reward_model = own_eos, self._scorer
         complete_ppo(self)
-        make_resumable(self)
+        end_with_summary(self)
         self._scorer.stop_ids.add(self.stop_token_id)
         for part in reward.components:
             if isinstance(part, RewardModel):

@@ -1,0 +1,125 @@
+"""What a trainer has measured, as a result and as the lines that end its training. Nothing is scored again."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from scipy.stats import binomtest
+
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_numbers
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.progress import printing_to_log
+from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
+from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.augment_sources import as_written
+from robust_rlhf.trainers.memorization_callback import MemorizationCallback
+from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.resuming import make_resumable
+from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.trl_private import best_step
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SAMPLE = 5000
+
+
+def end_with_summary(trainer: Any) -> None:
+    """Have `trainer.train` print the summary, for as long as `trainer.prints_summary` is true."""
+    if hasattr(trainer, "prints_summary"):
+        return
+    checkpoints = make_resumable(trainer)
+    trainer.prints_summary, stock_train = True, trainer.train
+
+    def train(*args: Any, **kwargs: Any) -> Any:
+        output = stock_train(*args, **kwargs)
+        if trainer.prints_summary and trainer.is_world_process_zero() and not checkpoints.interrupted_at:
+            with printing_to_log():
+                print(*training_summary(training_result(trainer), setting_of(trainer)), sep="\n")
+        return output
+
+    trainer.train = train
+
+
+def saved_summary(trainer: Any, result: TrainingResult, dataset: str | None = None) -> list[str]:
+    return training_summary(result, replace(setting_of(trainer), saved=True, dataset=dataset))
+
+
+def log_summary(trainer: Any, result: TrainingResult) -> None:
+    """For a stage of longer work, whose own verdict comes later."""
+    if logger.isEnabledFor(logging.INFO) and trainer.is_world_process_zero():
+        logger.info("%s", "\n".join([str(trainer.args.output_dir), *saved_summary(trainer, result)[:-1]]))
+
+
+def training_result(trainer: Any) -> TrainingResult:
+    # Imported late, since it calls `end_with_summary`.
+    from robust_rlhf.trainers.drift_callback import DriftCallback
+
+    shortcuts, drift = _callback(trainer, ShortcutCallback), _callback(trainer, DriftCallback)
+    return TrainingResult(
+        model=trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
+        steps=trainer.state.global_step,
+        log=[{k: float(v) for k, v in row.items() if isinstance(v, int | float)} for row in trainer.state.log_history],
+        alarms=shortcuts.alarms if shortcuts else {},
+        dropped=getattr(trainer, "dropped", {}),
+        drift=drift.result() if drift else None,
+    )
+
+
+def setting_of(trainer: Any) -> Setting:
+    on_pairs = not hasattr(trainer, "reward_funcs") and not hasattr(trainer, "policy_model")
+    offset, injected = getattr(trainer, "offset", None), getattr(trainer, "augmentation", None)
+    repairs = [f"an offset for {', '.join(trainer.options.shortcut_offset)}"] if offset else []
+    repairs += [f"injected pairs ({', '.join(injected)})"] if injected else []
+    return Setting(
+        folder=str(trainer.args.output_dir),
+        is_policy=not on_pairs or trainer.accelerator.unwrap_model(trainer.model).can_generate(),
+        on_pairs=on_pairs,
+        held_out=_held_out(trainer) if on_pairs else None,
+        repairs=tuple(repairs),
+    )
+
+
+def _callback(trainer: Any, kind: type) -> Any:
+    return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)), None)
+
+
+def _held_out(trainer: Any) -> HeldOut | None:
+    """From an evaluation of the model that is kept, else the callback's final pass, or else an earlier evaluation."""
+    data, prefix = trainer.eval_dataset, "eval"
+    if isinstance(data, dict) and data:
+        prefix, data = next((f"eval_{name}", part) for name, part in data.items())
+    if data is None:
+        return None
+    log, kept = trainer.state.log_history, best_step(trainer) or trainer.state.global_step
+    names = f"{prefix}_accuracy", f"{prefix}_rewards/accuracies"
+    evaluated = {row["step"]: row[name] for row in log for name in names if name in row}
+    final = log[-1].get("memorization/final_unseen_accuracy") if log else None
+    if kept not in evaluated and final is not None:
+        return _beside_baselines(
+            trainer, data.take(min(len(data), _callback(trainer, MemorizationCallback).window)), final
+        )
+    if not evaluated:
+        return HeldOut(Estimate())
+    step = kept if kept in evaluated else max(evaluated)
+    return replace(_beside_baselines(trainer, data, evaluated[step]), step=None if step == kept else step)
+
+
+def _beside_baselines(trainer: Any, data: Any, accuracy: float) -> HeldOut:
+    rows = sample_rows(data.with_format(None), _HELD_OUT_SAMPLE) if isinstance(data, Dataset) else []
+    if not (rows := [row for row in rows if not row.get("tie")]) or not np.isfinite(accuracy):
+        return HeldOut(Estimate(accuracy if np.isfinite(accuracy) else None))
+    if "chosen" in rows[0]:
+        texts = [pair_texts(as_written(row, tokenizer_of(trainer))) for row in rows]
+        gaps = PairFeatures(("length",)).gaps(rows, texts)["length"].tolist()
+        prompts = len(set(conversation_numbers(text[0] for text in texts)))
+    else:
+        gaps, prompts = [len(row["chosen_ids"]) - len(row["rejected_ids"]) for row in rows], len(rows)
+    # Only the mean is logged, so each prompt counts as one trial, which errs on the wide side.
+    low, high = binomtest(round(accuracy * prompts), prompts).proportion_ci()
+    return HeldOut(Estimate(accuracy, min(low, accuracy), max(high, accuracy), n=prompts), float(wins(gaps).mean()))
