@@ -4,10 +4,12 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from contextvars import copy_context
 from importlib import import_module
 from importlib.metadata import version
 
+from robust_rlhf.cli.console import passing_bars
 from robust_rlhf.errors import RobustRLHFError
 
 # Each command's module, and what it does.
@@ -48,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("robust_rlhf").setLevel(logging.INFO)
     try:
         function = getattr(import_module(f"robust_rlhf.cli.{COMMANDS[command][0]}"), command)
-        return copy_context().run(function, argv[1:]) or 0
+        # The training commands keep the console of TRL's.
+        with nullcontext() if COMMANDS[command][0] == "train" else passing_bars():
+            return copy_context().run(function, argv[1:]) or 0
     except (RobustRLHFError, OSError) as error:
         print(f"robust-rlhf {command}: {error}", file=sys.stderr)
         return 2

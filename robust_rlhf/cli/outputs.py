@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from robust_rlhf.cli.console import LOG_FILE, LOG_MARK, logging_to
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.outputs import (
     Output,
@@ -18,7 +19,7 @@ from robust_rlhf.outputs import (
     require_replaceable,
 )
 from robust_rlhf.scoring.identity import base_of
-from robust_rlhf.scoring.processes import join, on_main
+from robust_rlhf.scoring.processes import is_main, join, on_main
 from robust_rlhf.scoring.reward_model import holds_only_a_reward_model
 from robust_rlhf.workspace import claimed
 
@@ -66,6 +67,8 @@ def _trained_here(path: Path) -> bool:
 _POOL, _WORK = record("SamplePool"), {"work.json": record("Work")}
 _GENERATED = {"pairs.jsonl": Output(is_generated_pairs)}
 _SAVED_WHOLE = Output(holds_only_a_reward_model)
+# A command that has this among its outputs keeps the libraries off the console. A kill may leave the log empty.
+_LOG = {LOG_FILE: Output(lambda path: marked(LOG_MARK.encode()).is_ours(path) or not path.stat().st_size)}
 
 REPORT = report()
 _MARKS = {"marks.json": record("Marks")}
@@ -76,7 +79,7 @@ SHAPE = {**report("ShapeResult"), **dict.fromkeys(_MODEL_FILES, _beside("robust_
 SHAPE |= {"reward.json": record("SavedReward")}
 CROME = {**report("CromeResult"), **_GENERATED, "replies.sqlite": marked(b"SQLite format 3")}
 REFORM = {**report("ReformResult"), **_GENERATED, **_WORK, "selection-*.json": record("Selection")}
-REFORM |= dict.fromkeys(("policy-good", "policy-bad", "retrained"), _STAGE)
+REFORM |= dict.fromkeys(("policy-good", "policy-bad", "retrained"), _STAGE) | _LOG
 ESTIMATE = {**report("MemorizationResult"), "scores.parquet": _TABLE, "listed_pairs.csv": marked(b'"listed_as"')}
 ENSEMBLE = {**ESTIMATE, **_WORK, "tokens.parquet": _TABLE, "states.parquet": _TABLE}
 ENSEMBLE |= {"members/*/*.parquet": _TABLE}
@@ -89,10 +92,11 @@ _ARMS |= {"split.json": record("RunSplit"), "attack.json": record("RunAttack")}
 _ARMS |= {**_MARKS, "discovery.json": record("RunDiscovery")}
 _ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM)}
 RUN = {**report("RunResult"), **_ARMS, "samples.json": _POOL, "validation_samples.json": _POOL}
-RUN |= {f"policy-{arm}": _STAGE for arm in ("raw", "shaped", "recommended", "offset")}
+RUN |= {f"policy-{arm}": _STAGE for arm in ("raw", "shaped", "recommended", "offset")} | _LOG
 DEMO = {**RUN, "policy": Output(_is_testbed_policy)}
 TESTBED = {**report("TestbedResult", "RealTestbedResult"), **dict.fromkeys(("policy", "policy-unseen"), DEMO["policy"])}
 TESTBED |= {"seed-*/*samples*.json": _POOL, **{f"seed-*/*/{name}": output for name, output in _ARMS.items()}}
+TESTBED |= _LOG
 
 
 def training(command: str, args: Any) -> Outputs:
@@ -139,6 +143,8 @@ def writing_to(folder: str | Path | None, outputs: Outputs, *flags: Any) -> Iter
                 held.enter_context(claimed(folder))
 
         on_main(claim)
+        if folder and LOG_FILE in outputs:
+            held.enter_context(logging_to(Path(folder, LOG_FILE) if is_main() else None, *flags))
         yield
 
 

@@ -1,0 +1,80 @@
+import io
+import logging
+import sys
+import warnings
+
+import pytest
+from tqdm.auto import tqdm
+
+from robust_rlhf import RobustRLHFError
+from robust_rlhf.cli import console, outputs
+from robust_rlhf.cli.console import LOG_FILE
+from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.trainers.launch import ModelConfig
+from tests import tiny
+
+
+@pytest.fixture
+def screen(capsys, caplog):
+    """What the console has shown since the last look, with the logging that a command has."""
+    caplog.set_level(logging.INFO, "robust_rlhf")
+    # This kind follows sys.stderr, which capsys replaces for each phase of a test.
+    logging.getLogger().addHandler(handler := type(logging.lastResort)())
+    yield lambda: "".join(capsys.readouterr()).splitlines()
+    logging.getLogger().removeHandler(handler)
+
+
+def test_stages_speak_to_the_log_and_a_warning_for_the_user_is_shown_once(tmp_path, classifier_path, screen):
+    pairs = tiny.pairs(8).add_item({"prompt": "Q?", "chosen": " so" * 99, "rejected": " bad"})
+    args = tiny.reward_args(tmp_path, max_steps=1, max_length=64, logging_steps=1, disable_tqdm=False)
+    args.watch_shortcuts = args.watch_memorization = False
+
+    def train(name):
+        train_reward_model(ModelConfig(model_name_or_path=classifier_path), args, pairs, None, tmp_path / name)
+
+    with outputs.writing_to(tmp_path, outputs.RUN):
+        train("raw")
+        train("arms/offset")
+    assert [line[:14] for line in screen()] == [f"Log: {tmp_path}"[:14], "Dropped 1 of 9"]
+    log = (tmp_path / LOG_FILE).read_text()
+    assert log.count("'loss'") == log.count("Outcome: ") == log.count("Dropped 1 of 9") == 2
+    # Afterwards all is as it was.
+    train("arms/other")
+    assert all(any(text in line for line in shown) for shown in [screen()] for text in ("'loss'", "Dropped", "100%"))
+    assert (tmp_path / LOG_FILE).read_text() == log
+
+
+def test_a_library_shows_only_its_errors_and_no_key_is_logged(tmp_path, screen, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    with outputs.writing_to(tmp_path, outputs.RUN):
+        # As a library does that is imported in the middle of a run.
+        late = logging.Logger("late")
+        late.addHandler(logging.StreamHandler())
+        late.warning("Sent correct-horse and hf_%s to https://me:pass@host/file?Signature=abc", "x" * 30)
+        late.error("It broke.")
+        warnings.warn("It is deprecated.", stacklevel=1)
+    assert screen()[1:] == ["It broke."]
+    log = (tmp_path / LOG_FILE).read_text()
+    assert "Sent *** and *** to https://***@host/file?***\n" in log
+    assert "It is deprecated." in log
+
+
+def test_our_log_is_added_to_and_another_file_of_its_name_is_left_alone(tmp_path):
+    for _ in range(2):
+        with outputs.writing_to(tmp_path, outputs.TESTBED):
+            pass
+    assert (tmp_path / LOG_FILE).read_text().count(console.LOG_MARK) == 2
+    (tmp_path / LOG_FILE).write_text("mine")
+    with pytest.raises(RobustRLHFError, match="would be replaced"), outputs.writing_to(tmp_path, outputs.TESTBED):
+        pass
+    assert (tmp_path / LOG_FILE).read_text() == "mine"
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_bar_is_drawn_only_on_a_terminal_and_leaves_no_line(monkeypatch, terminal):
+    monkeypatch.setattr(sys, "stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})())
+    monkeypatch.setattr(console, "BAR_DELAY", 0)
+    with console.passing_bars():
+        assert list(tqdm(range(3), "Map")) == [0, 1, 2]
+    assert ("Map" in stream.getvalue()) == terminal
+    assert "\n" not in stream.getvalue()
