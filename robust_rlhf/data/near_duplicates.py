@@ -154,7 +154,7 @@ def _edits(one: Words, other: Words) -> list[tuple[Words, Words]]:
 def _middles(one: Words, other: Words) -> tuple[Words, Words]:
     """Without the start and the end that they share."""
     for _ in range(2):
-        shared = len(commonprefix([one, other]))  # type: ignore[type-var]
+        shared = len(commonprefix([tuple(one), tuple(other)]))
         one, other = one[shared:][::-1], other[shared:][::-1]
     return one, other
 

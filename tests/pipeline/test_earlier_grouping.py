@@ -70,7 +70,8 @@ def test_a_training_resumes_with_its_split_and_its_injected_pairs(rows, classifi
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
     more = tiny.write_jsonl(tmp_path / "more.jsonl", [row | {"prompt": row["prompt"] + "!"} for row in rows])
     flags = f"--model_name_or_path {classifier_path} --dataset_name {data} --augment {more} --eval_strategy epoch"
-    flags += " --max_steps 2 --save_steps 1 --watch_shortcuts false --report_to none --resume_from_checkpoint last"
+    flags += " --watch_shortcuts false --watch_memorization false"
+    flags += " --max_steps 2 --save_steps 1 --report_to none --resume_from_checkpoint last"
 
     def train(folder):
         assert main(["reward", *flags.split(), "--output_dir", str(folder)]) == 0
