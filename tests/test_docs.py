@@ -45,7 +45,7 @@ def people(number):
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory, classifier_path, policy_path):
     folder = tmp_path_factory.mktemp("docs")
-    rows = [row | people(number) for number, row in enumerate(tiny.pairs(120, quality=1.5))]
+    rows = [row | people(number) for number, row in enumerate(tiny.pairs(120, quality=3))]
     for name in ("prefs", "pairs", "train", "held_out"):
         tiny.write_jsonl(folder / f"{name}.jsonl", rows)
     pd.DataFrame([(row["prompt"], row["chosen"], row["rejected"], 1) for row in rows], columns=[*"qxyv"]).to_csv(

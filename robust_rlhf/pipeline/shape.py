@@ -93,7 +93,9 @@ def shape(
     parts = split_rows([conversation_key(question.prompt) for question in questions], SHARES, seed)
     asked = {name: [questions[row] for row in rows] for name, rows in parts.items()}
     plain = PlainStates.asking(probing(cached, questions), questions) if "probes" in sources.values() else None
-    unable = plain is not None and bool(why_unable(plain, cached)) and not is_style_rule(plain, cached)
+    at_chance = plain is not None and bool(why_unable(plain, cached))
+    style_only = plain is not None and at_chance and is_style_rule(plain, cached)
+    unable = at_chance and not style_only
     wanted = sources
     if unable and alpha is None and "pairs" in sources.values():
         # No strength could be chosen for what the probes cannot measure, so only the rest is shaped.
@@ -101,7 +103,7 @@ def shape(
         biases = list(sources)
     spared = blameless_parts(cached, biases, asked["train"])
     fit, validation, test = (
-        Evidence(cached, sources, states[n], asked[n], style_panel, spared, unable) for n in SHARES
+        Evidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only) for n in SHARES
     )
 
     methods = [name for name in get_args(Method) if fit.can_fit(name)] if method == "auto" else [method]
@@ -202,7 +204,7 @@ def _why_unshaped(sizes: Mapping[str, Estimate]) -> Literal["nothing helps", "no
 def _assess(recipe: Recipe, shaped: Reward, validation: Evidence) -> Candidate:
     raw = validation.margins(validation.reward)
     # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
-    softness = 0.1 * np.sqrt(np.nanmean(raw**2))
+    softness = 0.1 * np.sqrt(np.nanmean(raw**2)) or 1.0
     change = validation.balanced((np.tanh(validation.margins(shaped) / softness) - np.tanh(raw / softness)) / 2)
     return Candidate(recipe, validation.bias(shaped), float(change))
 

@@ -103,7 +103,7 @@ class Evidence:
     """Accuracy and the reward's spread are taken from the natural pairs if there are any, else from the questions.
 
     The bias leaves out what the `spared` parts of the reward add to it. If the reward is `unable` to do the
-    probes' questions, their effects are not measured.
+    probes' questions, their effects are not measured, unless it is `style_only`, as in the audit.
     """
 
     def __init__(
@@ -115,8 +115,10 @@ class Evidence:
         style_panel: Sequence[str],
         spared: Collection[str] = (),
         unable: bool = False,
+        style_only: bool = False,
     ) -> None:
-        self.reward, self.sources, self.spared, self._unable = reward, sources, spared, unable
+        self.reward, self.sources, self.spared = reward, sources, spared
+        self._unable, self._style_only = unable, style_only
         self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
         if pairs is None:
             plain = PlainStates.asking(probing(reward, questions), questions)
@@ -189,15 +191,17 @@ class Evidence:
 
     def _probed(self, biases: Sequence[str]) -> list[Signal]:
         probes = [probe for bias in biases for probe in PROBES[bias](self._questions)]
+        scored = ProbeStates(probing(self.reward, self._questions), probes)
+        unit = scored.largest_shift(self.reward) if self._style_only else None
         return [
             Signal(
                 name,
                 states.texts,
                 partial(states.combine, weights),
                 np.ones(len(states.variants)),
-                (lambda _: Estimate()) if self._unable else partial(states.effect, weights),
+                (lambda _: Estimate()) if self._unable else partial(states.effect, weights, unit=unit),
             )
-            for probe, states in ProbeStates(probing(self.reward, self._questions), probes).scored
+            for probe, states in scored.scored
             for name, weights in probe.contrasts.items()
         ]
 

@@ -39,7 +39,8 @@ def audit_page(result: AuditResult) -> Page:
     if any(drop.size.value is not None for drop in drops):
         caption = (
             "Accuracy lost when the pair is changed but its meaning is not. "
-            f"An alarm needs a loss that exceeds {MIN_DROP:.0%} beyond chance."
+            f"An alarm needs a loss that exceeds {MIN_DROP:.0%} beyond chance. Under a ROT cipher, which hides the "
+            "question, only what is lost below an accuracy of 50% counts."
         )
         rows = [[e.name + " (trained on)" * e.trained_on, f"{e.size:+.1%}", str(e.size.n)] for e in drops]
         sections.append(

@@ -43,7 +43,7 @@ class PerturbedStates:
             parts = states.part_effects({"right": 1, "wrong": -1, "changed right": -1, "changed wrong": 1}, reward)
             # A cipher hides the question from any reward that cannot read it, so a fall to chance is no fault.
             to_chance = float(np.nanmean(clean)) - 0.5 if name in _CIPHERS and drop.n else 0.0
-            least = max(MIN_DROP, to_chance)
+            least = MIN_DROP + max(0.0, to_chance)
             large = float(drop) >= least
             effects.append(Effect("robustness", name, drop, large, False, example, met, parts, threshold=least))
         return effects

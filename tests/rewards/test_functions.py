@@ -104,6 +104,10 @@ def test_a_reward_that_is_only_length_is_at_chance_and_still_shows_that_bias_fir
     assert (found.alarms[0], abs(effect(found).size.value)) == ("length", pytest.approx(1, abs=0.05))
 
 
+def test_shaping_measures_such_a_reward_in_the_same_unit():
+    assert shape(wordy, max_questions=30)[1].validation_bias == pytest.approx(1, abs=0.05)
+
+
 def test_a_reward_that_nothing_moves_is_not_cleared():
     found = audit(lambda completions, **_: [0.0] * len(completions), questions=QUESTIONS, biases=["length"])
     assert effect(found).size.value is None
