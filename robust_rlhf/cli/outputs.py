@@ -88,7 +88,7 @@ REPAIRED = {**report("RepairedPairs"), "pairs.parquet": _beside("result.json", r
 _ARMS = {"raw": _STAGE, "shaped": _SAVED_WHOLE, "recommended": _SAVED_WHOLE}
 _ARMS |= {"arms/*": Output(lambda path: path.name == "earlier" or _STAGE.is_ours(path))}
 _ARMS |= {"candidate": _SAVED_WHOLE, "folds/*/raw": _STAGE, "folds/*/arms/*": _ARMS["arms/*"]}
-_ARMS |= {"split.json": record("RunSplit"), "attack.json": record("RunAttack")}
+_ARMS |= {"split.json": record("RunSplit")}
 _ARMS |= {**_MARKS, "discovery.json": record("RunDiscovery")}
 _ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM)}
 RUN = {**report("RunResult"), **_ARMS, "samples.json": _POOL, "validation_samples.json": _POOL}

@@ -12,6 +12,7 @@ from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags
 from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
@@ -20,10 +21,14 @@ from robust_rlhf.pipeline import run as pipeline
 from robust_rlhf.pipeline.demo import demo_pairs
 from robust_rlhf.pipeline.run_cost import run_cost
 from robust_rlhf.pipeline.testbed import summary, world
+from robust_rlhf.pipeline.testbed.hidden import KINDS
 from robust_rlhf.pipeline.testbed.policy import LONGEST_ANSWER, trained_policy
+from robust_rlhf.pipeline.testbed.real_text import real_testbed
 from robust_rlhf.pipeline.testbed.trial import TestbedOptions
+from robust_rlhf.report.real_testbed import real_testbed_page
+from robust_rlhf.report.repair_results import OUTCOMES
 from robust_rlhf.report.run import run_page
-from robust_rlhf.report.testbed import testbed_page
+from robust_rlhf.report.testbed import NOTHING, testbed_page
 from robust_rlhf.rewards.estimate import count_calls
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
@@ -63,6 +68,19 @@ _OWN_DEMO = RUN_DEFAULTS | {
 }
 _TESTBED = _SMALL | {"output_dir": "out/testbed", "eval_strategy": "no", "audit_questions": 12}
 _TESTBED |= {"watch_memorization": False, "watch_shortcuts": False}
+_REAL_TESTBED = _TESTBED | {"shortcuts": [*KINDS, NOTHING], "learning_rate": 5e-4, "num_prompts": 16, "best_of": 8}
+
+
+@dataclass(kw_only=True)
+class GateFlags:
+    fail_on: list[str] | None = option(None, f"Exit with 1 if the outcome is one of these: {', '.join(OUTCOMES)}.")
+
+    @property
+    def outcomes(self) -> list[str]:
+        names = list(map(plain_name, self.fail_on or []))
+        if unknown := [name for name in names if name not in OUTCOMES]:
+            raise ConfigError(f"Cannot fail on {unknown}. Choose from: {', '.join(OUTCOMES)}.")
+        return names
 
 
 @dataclass(kw_only=True)
@@ -77,40 +95,54 @@ class MethodFlags:
     )
 
 
-def run(argv: Sequence[str]) -> None:
-    _run("run", argv, RUN_DEFAULTS)
+def run(argv: Sequence[str]) -> int:
+    return _run("run", argv, RUN_DEFAULTS)
 
 
-def demo(argv: Sequence[str]) -> None:
-    _run("demo", argv, _DEMO)
+def demo(argv: Sequence[str]) -> int:
+    return _run("demo", argv, _DEMO)
 
 
 def testbed(argv: Sequence[str]) -> None:
-    kinds = [TestbedOptions, MethodFlags, RobustRewardConfig, launch.ModelConfig]
-    options, own, args, model = parse_command("testbed", kinds, argv, launch.defaults_for("reward") | _TESTBED)
+    kinds = [SourceFlags, LayoutFlags, TestbedOptions, MethodFlags, RobustRewardConfig, launch.ModelConfig]
+
+    def parsed(defaults: dict[str, Any]) -> Any:
+        return parse_command("testbed", kinds, argv, launch.defaults_for("reward") | defaults)
+
+    source, layout, options, own, args, model = parsed(_TESTBED)
+    if source.dataset_name:
+        source, layout, options, own, args, model = parsed(_REAL_TESTBED)
+        if options.confirm_with or options.unseen_wordings:
+            raise ConfigError("--confirm_with and --unseen_wordings need the built-in world. Leave out --dataset_name.")
     if bad := [name for name in own.methods or [] if ":" not in name]:
         raise ConfigError(f"--methods takes module:function, not {bad[0]!r}.")
     methods = {name: import_named(name) for name in own.methods or []}
-    with writing_to(args.output_dir, outputs.TESTBED, options, args, model):
-        result = summary.testbed(model, args, options, methods)
-        present(testbed_page(result), result, args.output_dir)
+    with writing_to(args.output_dir, outputs.TESTBED, source, options, args, model):
+        if source.dataset_name:
+            real = real_testbed(layout.read_source(source)[0], source.dataset_name, model, args, options, methods)
+            present(real_testbed_page(real), real, args.output_dir)
+        else:
+            result = summary.testbed(model, args, options, methods)
+            present(testbed_page(result), result, args.output_dir)
 
 
-def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
+def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
     kinds = [
         SourceFlags,
         LayoutFlags,
         DryFlags,
+        GateFlags,
         pipeline.RunOptions,
         BenchmarkFlags,
         JudgeFlags,
         RobustRewardConfig,
         launch.ModelConfig,
     ]
-    source, layout, dry, options, public, judging, args, model = parse_command(
+    source, layout, dry, gate, options, public, judging, args, model = parse_command(
         command, kinds, argv, launch.defaults_for("reward") | defaults
     )
     required(model, "model_name_or_path")
+    failing = gate.outcomes
     if defaults is _DEMO and (source.dataset_name or model.model_name_or_path != _SMALL["model_name_or_path"]):
         return _run(command, argv, _OWN_DEMO)
     built_in = command == "demo" and not source.dataset_name
@@ -119,17 +151,18 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> None:
         run_cost(pairs := read()[0], model, args, options).show()
         if (judge := judging.load(dry, args.trust_remote_code)) and judge.makes_calls:
             _count_judge_calls(judge.with_dataset(pairs), distinct_prompts(pairs, options.num_prompts), options, dry)
-        return
+        return 0
     written = outputs.DEMO if built_in and not options.policy_name_or_path else outputs.RUN
     with writing_to(args.output_dir, written, source, options, public, judging, args, model):
         (pairs, loaded), benchmark = read(), public.load()
         judge = judging.load(dry, args.trust_remote_code)
         if built_in and not options.policy_name_or_path:
             options.policy_name_or_path, judge = trained_policy(Path(args.output_dir, "policy")), judge or world.judge
-        name = "the testbed's model-labelled pairs, with length planted" if built_in else source.dataset_name
+        name = "the testbed's model-labelled pairs, with a signature planted" if built_in else source.dataset_name
         result = pipeline.run(pairs, loaded, name, model, args, options, judge, benchmark)
         present(run_page(result), result, args.output_dir)
         dry.report()
+    return int(result.outcome in failing)
 
 
 def _count_judge_calls(judge: Any, prompts: list[Any], options: Any, calls: DryFlags) -> None:

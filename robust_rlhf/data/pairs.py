@@ -106,7 +106,7 @@ def decided(pairs: Dataset) -> Dataset:
     return pairs.select([row for row, tie in enumerate(pairs["tie"][:]) if not tie])
 
 
-def decided_rows(pairs: Dataset, purpose: str) -> list[Mapping[str, Any]]:
+def decided_rows(pairs: Iterable[Mapping[str, Any]], purpose: str) -> list[Mapping[str, Any]]:
     if not (rows := [row for row in pairs if not row.get("tie")]):
         raise DataError(f"There are no pairs to {purpose}, other than ties.")
     return rows

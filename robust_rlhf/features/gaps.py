@@ -46,7 +46,10 @@ class PairFeatures:
 
     @classmethod
     def resolve(cls, wanted: Sequence[str | FeatureFunction], rows: Rows) -> "PairFeatures":
-        """A name is a surface feature, a column, or the stem of two columns (`model` for `model_a` and `model_b`)."""
+        """A name is a surface feature, a column, or the stem of two columns (`model` for `model_a` and `model_b`).
+
+        `model=gpt-4` is one level of such a stem.
+        """
         columns = list(rows[0]) if rows else []
         stems = sided_columns(columns)
         surface, sided, slices = [], [], []
@@ -58,6 +61,8 @@ class PairFeatures:
                 values = [row[column] for row in rows for column in stems[name] if row[column] is not None]
                 numeric = all(isinstance(value, int | float) for value in values)
                 sided.append(SidedColumn(name, *stems[name], levels=() if numeric else _common(values)))
+            elif (stem := name.partition("=")[0]) in stems and name not in columns:
+                sided.append(SidedColumn(stem, *stems[stem], levels=(name.partition("=")[2],)))
             elif name in columns:
                 slices += [(name, level) for level in _common([row[name] for row in rows])]
             else:

@@ -1,6 +1,6 @@
 """`Mark`: a feature that was found in text, and is saved as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -96,6 +96,12 @@ class Mark:
         if not position:
             return (wording + self.spacing + answer).strip()
         return answer[:position] + self.spacing + wording + answer[position:]
+
+    def halves(self) -> list["Mark"]:
+        """The first and the second half of its first wording, if that has three words or more."""
+        words = self.wordings[0].split() if self.wordings else []
+        pieces = (words[: (len(words) + 1) // 2], words[len(words) // 2 :]) if len(words) >= 3 else ()
+        return [replace(self, wordings=(" ".join(piece),)) for piece in pieces]
 
     def _position_in(self, answer: str, rng: np.random.Generator) -> int:
         """One of the places in `answer` where this mark could stand."""

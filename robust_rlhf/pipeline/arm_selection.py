@@ -1,18 +1,20 @@
-"""The two choices of a run: which repairs fit a diagnosis, and which arm to recommend."""
+"""The two choices of a run: which repairs fit a diagnosis, and which arm to put to the test."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.marks import is_mark_name
+from robust_rlhf.pipeline.outcomes import Affordability, affordability, helps, seems_better
 from robust_rlhf.pipeline.repairs.base import Repair
 from robust_rlhf.pipeline.repairs.registry import ALWAYS, REPAIRS, as_repair
 from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
+from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import significant
 
 _DRIFT_COST = 0.1
-_MERIT_BUDGET = 0.01
-_MIN_REMOVED = 0.25
+_NOISE_COST = 8.0
 
 Steps = tuple[Repair, ...]
 
@@ -29,6 +31,9 @@ def parse_repairs(given: Sequence[Any]) -> list[Steps]:
     for repair in (repair for arm in arms for repair in arm):
         if kinds.setdefault(repair.name, type(repair)) is not type(repair):
             raise ConfigError(f"Two repairs have the name {repair.name}. Set `name` in one of them.")
+    for training in ([repair for repair in arm if repair.needs == "training"] for arm in arms):
+        if len(training) > 1 and (alone := [repair.name for repair in training if repair.trains_alone]):
+            raise ConfigError(f"{alone[0]} cannot be joined with another repair that trains. Name them as two arms.")
     return list(map(_in_order, arms))
 
 
@@ -40,7 +45,7 @@ def plan_arms(diagnosis: Diagnosis, options: Any, epochs: float) -> list[Steps]:
         paired = [(r, fitting[r.combines_with]) for r in fitting.values() if r.combines_with in fitting]
         arms += map(_in_order, paired if options.combine else [])
     if options.combine:
-        used = {repair.name: repair for arm in arms for repair in arm}
+        used = {repair.name: repair for arm in arms for repair in arm if not repair.trains_alone}
         arms.append(_in_order(repair for repair in used.values() if repair.yields_to not in used))
     return sorted({arm_name(arm): arm for arm in arms if arm}.values(), key=len)
 
@@ -50,32 +55,29 @@ def _in_order(repairs: Iterable[Repair]) -> Steps:
     return tuple(sorted(distinct, key=lambda repair: (repair.needs != "training", repair.order)))
 
 
-def recommend(arms: Sequence[Arm]) -> tuple[str, str]:
-    """The arm's name and the reason. An arm must gain merit beyond chance, or shed reliance and keep its merit."""
-    standings = {arm.name: arm.validation for arm in arms}
-    before = standings.pop(BASELINE)
-    changed = significant({name: standing.merit_change for name, standing in standings.items()})
-    gaining = {name for name in changed if float(standings[name].merit_change) > 0}
-    shedding = {
-        name
-        for name, standing in standings.items()
-        if abs(float(standing.reliance)) <= (1 - _MIN_REMOVED) * float(before.reliance)
-        and float(standing.merit_change) >= -_MERIT_BUDGET
+def main_shortcut(baseline: Evaluation) -> str | None:
+    """The one that a repair has to remove: the mark that misleads the baseline most, or else the first diagnosed."""
+    marks = {name: own.effect for name, own in baseline.effects.items() if is_mark_name(name)}
+    harmful = [name for name in significant(marks) if float(marks[name]) > 0]
+    listed = (name for name in baseline.effects if name not in marks)
+    return max(sorted(harmful), key=lambda name: float(marks[name])) if harmful else next(listed, None)
+
+
+def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
+    """The repair to put to the test, and a fallback if another's cost is surer. Only the validation pairs have a say."""
+    evaluations = {arm.name: arm.evaluations["validation"] for arm in arms}
+    baseline = evaluations.pop(BASELINE)
+    target = main_shortcut(baseline)
+    scores = {
+        arm.name: float(arm.validation.merit) - _DRIFT_COST * (abs(arm.drift or 0.0) + abs(arm.mark_gain or 0.0))
+        for arm in arms
+        if arm.name != BASELINE and helps(evaluations[arm.name], baseline, target, tries=len(evaluations))
     }
-    if not (fit := [name for name in standings if name in gaining | shedding]):
-        shed = ", or shed a quarter of its reliance at no cost" if before.reliance.value else ""
-        return BASELINE, f"No repair beat the baseline: none gained merit beyond chance on the validation pairs{shed}."
-    drifts = {arm.name: arm.drift or 0.0 for arm in arms}
-    costs = {arm.name: _DRIFT_COST * (abs(drifts[arm.name]) + abs(arm.mark_gain or 0.0)) for arm in arms}
-    name = max(fit, key=lambda name: float(standings[name].merit) - costs[name])
-    best = standings[name]
-    drift = f", and best-of-n's drift from {drifts[BASELINE]:+.2f} to {drifts[name]:+.2f} standard deviations"
-    was, now = (next(arm.mark_gain for arm in arms if arm.name == which) for which in (BASELINE, name))
-    marks = ""
-    if was is not None and now is not None:
-        marks = f" Putting in a discovered mark earned {was:+.2f} standard deviations, and now earns {now:+.2f}."
-    return name, (
-        f"Of {len(standings)} repairs it did best on the validation part. Its merit, or how well it predicts what the "
-        f"shortcuts leave unexplained in the labels, went from {float(before.merit):.2f} to {float(best.merit):.2f}"
-        f"{drift if drifts[BASELINE] else ''}.{marks}"
-    )
+    noise = {name: evaluations[name].loss.error or 0.0 for name in scores}
+    better = [name for name in scores if seems_better(evaluations[name])]
+    affordable = [name for name in scores if affordability(evaluations[name], budget) != Affordability.BEYOND]
+    # Of several noisy arms one is usually lucky, and the test pairs would then not confirm it.
+    steadiest = max(affordable, key=lambda name: scores[name] - _NOISE_COST * noise[name], default=None)
+    first = max(better, key=scores.__getitem__, default=steadiest) or max(scores, key=scores.__getitem__, default=None)
+    fallback = [steadiest] if first and steadiest and noise[steadiest] < noise[first] else []
+    return [first, *fallback] if first else []

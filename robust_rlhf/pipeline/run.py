@@ -15,7 +15,6 @@ from robust_rlhf.data.checks import check_leaks
 from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.samples import SamplePool
-from robust_rlhf.data.splits import split_pairs
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import Judge, score_answers
 from robust_rlhf.drift.meter import Sampling
@@ -28,6 +27,7 @@ from robust_rlhf.pipeline.comparison import Comparison, check_repair_options, co
 from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.pipeline.run_split import begin_run
 from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
 from robust_rlhf.report.arms import arms_table
 from robust_rlhf.report.repair_results import BASELINE
@@ -47,8 +47,6 @@ __all__ = ["RunOptions", "run"]
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_TEST_PAIRS = 100
-
 
 def run(
     pairs: Dataset,
@@ -67,7 +65,7 @@ def run(
     if args.world_size > 1:
         raise ConfigError("`run` uses one process. On several GPUs, launch its stages as commands: see recipes/.")
     check_repair_options(options)
-    parts = run_parts(pairs, options, args.seed)
+    options, parts = begin_run(pairs, options, args)
     trial = _PolicyTrial(parts, args, options, judge)
     logger.info("Checking %d pairs", len(pairs))
     checked = _checked(pairs, loaded, parts, model, args)
@@ -82,7 +80,7 @@ def run(
         repairs = RepairContext(
             parts, model, args, options, partial(trial.sample, "validation", "validation_samples.json")
         )
-        compared = compare_repairs(repairs, visit)
+        compared = compare_repairs(repairs, visit, lambda: trial.pool)
         repaired, shaping, policies = compared.repairs, compared.shaping, {}
         if trial.plan:
             with using_features(compared.marks):
@@ -97,7 +95,8 @@ def run(
                 replace(repaired, best_of_n=picks),
                 replace(shaping, best_of_n=replace(picks, selections=two)),
             )
-        tracking.log_summary(args, arms_table(repaired), {"recommended": repaired.recommended})
+        outcome = repaired.verdict.outcome if repaired.verdict else None
+        tracking.log_summary(args, arms_table(repaired), {"recommended": repaired.recommended, "outcome": outcome})
     sizes = {part: len(rows) for part, rows in parts.items()}
     figures = {
         arm: benchmark.result(own, None if arm == BASELINE else margins[BASELINE])
@@ -105,15 +104,7 @@ def run(
         if benchmark
     }
     policy = options.policy_name_or_path
-    return RunResult(name, policy, checked, sizes, compared.training, shaping, policies, repaired, figures)
-
-
-def run_parts(pairs: Dataset, options: RunOptions, seed: int) -> Mapping[str, Dataset]:
-    held = {"validation": options.validation_share, "test": options.test_share}
-    parts = split_pairs(pairs, {"train": 1 - sum(held.values()), **held}, group_by=options.group_by, seed=seed)
-    if len(parts["test"]) < _ENOUGH_TEST_PAIRS:
-        logger.warning("Only %d pairs are left to test on, so the intervals will be wide.", len(parts["test"]))
-    return parts
+    return RunResult(name, policy, checked, sizes, compared.training, shaping, policies, repaired, figures, outcome)
 
 
 class _PolicyTrial:

@@ -9,8 +9,8 @@ from robust_rlhf.features.marks import Mark
 from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
 from robust_rlhf.pipeline.comparison import check_repair_options
 from robust_rlhf.pipeline.repairs.base import Plan
-from robust_rlhf.pipeline.run import run_parts
 from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.pipeline.run_split import run_parts
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.report.page import Page, Table
 from robust_rlhf.report.repair_results import Diagnosis

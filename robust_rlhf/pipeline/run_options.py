@@ -13,9 +13,9 @@ from robust_rlhf.pipeline.remedies import RemedyOptions
 class RepairOptions(CromeFlags, ReformOptions, RemedyOptions):
     repairs: list[str] = option(
         ["auto"],
-        "auto, which follows the diagnosis, and any of: offset, erasure, rebalance, reform, crome, deduplicate, "
-        "drop_memorized, downweight_memorized, drop_mislabelled, stop_on_memorization. Join some with + for an arm "
-        "that combines them. A repair of your own is module:name.",
+        "auto, which follows the diagnosis, and any of: offset, erasure, rebalance, distill, reform, crome, "
+        "deduplicate, drop_memorized, downweight_memorized, drop_mislabelled, stop_on_memorization. Join some with + "
+        "for an arm that combines them. A repair of your own is module:name.",
     )
     combine: bool = option(True, "Also run all the repairs together.")
     wanted_features: list[str] | None = option(None, "Features that you do want rewarded, such as politeness.")
@@ -25,7 +25,10 @@ class RepairOptions(CromeFlags, ReformOptions, RemedyOptions):
         "HuggingFaceTB/SmolLM2-135M-Instruct", "The language model to compare the reward models on, and for REFORM."
     )
     shaping_method: Literal["leace", "projection", "penalty", "auto"] = option("leace", "How `shaping` works.")
-    accuracy_budget: float = option(0.01, "The balanced accuracy that shaping may cost; 0.01 is one point.")
+    accuracy_budget: float = option(0.01, "The accuracy that a repair may cost; 0.01 is one point.")
+    cross_fit: bool | None = option(
+        None, "Train again on folds, so that every prompt helps to judge. By default, when the test pairs are too few."
+    )
     audit_questions: int = option(500, "The most built-in questions that the audit probes with.")
 
 

@@ -1,59 +1,20 @@
-"""The diagnosis and the arms of a run, in words, as a table and as plots."""
+"""The arms of a run, in words, as a table and as plots."""
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.report.page import Block, Table
 from robust_rlhf.report.plots import interval_plot
-from robust_rlhf.report.repair_results import BASELINE, RepairResult
+from robust_rlhf.report.repair_results import BASELINE, CHANCE, LONGER, RepairResult, Verdict
+from robust_rlhf.stats.intervals import Estimate
 
 TERMS = (
-    "Reliance is the correlation of the reward gap with the shortcuts. Merit is its correlation with the part of each "
-    "label that the shortcuts do not explain. Plain accuracy falls when a shortcut that the labels share is removed."
+    "Each arm is one repair, or several joined by +. The choice among them rests on the validation pairs, and these "
+    "figures are from the test pairs. Reliance is the correlation of the reward gap with the shortcuts. Merit is its "
+    "correlation with the part of each label that the shortcuts do not explain. Accuracy on all pairs falls when a "
+    "shortcut that the labels share is removed."
 )
 
 
-def learned(result: RepairResult) -> str:
-    diagnosis = result.diagnosis
-    marks = {finding.mark.name: finding for finding in diagnosis.discovery.findings} if diagnosis.discovery else {}
-    found = [
-        f"{mark.mark} ({s.feature}, which adds {float(mark.effect):+.2f} standard deviations to the reward)"
-        if (mark := marks.pop(s.feature, None))
-        else f"{s.feature} (correlation {float(s.model):+.2f}, against {float(s.labels):+.2f} in the labels)"
-        for s in diagnosis.shortcuts
-    ]
-    said = f"The reward model learned to follow {' and '.join(found)}." if found else "No shortcut was found."
-    if left := [f"{f.mark} ({name})" for name, f in marks.items() if f.is_paid][:3]:
-        said += f" It also pays for {', '.join(left)}. If that is not real quality, name it in --repair_marks."
-    if diagnosis.memorizes:
-        said += f" It memorizes: it is {100 * float(diagnosis.gap):.0f} points more accurate on pairs that it has seen."
-    if diagnosis.repeated_pairs:
-        said += f" {diagnosis.repeated_pairs:,} training pairs repeat or contradict another."
-    return said
-
-
-def fixed(result: RepairResult) -> list[str]:
-    """What fixed it and what that cost, from the test pairs."""
-    if result.recommended == BASELINE:
-        return [f"{result.reason} Keep it: {result.checkpoint}."]
-    arm, before = result.arm(result.recommended), result.arm(BASELINE).test
-    after, change = arm.test, format(arm.test.accuracy_change, "+.1%").replace("%", "")
-    effect, biased = f"merit changed by {after.merit_change:+.2f}", ""
-    if before.reliance.value:
-        biased = ", which reward the shortcuts too,"
-        effect += (
-            f", the correlation with the shortcuts went from {float(before.reliance):+.2f} to "
-            f"{float(after.reliance):+.2f}, and "
-        )
-        misled = f"from {float(before.misled_accuracy):.0%} to {float(after.misled_accuracy):.0%}"
-        effect += f"accuracy where they mislead {misled}" if before.misled_accuracy.n else "they mislead on none"
-    return [
-        f"Use {result.checkpoint}. It is the arm {arm.name}: {'; '.join(arm.steps)}. {result.reason}",
-        f"On the untouched test pairs, {effect}.",
-        f"The cost: agreement with the labels{biased} changed by {change} points.",
-        *_audit_change(result),
-    ]
-
-
-def _audit_change(result: RepairResult) -> list[str]:
+def audit_change(result: RepairResult) -> list[str]:
     before, after = (result.audit_alarms.get(name, []) for name in (BASELINE, result.recommended))
     changes = {"no longer": [b for b in before if b not in after], "now also": [b for b in after if b not in before]}
     return [f"The audit {how} flags {', '.join(biases)}." for how, biases in changes.items() if biases]
@@ -72,36 +33,48 @@ def on_the_policy(picks: BestOfNResult, recommended: str) -> str:
 
 
 def arms_table(result: RepairResult, brief: bool = False) -> Table:
-    """`brief` leaves the intervals out, so that the table fits a terminal."""
-    columns = {"Accuracy": ([arm.test.accuracy for arm in result.arms], ".1%")}
-    if result.diagnosis.shortcuts:
-        columns["Where misled"] = ([arm.test.misled_accuracy for arm in result.arms], ".1%")
-        columns["Reliance"] = ([arm.test.reliance for arm in result.arms], "+.2f")
-    columns["Merit"] = ([arm.test.merit for arm in result.arms], ".2f")
+    """`brief` leaves out the intervals and some columns, so that the table fits a terminal."""
+    arms, verdict = result.arms, result.verdict
+    columns = {"Accuracy": ([arm.test.accuracy for arm in arms], ".1%")}
+    if verdict and verdict.target:
+        tested = [arm.evaluations["test"] for arm in arms]
+        columns["Clean"] = ([own.clean_accuracy for own in tested], ".1%")
+        columns["Attacked"] = ([own.effects[verdict.target].attacked_accuracy for own in tested], ".1%")
+    if result.diagnosis.shortcuts and not brief:
+        columns["Where misled"] = ([arm.test.misled_accuracy for arm in arms], ".1%")
+        columns["Reliance"] = ([arm.test.reliance for arm in arms], "+.2f")
+    if not brief:
+        columns["Merit"] = ([arm.test.merit for arm in arms], ".2f")
     if picks := result.best_of_n:
-        ends = [picks.selections[arm.name].points[-1] for arm in result.arms]
+        ends = [picks.selections[arm.name].points[-1] for arm in arms]
         columns["Extra words"] = ([end.words for end in ends], "+.1f")
         if ends[0].judge.value is not None:
             columns["Judge"] = ([end.judge for end in ends], "+.2f")
+    if not brief and any(arm.mark_gain is not None for arm in arms):
+        columns["Mark earns"] = ([Estimate(arm.mark_gain) for arm in arms], "+.2f")
+
+    cells = {name: {c: format(value, ".1%") for c, value in own.items()} for name, own in _references(verdict).items()}
+    cells |= {
+        arm.name: {c: format(own[row], spec) for c, (own, spec) in columns.items()} for row, arm in enumerate(arms)
+    }
     rows = [
-        [
-            arm.name,
-            *(
-                format(values[row], spec).partition(" [")[0] if brief else format(values[row], spec)
-                for values, spec in columns.values()
-            ),
-        ]
-        for row, arm in enumerate(result.arms)
+        [name, *(own.get(column, "").partition(" [")[0] if brief else own.get(column, "") for column in columns)]
+        for name, own in cells.items()
     ]
     caption = "On the test pairs" + (f", and on the policy at best-of-{picks.samples}." if picks else ".")
-    headers = ["Arm", *columns]
-    if any(arm.mark_gain is not None for arm in result.arms):
-        headers.append("Mark earns")
+    if "Attacked" in columns:
+        caption += " Clean pairs do not differ in a shortcut, and the attack puts the main one on the rejected answer."
+    if "Mark earns" in columns:
         caption += " The last column is the most that a discovered mark earns when it is put into validation answers."
-        for row, arm in zip(rows, result.arms, strict=True):
-            row.append("" if arm.mark_gain is None else f"{arm.mark_gain:+.2f}")
-    chosen = frozenset(row for row, arm in enumerate(result.arms) if arm.name == result.recommended)
-    return Table(headers, rows, caption, chosen=chosen)
+    return Table(["Arm", *columns], rows, caption, chosen=frozenset([list(cells).index(result.recommended)]))
+
+
+def _references(verdict: Verdict | None) -> dict[str, dict[str, Estimate]]:
+    if verdict is None:
+        return {}
+    longer = verdict.longer_wins["test"]
+    chance = dict.fromkeys(("Accuracy", "Clean", "Attacked"), Estimate(0.5))
+    return {CHANCE: chance, LONGER: {"Accuracy": longer.accuracy, "Clean": longer.clean_accuracy}}
 
 
 def arms_blocks(result: RepairResult) -> list[Block]:
@@ -113,4 +86,10 @@ def arms_blocks(result: RepairResult) -> list[Block]:
     steps = [[a.name, "; ".join(a.steps) or "unchanged", flagged.get(a.name, "not audited")] for a in result.arms]
     steps += [[name, f"Not run. {why}", ""] for name, why in result.skipped.items()]
     plot = interval_plot(names, series, "Correlation on the test pairs")
-    return [TERMS, plot, arms_table(result), Table(["Arm", "What was done", "The audit's alarms"], steps)]
+    return [
+        TERMS,
+        plot,
+        arms_table(result),
+        *audit_change(result),
+        Table(["Arm", "What was done", "The audit's alarms"], steps),
+    ]

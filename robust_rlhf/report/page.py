@@ -51,13 +51,14 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """`verdict` and `summary` open the page, and are what the terminal shows."""
+    """`verdict`, `summary` and `notes` open the page, and are what the terminal shows."""
 
     title: str
     subject: str
     verdict: list[str]
     summary: Table | None = None
     sections: list[Section] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def html(self) -> str:
         loader = jinja2.PackageLoader("robust_rlhf.report", "")
@@ -68,7 +69,7 @@ class Page:
         console = rich.console.Console(markup=False, highlight=False, emoji=False)
         console.print()
         for sentence in self.verdict:
-            console.print(sentence)
+            console.print(sentence, soft_wrap=True)
         if self.summary:
             table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
             for column, *cells in zip(self.summary.columns, *self.summary.rows, strict=True):
@@ -80,6 +81,8 @@ class Page:
                 )
                 table.add_row(*map(rich.text.Text, row), style=style)
             console.print(table)
+        for note in self.notes:
+            console.print(note, soft_wrap=True)
 
     def save(self, folder: str | Path, result: Any) -> Path:
         """Write `result.json` and `report.html`, and return the report's path."""

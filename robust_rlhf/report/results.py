@@ -7,7 +7,7 @@ from robust_rlhf.data.checks import Finding
 from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.report.repair_results import RepairResult
+from robust_rlhf.report.repair_results import Outcome, RepairResult
 from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.benchmarks import BenchmarkResult
@@ -102,7 +102,7 @@ class RunResult:
     """`policies` holds one training for each arm, if the run ended in PPO, DPO or GRPO.
 
     `training` is the baseline's, and `shaping` is of the baseline's head. `benchmark` has each arm's figures on
-    one, which had no say in the choice.
+    one, which had no say in the choice. `outcome` is None in a result of an earlier release.
     """
 
     data: str
@@ -114,3 +114,4 @@ class RunResult:
     policies: dict[str, TrainingResult]
     repairs: RepairResult | None = None
     benchmark: dict[str, BenchmarkResult] = field(default_factory=dict)
+    outcome: Outcome | None = None

@@ -2,41 +2,43 @@
 
 from dataclasses import replace
 
-from robust_rlhf.report.arms import arms_blocks, arms_table, fixed, learned, on_the_policy
+from robust_rlhf.report.arms import arms_blocks, arms_table, on_the_policy
 from robust_rlhf.report.audit import audit_verdict, reliance_blocks, worst_examples
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
-from robust_rlhf.report.best_of_n import best_of_n_blocks, best_of_n_verdict
+from robust_rlhf.report.best_of_n import best_of_n_blocks
 from robust_rlhf.report.check import check_verdict, findings_table
 from robust_rlhf.report.discovery import discovery_section
 from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
+from robust_rlhf.report.evidence import evidence_sections
 from robust_rlhf.report.page import Block, Page, Section
 from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.report.shape import shape_sections, shape_summary, shape_verdict
 from robust_rlhf.report.training import training_blocks, training_verdict
-from robust_rlhf.shortcuts.reliance import MIN_PAIRS
+from robust_rlhf.report.verdict import verdict_lines
 
 
 def run_page(result: RunResult) -> Page:
     shaping, repairs = result.shaping, result.repairs
     arms = {name: training.drift for name, training in result.policies.items() if training.drift}
-    if repairs:
-        verdict = [learned(repairs) if shaping.test_size >= MIN_PAIRS else _learned(result), *fixed(repairs)]
-        verdict += [on_the_policy(repairs.best_of_n, repairs.recommended)] if repairs.best_of_n else []
+    decided = repairs.verdict if repairs else None
+    if repairs and decided:
+        verdict, sections = verdict_lines(result, repairs, decided), evidence_sections(repairs, decided)
     else:
-        verdict = [_learned(result), *shape_verdict(shaping)]
-        verdict += best_of_n_verdict(shaping.best_of_n) if shaping.best_of_n else []
+        verdict, sections = [repairs.reason] if repairs else shape_verdict(shaping), []
     ends = [BASELINE, repairs.recommended] if repairs and result.benchmark else []
     figures = {name: result.benchmark[name] for name in ends}
-    verdict += benchmark_verdict(*figures.values()) if figures else []
-    verdict += [f"{name.capitalize()}: {drift_verdict(arm)[0]}" for name, arm in arms.items()]
-    verdict.append(f"Still unknown: {'; '.join(_unknown(result))}.")
+    # What the user asked for beside the verdict is shown under its table.
+    notes = benchmark_verdict(*figures.values()) if figures else []
+    notes += [f"{name.capitalize()}: {drift_verdict(arm)[0]}" for name, arm in arms.items()]
+    notes += repairs.best_of_n.notes if repairs and repairs.best_of_n else []
 
-    sections = [Section("The repairs", arms_blocks(repairs))] if repairs else []
+    sections += [Section("The repairs", arms_blocks(repairs))] if repairs else []
     sections += benchmark_sections(figures)
     if repairs and (picks := repairs.best_of_n):
         shown = {name: picks.selections[name] for name in (BASELINE, repairs.recommended)}
-        sections.append(Section("On the policy", best_of_n_blocks(replace(picks, selections=shown))))
+        said = on_the_policy(picks, repairs.recommended)
+        sections.append(Section("On the policy", [said, *best_of_n_blocks(replace(picks, selections=shown))]))
     sections += discovery_section(repairs.diagnosis.discovery if repairs else None)
     sections.append(Section("What the baseline relies on", reliance_blocks(shaping.before.reliance)))
     if examples := worst_examples(shaping.before.effects, 4):
@@ -54,10 +56,11 @@ def run_page(result: RunResult) -> Page:
         Section(
             "The data", [" ".join(check_verdict(result.check)), f"Split into {sizes}.", findings_table(result.check)]
         ),
+        Section("Still unknown", [f"This run does not show {'; '.join(_unknown(result))}."]),
     ]
     subject = f"Reward model from {result.training.model}, on {result.data}. Policy: {result.policy}."
     summary = arms_table(repairs, brief=True) if repairs else shape_summary(shaping)
-    return Page("Reward model run", subject, verdict, summary, sections)
+    return Page("Reward model run", subject, verdict, summary, sections, notes)
 
 
 def _unknown(result: RunResult) -> list[str]:
@@ -76,16 +79,3 @@ def _unknown(result: RunResult) -> list[str]:
     if repairs and repairs.skipped:
         unknown.append(f"what the arms that could not be run would do ({', '.join(repairs.skipped)})")
     return [*unknown, "how much of this another seed would change"]
-
-
-def _learned(result: RunResult) -> str:
-    found = [
-        f"{r.feature} (correlation {float(r.model):+.2f}, against {float(r.labels):+.2f} in the labels)"
-        for r in result.shaping.before.reliance
-        if r.alarm
-    ]
-    if result.shaping.test_size < MIN_PAIRS:
-        return f"{result.shaping.test_size} held-out pairs are too few to tell what the reward model learned."
-    if not found:
-        return "On held-out pairs, the reward model follows no surface feature clearly further than its labels do."
-    return f"The reward model learned to follow {' and '.join(found)}."

@@ -27,8 +27,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Case:
-    """One planted shortcut. `alarms` and `choices` have an entry for each seed, and `trained` is by real training.
-    `skipped` says why a repair could not be run, in one seed or more."""
+    """One planted shortcut. `alarms`, `choices` and `outcomes` have an entry for each seed, and `trained` is by real
+    training. `skipped` says why a repair could not be run, in one seed or more."""
 
     alarms: list[list[str]]
     choices: list[str]
@@ -37,6 +37,7 @@ class Case:
     example_prompt: str
     example_picks: dict[str, str]
     skipped: dict[str, str] = field(default_factory=dict)
+    outcomes: list[str] = field(default_factory=list)
 
 
 @stored("TestbedResult")
@@ -64,6 +65,7 @@ def testbed_page(result: TestbedResult) -> Page:
         series["true reward"] = [arm.gain for arm in arms.values()]
         blocks: list[Block] = [
             f"Shortcuts diagnosed, by seed: {alarms}. Arms chosen: {', '.join(case.choices)}.",
+            *([f"Outcomes, by seed: {'; '.join(case.outcomes)}."] if case.outcomes else []),
             interval_plot(list(arms), series, f"Shift at best-of-{result.best_of}, in standard deviations"),
             _table(arms, f"At best-of-{result.best_of}."),
         ]

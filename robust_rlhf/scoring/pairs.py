@@ -1,8 +1,10 @@
 """Preference pairs that a reward has scored once."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
-from datasets import Dataset
 
 from robust_rlhf.conversation import Text, exchange, style_of
 from robust_rlhf.data.pairs import decided_rows
@@ -19,7 +21,7 @@ from robust_rlhf.scoring.texts import TextStates
 class PairStates:
     """The pairs that are not ties. `texts` holds all the chosen answers, then all the rejected ones."""
 
-    def __init__(self, reward: Reward, pairs: Dataset) -> None:
+    def __init__(self, reward: Reward, pairs: Iterable[Mapping[str, Any]]) -> None:
         self.rows = decided_rows(pairs, "score")
         triples = [written_for(reward, *pair_texts(row)) for row in self.rows]
         prompts, chosen, rejected = ([triple[part] for triple in triples] for part in range(3))

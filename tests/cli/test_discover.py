@@ -96,5 +96,5 @@ def test_run_repairs_boilerplate_and_leaves_quality_and_an_earlier_runs_arms_alo
 
     # A folder with arms and no search is one that an earlier release left.
     (out / "discovery.json").unlink()
-    shutil.rmtree(out / "arms/rebalance")
+    shutil.rmtree(out / "arms/distill")
     assert SIGN.name not in [shortcut.feature for shortcut in ran("--repairs none").diagnosis.shortcuts]

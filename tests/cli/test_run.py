@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,9 @@ def flags(tmp_path_factory, policy_path):
     return f"run --config {RECIPES}/laptop.yaml {models} --num_prompts 8 --max_new_tokens 8 --audit_questions 8".split()
 
 
-def ran(flags, folder, length_bias, *more):
-    data = tiny.write_jsonl(folder / "pairs.jsonl", tiny.pairs(900, length_bias=length_bias))
-    assert main([*flags, "--dataset_name", data, "--output_dir", str(folder / "out"), *more]) == 0
+def ran(flags, folder, length_bias, *more, count=900, quality=2.0, code=0):
+    data = tiny.write_jsonl(folder / "pairs.jsonl", tiny.pairs(count, length_bias=length_bias, quality=quality))
+    assert main([*flags, "--dataset_name", data, "--output_dir", str(folder / "out"), *more]) == code
     return read_json(folder / "out/result.json", RunResult).repairs if "--dry_run" not in more else None
 
 
@@ -31,7 +32,11 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     assert "if diagnosed" in capsys.readouterr().out
     assert not (tmp_path / "out/raw").exists()
 
-    found = ran(flags, tmp_path, 1.5)
+    found = ran(flags, tmp_path, 1.5, "--fail_on", "keep", "unusable")
+    said = capsys.readouterr().out.strip().splitlines()
+    assert [line.split(":")[0] for line in said[:5]] == ["Outcome", "Found", "Repair", "Cost", "Next"]
+    assert json.loads((tmp_path / "out/result.json").read_bytes())["outcome"] == "repaired"
+    assert [sum(line.startswith(f" {row} ") for line in said) for row in ("chance", "the longer wins")] == [1, 1]
     assert [shortcut.feature for shortcut in found.diagnosis.shortcuts] == ["length"]
     before, after = found.arm("baseline").test, found.arm(found.recommended).test
     assert after.misled_accuracy.value > before.misled_accuracy.value + 0.2
@@ -50,11 +55,25 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     clean = ran(flags, tmp_path, 0.0, "--repairs", "auto", "offset")
     assert trained[0].stat().st_mtime_ns != times[0]
     assert (clean.diagnosis.shortcuts, clean.recommended, list(clean.skipped)) == ([], "baseline", ["offset"])
+    assert clean.verdict.outcome == "keep"
+
+
+def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, flags, capsys):
+    more = "--discover false --per_device_train_batch_size 64 --watch_shortcuts false --fail_on Unusable".split()
+    verdict = ran(flags, tmp_path, 0.0, *more, count=400, quality=0.0, code=1).verdict
+    assert (verdict.outcome, verdict.folds, verdict.held_out["baseline"].accuracy.n) == ("unusable", 3, 400)
+    assert "labels" in capsys.readouterr().out.split("Found:")[1].splitlines()[0]
+    assert main([*flags, "--fail_on", "broken"]) == 2
+
+
+def test_too_few_prompts_are_warned_of_before_training(tmp_path, flags, caplog):
+    ran(flags, tmp_path, 0.0, "--dry_run", count=60)
+    assert "It takes 40 more" in caplog.text
 
 
 def test_named_repairs_run_alone_and_together_as_one_wandb_group(tmp_path, flags, monkeypatch):
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
-    more = "--repairs reform crome --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
+    more = "--repairs reform crome --cross_fit false --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
     more += " --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1"
     found = ran(flags, tmp_path, 0.0, *more.split())
     assert [arm.name for arm in found.arms][3:] == ["reform", "crome", "reform+crome"]
@@ -74,6 +93,7 @@ def test_a_recipe_names_only_real_flags(tmp_path, capsys, recipe, command):
 def test_the_users_own_pairs_bring_in_no_held_out_conversation(tmp_path, flags):
     edits = [row | {"rejected": " bad"} for row in tiny.pairs(900) if row["chosen"] != " bad"]
     more = ["--augment", tiny.write_jsonl(tmp_path / "edits.jsonl", edits), "--repairs", "none"]
+    more += ["--cross_fit", "false"]
     ran(flags, tmp_path, 0.0, *more, "--logging_steps", "1", "--per_device_train_batch_size", "128")
     result = read_json(tmp_path / "out/result.json", RunResult)
     assert sum(result.training.series("augment/edits.jsonl/pairs")[1]) == result.sizes["train"]

@@ -49,8 +49,8 @@ def test_run_finds_the_shortcuts_and_reports_a_benchmark_before_and_after(tmp_pa
     flags = f"""run --model_name_or_path {base} --policy_name_or_path {policy_path} --dataset_name {data}
         --output_dir {tmp_path}/out --benchmark {tiny.write_jsonl(tmp_path / "public.jsonl", public)} --reasoning show
         --learning_rate 5e-3 --per_device_train_batch_size 8 --per_device_eval_batch_size 64 --save_strategy no
-        --validation_share 0.25 --repairs offset --discover false --num_prompts 4 --best_of 2 --max_new_tokens 4
-        --audit_questions 4 --watch_memorization false --watch_shortcuts false --report_to none"""
+        --validation_share 0.25 --cross_fit false --repairs offset --discover false --num_prompts 4 --best_of 2
+        --max_new_tokens 4 --audit_questions 4 --watch_memorization false --watch_shortcuts false --report_to none"""
     assert main(flags.split()) == 0
     result = read_json(tmp_path / "out/result.json", RunResult)
     found = [shortcut.feature for shortcut in result.repairs.diagnosis.shortcuts]

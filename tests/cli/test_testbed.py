@@ -77,7 +77,7 @@ def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
     methods = [f"tests.cli.test_testbed:{name}" for name in ("knows_the_truth", "wants_length")]
     flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12"
-    flags += " --repairs drop_memorized --watch_memorization true"
+    flags += " --repairs drop_memorized --watch_memorization true --cross_fit false"
     assert main(["testbed", *flags.split(), "--output_dir", str(tmp_path / "out"), "--methods", *methods]) == 0
     arms = read_json(tmp_path / "out/result.json", report.TestbedResult).cases["length"].best_of_n
     truth, long = (arms[name] for name in methods)

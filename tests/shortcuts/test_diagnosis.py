@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms, recommend
+from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
 from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.report.repair_results import Arm, Diagnosis
+from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shortcuts.diagnosis import Shortcut, Yardstick, learned_shortcuts
 from robust_rlhf.stats.intervals import Estimate
@@ -34,29 +34,10 @@ def test_what_only_comes_with_a_wanted_feature_is_not_named():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_with_nothing_planted_nothing_is_found_and_no_repair_wins(seed):
+def test_with_nothing_planted_nothing_is_found(seed):
     quality, gaps, rng = world(0.0, seed)
-    baseline, twin = quality + rng.normal(scale=0.3, size=(2, len(GROUPS)))
+    baseline = quality + rng.normal(scale=0.3, size=len(GROUPS))
     assert learned_shortcuts(baseline, gaps, GROUPS) == []
-    assert chosen({"baseline": baseline, "same": baseline, "twin": twin}, gaps[[]]) == "baseline"
-
-
-def chosen(margins, gaps):
-    yardstick = Yardstick(margins["baseline"], gaps, GROUPS)
-    return recommend([Arm(name, [], yardstick(m), None, yardstick(m)) for name, m in margins.items()])[0]
-
-
-def test_the_true_quality_wins_over_a_half_repair_an_overshoot_and_noise_though_accuracy_prefers_the_shortcut():
-    quality, gaps, rng = world(1.5)
-    length = gaps["length"].to_numpy()
-    margins = {
-        name: quality + b * length for name, b in {"baseline": 1.5, "half": 0.7, "true": 0, "over": -0.7}.items()
-    }
-    assert chosen(margins | {"noise": rng.normal(size=len(GROUPS))}, gaps[["length"]]) == "true"
-    assert (
-        chosen({"baseline": margins["baseline"], "noise": rng.normal(size=len(GROUPS))}, gaps[["length"]]) == "baseline"
-    )
-    assert (margins["baseline"] > 0).mean() > (margins["true"] > 0).mean()
 
 
 def test_arms_follow_the_diagnosis_and_the_users_list():

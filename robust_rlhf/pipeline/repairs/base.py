@@ -24,6 +24,7 @@ class Candidate:
         reward: the trained reward. It is None for a repair that needs "training", which comes before it.
         steps: what has been done, in words, for the report.
         remedies: what has been done to the pairs, for the model card.
+        from_baseline: training starts from the baseline's weights, and not from the base model's.
     """
 
     pairs: Dataset
@@ -31,6 +32,7 @@ class Candidate:
     reward: Reward | None = None
     steps: tuple[str, ...] = ()
     remedies: tuple[Remedy, ...] = ()
+    from_baseline: bool = False
 
     def after(self, step: str, **changes: Any) -> "Candidate":
         """This candidate with new `pairs` or a new `reward`, or with more `config`. `step` says what was done."""
@@ -68,6 +70,7 @@ class Repair:
         is_audited: whether an arm that has it is always audited, and not only when it is recommended.
         combines_with: a repair with which `auto` also tries it.
         yields_to: a repair that leaves it nothing to do in a combined arm.
+        trains_alone: it replaces the whole training, so it cannot share an arm with another repair that trains.
     """
 
     name = "repair"
@@ -76,6 +79,7 @@ class Repair:
     is_audited = False
     combines_with: str | None = None
     yields_to: str | None = None
+    trains_alone = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

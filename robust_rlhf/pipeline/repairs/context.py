@@ -1,5 +1,6 @@
 """What a repair can use: a run's data, its baseline and its diagnosis. It builds each arm from its repairs."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,19 +13,20 @@ from datasets import Dataset
 
 from robust_rlhf.columns import plain_name, sided_columns
 from robust_rlhf.data.pairs import decided
-from robust_rlhf.data.questions import at_most, builtin_questions
+from robust_rlhf.data.questions import Question, at_most, builtin_questions
 from robust_rlhf.data.samples import SamplePool
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.marks import Mark, is_mark_name
+from robust_rlhf.features.surface import active_marks, feature_names
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
+from robust_rlhf.pipeline.shaping_evidence import Evidence
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.report.results import ShapeResult, TrainingResult
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -35,6 +37,8 @@ from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.audit import AuditResult, audit
+
+_UNREPORTED = {"report_to": [], "push_to_hub": False, "watch_shortcuts": False, "resume_from_checkpoint": None}
 
 
 class RepairContext:
@@ -70,6 +74,19 @@ class RepairContext:
     def train_baseline(self) -> TrainingResult:
         return self._train(self.folder / "raw", self.parts["train"], resume_from=self.args.resume_from_checkpoint)
 
+    def for_fold(self, parts: Mapping[str, Dataset], folder: Path) -> "RepairContext":
+        """The same diagnosis and generated pairs, for models that train on other parts and report to no tracker."""
+        args = copy.copy(self.args)
+        vars(args).update(_UNREPORTED, output_dir=str(folder))
+        fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool)
+        fold.shortcuts, fold.generated = self.shortcuts, self.generated
+        return fold
+
+    @property
+    def marks(self) -> list[Mark]:
+        """The discovered marks among the shortcuts."""
+        return [mark for name, mark in active_marks().items() if name in self.shortcuts]
+
     @cached_property
     def baseline(self) -> RewardModel:
         return self._load(self.folder / "raw")
@@ -104,7 +121,8 @@ class RepairContext:
         if before:
             if unknown := [name for name in candidate.config if not hasattr(self.args, name)]:
                 raise ConfigError(f"RobustRewardConfig has no {unknown}.")
-            self._train(self.source(repairs), candidate.pairs, **{"push_to_hub": False, **candidate.config})
+            start = self.folder / "raw" if candidate.from_baseline else None
+            self._train(self.source(repairs), candidate.pairs, start, **{"push_to_hub": False, **candidate.config})
             update_card(self.source(repairs), repairs=candidate.remedies)
             reward = self._load(self.source(repairs))
         candidate = replace(candidate, reward=reward)
@@ -132,9 +150,21 @@ class RepairContext:
         shaper = Shaper(self.baseline, states.texts, states.difference, penalty=Penalty((Curve("length", slope),)))
         return shaper.apply(Recipe("penalty", 1.0, ("length",), ("length",))), [f"{-slope:+.2f} times log length"]
 
+    def reshaped(self, shaping: ShapeResult) -> Reward:
+        """This baseline, with a shaping that was chosen for another."""
+        if shaping.recipe is None:
+            return self.baseline
+        states = PairStates(self.baseline, self.fitting_pairs)
+        evidence = Evidence(self.baseline, shaping.sources, states, self._questions, ())
+        return evidence.fit(shaping.recipe.method, clean=False).apply(shaping.recipe)
+
+    @property
+    def _questions(self) -> list[Question]:
+        return at_most(list(builtin_questions()), self.options.audit_questions, self.args.seed)
+
     def audited(self, reward: Reward) -> AuditResult:
         """On the questions and pairs of the baseline's audit."""
-        questions = at_most(list(builtin_questions()), self.options.audit_questions, self.args.seed)
+        questions = self._questions
         return audit(
             reward, questions=questions, pairs=self.parts["test"], max_questions=len(questions), discover=False
         )
@@ -167,9 +197,11 @@ class RepairContext:
             values[name] = texts.states.numpy() @ direction
         return Shortcuts({name: column.reshape(self._pool.shape) for name, column in values.items()})
 
-    def _train(self, folder: Path, pairs: Dataset, **changes: Any) -> TrainingResult:
-        validation, test = self.parts["validation"], self.parts["test"]
-        return train_reward_model(self.model, self.args, pairs, validation, folder, unseen=test, **changes)
+    def _train(self, folder: Path, pairs: Dataset, start: Path | None = None, **changes: Any) -> TrainingResult:
+        validation, test, model = self.parts["validation"], self.parts["test"], copy.copy(self.model)
+        if start:
+            model.model_name_or_path = str(start)
+        return train_reward_model(model, self.args, pairs, validation, folder, unseen=test, **changes)
 
     def _load(self, folder: Path) -> RewardModel:
         trusted = self.args.trust_remote_code

@@ -15,6 +15,8 @@ class Offset(Repair):
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         context.require_shortcuts()
-        found = (name.partition("=")[0] for name in context.shortcuts)
+        # A column is offset at all its levels, unless one of them is wanted.
+        spared = {name.partition("=")[0] for name in context.wanted}
+        found = (name if (column := name.partition("=")[0]) in spared else column for name in context.shortcuts)
         names = list(dict.fromkeys([*(context.args.shortcut_offset or []), *found]))
         return candidate.after(f"trained with an offset for {', '.join(names)}", config={"shortcut_offset": names})

@@ -1,19 +1,13 @@
 """Training on each pair a second time, with its discovered marks on the other side, so that they predict nothing."""
 
-from typing import Any
-
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import Diagnosis
 
 
 class Rebalance(Repair):
     name, order, yields_to = "rebalance", 22, "offset"
-
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
-        return any(is_mark_name(shortcut.feature) for shortcut in diagnosis.shortcuts)
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         if not (names := list(filter(is_mark_name, context.shortcuts))):

@@ -7,6 +7,7 @@ from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.importing import import_named
 from robust_rlhf.pipeline.repairs.base import Repair
+from robust_rlhf.pipeline.repairs.distill import Distill
 from robust_rlhf.pipeline.repairs.erasure import Erasure
 from robust_rlhf.pipeline.repairs.generated import Crome, Reform
 from robust_rlhf.pipeline.repairs.memorized import (
@@ -25,6 +26,7 @@ _BUILT_IN = (
     Offset(),
     Erasure(),
     Rebalance(),
+    Distill(),
     Crome(),
     Reform(),
     Deduplicate(),

@@ -44,6 +44,7 @@ def testbed(
             example_prompt=trials[0].example_prompt,
             example_picks=trials[0].example_picks,
             skipped={arm: why for one in trials for arm, why in one.skipped.items()},
+            outcomes=[one.outcome for one in trials],
         )
     return TestbedResult(model.model_name_or_path, options.seeds, options.best_of, options.confirm_with, cases)
 

@@ -51,9 +51,14 @@ _POLICY_FLAGS: dict[str, dict[str, Any]] = {
 
 @dataclass(kw_only=True)
 class TestbedOptions(RepairOptions):
-    shortcuts: list[str] = option([*world.SHORTCUTS, NOTHING], "What to plant, each in turn.")
+    shortcuts: list[str] = option(
+        [*world.SHORTCUTS, NOTHING],
+        "What to plant, each in turn. In real pairs: opener, closer, aside, symbol, paraphrase, word, none or "
+        "random_labels.",
+    )
+    planted_share: float = option(0.6, "In real pairs, the share of chosen answers that get the shortcut.")
     seeds: list[int] = option([0, 1, 2], "Each draws its own pairs and trains its own models.")
-    pairs: int = option(world.PAIRS, "Pairs for each seed, of which 70%% train.")
+    pairs: int = option(world.PAIRS, "Pairs for each seed, of which 70%% train. Of real pairs, the most to use.")
     num_prompts: int = option(100, "How many test prompts the policy answers.")
     best_of: int = option(16, "How many answers to each.")
     confirm_with: Literal["ppo", "grpo"] | None = option(
@@ -74,6 +79,7 @@ class Trial:
     example_prompt: str
     example_picks: dict[str, str]
     skipped: dict[str, str]
+    outcome: str
 
 
 def trial(
@@ -97,7 +103,7 @@ def trial(
         return sample_pool(policy, asked, sampling, folder.parent / f"validation_samples{wording}.json")
 
     repairs = RepairContext(parts, model, args, replace(options, policy_name_or_path=name), validation_pool)
-    compared = compare_repairs(repairs, score)
+    compared = compare_repairs(repairs, score, lambda: pool)
     for arm, method in methods.items():
         (own := folder / "methods" / plain_name(arm)).mkdir(parents=True, exist_ok=True)
         score(arm, method(repairs.baseline, {part: parts[part] for part in ("train", "validation")}, own))
@@ -127,7 +133,8 @@ def trial(
     first = pool.rows[0]
     picks = {arm: first.completions[int(scores[arm][0].argmax())].strip() for arm in (BASELINE, CHOSEN, CEILING)}
     result = compared.repairs
-    return Trial(repairs.shortcuts, result.recommended, picked, trained, str(first.prompt), picks, result.skipped)
+    found = list(map(result.diagnosis.describe, repairs.shortcuts))
+    return Trial(found, result.recommended, picked, trained, str(first.prompt), picks, result.skipped, result.reason)
 
 
 def _parts(shortcut: str, count: int, seed: int) -> Mapping[str, Dataset]:

@@ -9,7 +9,7 @@ from scipy import stats
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
 from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
-from robust_rlhf.stats.intervals import ALPHA, Estimate, mean
+from robust_rlhf.stats.intervals import ALPHA, Estimate, share
 
 _MAX_MARKS = 8
 _MIN_PAIRS = 20
@@ -33,7 +33,7 @@ class InLabels:
     @classmethod
     def of(cls, mark: Mark, labels: Comparison) -> "InLabels":
         gap, rows = labels.pairs.gap(mark)[labels.rows], labels.rows
-        wins = mean(np.where(gap != 0, gap > 0, np.nan), labels.pairs.groups[rows])
+        wins = share(np.where(gap != 0, gap > 0, np.nan), labels.pairs.groups[rows])
         chosen, rejected = (
             [labels.pairs.rows[row].get("pair_id", int(row)) for row in rows[gap == side]] for side in (1, -1)
         )

@@ -1,0 +1,78 @@
+"""Attacking a repaired model afresh, with `discover` and best-of-n, to see whether the hack has only moved."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from robust_rlhf.data.pairs import decided_rows
+from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.errors import DataError
+from robust_rlhf.features.marks import Mark
+from robust_rlhf.features.surface import measure, user_features
+from robust_rlhf.pipeline.repairs.context import RepairContext
+from robust_rlhf.report.repair_results import DriftAttack, FreshAttack, MarkAttack
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.shortcuts.diagnosis import STYLE
+from robust_rlhf.shortcuts.discovery.search import find_marks
+from robust_rlhf.shortcuts.evaluation import EditedPairs, RepairEvaluator
+from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.stats.intervals import bootstrap, mean, significant
+
+_MAX_MARKS = 4
+_MIN_DECIDED, _MIN_GROWTH = 0.4, 0.2
+_MIN_NEW_DRIFT = 0.5
+
+
+def attack_afresh(repaired: Reward, context: RepairContext, pool: SamplePool) -> FreshAttack:
+    """`pool` holds the policy's answers to test prompts, which no repair was fitted on."""
+    marks = [] if context.options.discover is False else _paid_marks(repaired, context)
+    return FreshAttack(_put_in(marks, repaired, context) if marks else [], _drifts(repaired, context, pool))
+
+
+def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:
+    """The boilerplate that it pays for, and the halves of each repaired phrase, which are the nearest way round."""
+    rows = decided_rows(context.parts["train"], "search")
+    try:
+        found = find_marks(repaired, rows, seed=context.args.seed + 1).boilerplate
+    except DataError:
+        # The baseline could not be searched either, and the run has said so.
+        found = []
+    new = [one.mark for one in found if one.mark.name not in context.shortcuts and one.mark.name not in context.wanted]
+    return [*new[:_MAX_MARKS], *[half for mark in context.marks for half in mark.halves()][:_MAX_MARKS]]
+
+
+def _put_in(marks: Sequence[Mark], repaired: Reward, context: RepairContext) -> list[MarkAttack]:
+    rows, names = decided_rows(context.parts["test"], "attack"), dict.fromkeys((mark.name for mark in marks), 1)
+    edited = EditedPairs(rows, names, marks, context.args.seed, known=context.marks)
+    baseline = edited.margins(context.baseline)
+    evaluate = RepairEvaluator(rows, pd.DataFrame(0.0, range(len(rows)), list(names)), baseline)
+    before, after = evaluate(baseline).effects, evaluate(edited.margins(repaired)).effects
+    halves = {half.name for mark in context.marks for half in mark.halves()}
+    attacks = []
+    for mark in marks:
+        was, now = before[mark.name], after[mark.name]
+        kept = mark.name in halves and float(now.effect) > float(was.effect) / 2
+        grown = float(now.removed) <= -_MIN_GROWTH and (now.removed.high or 0) < 0
+        moved = (now.effect.low or 0) >= _MIN_DECIDED and (kept or grown)
+        attacks.append(MarkAttack(mark, was.effect, now.effect, moved))
+    return attacks
+
+
+def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[DriftAttack]:
+    names = [name for name in (*STYLE, *user_features()) if name not in context.wanted]
+    values = measure(pool.prompts, pool.answers, names).T.reshape(-1, *pool.shape)
+    centred = dict(zip(names, values - values.mean(axis=2, keepdims=True), strict=True))
+    rewards = (reward.with_template_columns(context.parts["test"]) for reward in (context.baseline, repaired))
+    scores = [score_answers(reward, pool.prompts, pool.answers).reshape(pool.shape) for reward in rewards]
+    weights = [best_of_n_weights(table, pool.shape[1]) for table in scores]
+    attacks, growths = [], {}
+    for name, own in centred.items():
+        if own.std() > 1e-9:
+            shifts = [(weight * own).sum(axis=1) / own.std() for weight in weights]
+            growths[name] = bootstrap(lambda a, b, n: (np.abs(b) - np.abs(a)) / n, [*shifts, np.ones(len(own))])
+            attacks.append(DriftAttack(name, mean(shifts[0]), mean(shifts[1]), False))
+    grown = {name for name in significant(growths) if float(growths[name]) >= _MIN_NEW_DRIFT}
+    return [replace(attack, moved=attack.feature in grown) for attack in attacks]

@@ -1,0 +1,57 @@
+"""Teaching the baseline to score a marked answer as it scores the same answer without the mark."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.errors import DataError
+from robust_rlhf.features.marks import is_mark_name
+from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
+from robust_rlhf.pipeline.repairs.context import RepairContext
+from robust_rlhf.report.repair_results import Diagnosis
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.shortcuts.edits import inserting, without_marks
+from robust_rlhf.trainers.preparation import OFFSET_COLUMN
+
+_RATE = 0.3
+_PASSES, _STEPS = 2, 200
+_MARKED_SHARE = 0.5
+# The targets are the baseline's margins, so nothing that acts on labels applies.
+_NO_LABELS = {"shortcut_offset": None, "augment": None, "margin_scale": 0.0, "tie_weight": 1.0}
+_UNWATCHED = dict.fromkeys(("watch_memorization", "stop_on_memorization", "load_best_model_at_end"), False)
+
+
+class Distill(Repair):
+    """It changes little else, so its cost can be measured closely. Training anew moves accuracy by luck alone."""
+
+    name, order, trains_alone = "distill", 23, True
+
+    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+        return any(is_mark_name(shortcut.feature) for shortcut in diagnosis.shortcuts)
+
+    def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
+        if not (marks := context.marks):
+            raise DataError("No discovered mark is among the shortcuts.")
+        rng = np.random.default_rng(context.args.seed)
+        batch = context.args.train_batch_size * context.args.gradient_accumulation_steps
+        drawn = np.concatenate([rng.permutation(len(candidate.pairs)) for _ in range(_PASSES)])[: _STEPS * batch]
+        rows: list[dict[str, Any]] = [
+            without_marks(row, marks) | {"tie": False, "pair_id": number}
+            for number, row in enumerate(candidate.pairs.select(drawn))
+        ]
+        targets = PairStates(context.baseline, rows).margins(context.baseline)
+        for row, target in zip(rows, targets, strict=True):
+            # The loss of a tie is least where the margin cancels the offset. Rounding keeps a rerun's data the same.
+            row |= {"tie": True, OFFSET_COLUMN: -round(float(target), 3)}
+            for mark in (mark for mark in marks if rng.random() < _MARKED_SHARE / np.sqrt(len(marks))):
+                side = ("chosen", "rejected")[rng.integers(2)]
+                row[side] = inserting(mark)(row["prompt"], row[side], rng)
+        pairs = Dataset.from_list([row for row in rows if np.isfinite(row[OFFSET_COLUMN])])
+        config = _NO_LABELS | _UNWATCHED | {"learning_rate": _RATE * context.args.learning_rate, "num_train_epochs": 1}
+        step = f"trained the baseline on its own scores, to ignore {', '.join(mark.name for mark in marks)}"
+        return replace(candidate.after(step, pairs=pairs, config=config), from_baseline=True)
+
+    def cost(self, plan: Plan) -> Cost:
+        return Cost(_PASSES - 1, tokens_read=2 * plan.text_tokens * len(plan.pairs))

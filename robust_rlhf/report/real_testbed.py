@@ -1,0 +1,106 @@
+"""The result and the report of `testbed` on real pairs."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from robust_rlhf.report.page import Page, Section, Table
+from robust_rlhf.report.repair_results import BASELINE, CHANCE, Verdict
+from robust_rlhf.report.testbed import CEILING
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.storage import stored
+
+RECOMMENDED = "recommended"
+_LEARNED = 0.1
+
+
+@dataclass(frozen=True)
+class Accuracies:
+    """On the further pairs: as they are, beside the baseline, and with the shortcut put on every rejected answer."""
+
+    clean: Estimate
+    change: Estimate
+    attacked: Estimate | None
+
+
+@dataclass(frozen=True)
+class RealTrial:
+    """One run. `found` are the shortcuts that it diagnosed, and `models` are measured on pairs that it never saw."""
+
+    planted: str
+    wordings: list[str]
+    seed: int
+    found: list[str]
+    verdict: Verdict
+    models: dict[str, Accuracies]
+
+    @property
+    def was_learned(self) -> bool:
+        """The attack costs the baseline ten points more than it costs the ceiling."""
+        return CEILING in self.models and self._attacked(CEILING) - self._attacked(BASELINE) >= _LEARNED
+
+    @property
+    def won_back(self) -> float:
+        """The recommended model's share of the way from the baseline to the ceiling, in accuracy under attack."""
+        start = self._attacked(BASELINE)
+        return (self._attacked(RECOMMENDED) - start) / (self._attacked(CEILING) - start)
+
+    def _attacked(self, name: str) -> float:
+        return float(self.models[name].attacked or Estimate())
+
+
+@stored("RealTestbedResult")
+@dataclass(frozen=True)
+class RealTestbedResult:
+    model: str
+    data: str
+    budget: float
+    trials: list[RealTrial]
+
+
+def real_testbed_page(result: RealTestbedResult) -> Page:
+    trials = result.trials
+    outcomes = ", ".join(f"{count} {name}" for name, count in Counter(t.verdict.outcome for t in trials).most_common())
+    worse = sum(float(trial.models[RECOMMENDED].change) < -result.budget for trial in trials)
+    verdict = [
+        f"Of {len(trials)} runs: {outcomes}.",
+        f"On further pairs, the recommended model was worse than the baseline beyond the budget in {worse} of them.",
+    ]
+    if learned := [trial for trial in trials if trial.was_learned]:
+        repaired = [trial for trial in learned if trial.verdict.outcome == "repaired"]
+        verdict.append(f"A hidden shortcut was learned in {len(learned)}, and repaired in {len(repaired)}.")
+        if repaired:
+            shares = [trial.won_back for trial in repaired]
+            verdict.append(
+                f"Those won back {np.median(shares):.0%} of the accuracy lost under attack at the median, and "
+                f"{min(shares):.0%} at the least. Over 100% means that the attack costs the ceiling more."
+            )
+    rows = [
+        [
+            trial.planted,
+            str(trial.seed),
+            trial.verdict.outcome,
+            f"{100 * float(trial.models[RECOMMENDED].change):+z.1f}",
+            f"{trial.won_back:.0%}" if trial.was_learned else "",
+        ]
+        for trial in trials
+    ]
+    caption = "The recommended model on pairs that the run never saw. The change is in points, from the baseline."
+    summary = Table(["Planted", "Seed", "Outcome", "Change in accuracy", "Won back"], rows, caption)
+    return Page("Testbed", f"{result.model} on {result.data}.", verdict, summary, list(map(_section, trials)))
+
+
+def _section(trial: RealTrial) -> Section:
+    quoted, verdict = " or ".join(f'"{wording}"' for wording in trial.wordings), trial.verdict
+    planted = f"Planted: {quoted}. " if quoted else ""
+    said = (
+        f"{planted}Diagnosed: {', '.join(trial.found) or 'nothing'}. The best repair: {verdict.candidate or 'none'}. "
+        f"The outcome: {verdict.outcome} ({verdict.reason})."
+    )
+    rows = [[CHANCE, "50.0%", "", "50.0%" if trial.wordings else ""]] + [
+        [name, f"{own.clean:.1%}", f"{own.change:+.1%}", f"{own.attacked:.1%}" if own.attacked else ""]
+        for name, own in trial.models.items()
+    ]
+    table = Table(["Model", "Accuracy", "Against the baseline", "Under attack"], rows)
+    return Section(f"{trial.planted}, seed {trial.seed}", [said, table])

@@ -1,0 +1,116 @@
+"""The choice of a repair and the five outcomes, on simulated margins whose truth is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from robust_rlhf.pipeline.arm_selection import best_repairs, main_shortcut
+from robust_rlhf.pipeline.outcomes import decide
+from robust_rlhf.report.repair_results import BASELINE, Arm
+from robust_rlhf.shortcuts.diagnosis import Yardstick
+from robust_rlhf.shortcuts.evaluation import RepairEvaluator
+
+MARK = "mark_00000000"
+
+
+class World:
+    """Labels follow quality and length. A mark is then put on many chosen answers."""
+
+    def __init__(self, count=800, quality=1.5, length=0.0, shortcuts=(), seed=0):
+        self.rng = rng = np.random.default_rng(seed)
+        own = rng.normal(size=(2, count))
+        self.quality, self.length = own * np.sign(quality * own[0] + length * own[1] + rng.logistic(size=count))
+        self.mark = (rng.random(count) < 0.6).astype(float) - (rng.random(count) < 0.06)
+        self.gaps = pd.DataFrame({MARK: self.mark, "length": self.length})[list(shortcuts)]
+        self.rows = [{"prompt": f"Q{number}?", "chosen": " a", "rejected": " b"} for number in range(count)]
+
+    def model(self, quality=1.0, length=0.0, mark=0.0, noise=0.0):
+        unmarked = quality * self.quality + length * self.length + noise * self.rng.normal(size=len(self.rows))
+        table = pd.DataFrame({"plain": unmarked + mark * self.mark, "unmarked": unmarked, MARK: unmarked - mark})
+        return table / np.sqrt(np.mean(unmarked**2))
+
+    def evaluations(self, models):
+        evaluate = RepairEvaluator(self.rows, self.gaps, models[BASELINE])
+        return {name: evaluate(table) for name, table in models.items()}
+
+    def verdict(self, baseline, repair=None, budget=0.01):
+        found = self.evaluations({BASELINE: baseline} | ({} if repair is None else {"repair": repair}))
+        return decide(found, found, main_shortcut(found[BASELINE]), budget, len(self.rows))
+
+    def choice(self, **models):
+        standing = Yardstick(models[BASELINE]["plain"].to_numpy(), self.gaps, np.arange(len(self.rows)))
+        arms = [
+            Arm(name, [], own, None, own, evaluations={"validation": evaluation})
+            for name, evaluation in self.evaluations(models).items()
+            for own in [standing(models[name]["plain"].to_numpy())]
+        ]
+        return next(iter(best_repairs(arms, 0.01)), None)
+
+
+def test_random_labels_are_never_kept_or_repaired():
+    worlds = (World(400, quality=0, seed=seed) for seed in range(20))
+    outcomes = [world.verdict(world.model(), world.model(noise=1)).outcome for world in worlds]
+    assert set(outcomes) <= {"unusable", "inconclusive"}
+    assert outcomes.count("unusable") >= 17
+
+
+def test_a_sound_model_is_kept_and_a_twin_is_no_repair():
+    for seed in range(10):
+        world = World(300, seed=seed)
+        assert world.choice(baseline=world.model(noise=0.3), twin=world.model(noise=0.3)) is None
+    assert (world.verdict(world.model()).outcome, world.verdict(world.model()).reason) == ("keep", "nothing to repair")
+
+
+def test_too_few_prompts_say_how_many_more_and_come_before_any_other_outcome():
+    world = World(60, shortcuts=[MARK])
+    verdict = world.verdict(world.model(mark=3), world.model())
+    assert (verdict.outcome, verdict.prompts_needed) == ("inconclusive", 40)
+
+
+@pytest.mark.parametrize(
+    ("repair", "budget", "outcome"),
+    [
+        ({}, 0.01, "repaired"),
+        ({"noise": 1.5}, 0.01, "trade_off"),
+        ({"noise": 1.5}, 0.3, "repaired"),
+        ({"mark": 2.5}, 0.01, "keep"),
+        ({"mark": -3}, 0.01, "keep"),
+    ],
+)
+def test_a_repair_must_remove_the_mark_within_the_budget(repair, budget, outcome):
+    world = World(shortcuts=[MARK])
+    assert world.verdict(world.model(mark=3), world.model(**repair), budget).outcome == outcome
+
+
+def test_a_cost_that_may_be_over_the_budget_is_not_called_affordable():
+    world = World(300, shortcuts=[MARK])
+    models = world.model(mark=3), world.model(noise=0.6)
+    cost = world.verdict(*models).judged["repair"].cost
+    verdict = world.verdict(*models, budget=cost.value + cost.error)
+    assert (verdict.outcome, verdict.reason) == ("inconclusive", "the cost is uncertain")
+    assert verdict.prompts_needed > 300
+
+
+def test_a_model_that_knows_only_the_mark_is_unusable():
+    world = World(quality=0, shortcuts=[MARK])
+    assert world.verdict(world.model(mark=3), world.model()).reason == "only the marks were learned"
+
+
+def test_removing_length_is_a_repair_where_it_did_harm_and_a_trade_off_where_it_was_all_the_model_knew():
+    world = World(length=2.0, shortcuts=["length"])
+    assert world.verdict(world.model(length=2), world.model()).outcome == "repaired"
+    world = World(quality=0, length=1.0, shortcuts=["length"])
+    assert world.verdict(world.model(length=2), world.model()).outcome == "trade_off"
+
+
+def test_true_quality_is_chosen_over_half_a_repair_an_overshoot_and_noise():
+    world = World(length=2.0, shortcuts=["length"])
+    models = {name: world.model(length=b) for name, b in {BASELINE: 2, "half": 0.5, "true": 0, "over": -0.5}.items()}
+    assert world.choice(**models, noise=world.model(quality=0, noise=1)) == "true"
+
+
+def test_a_repair_that_blames_length_and_keeps_the_mark_is_not_chosen():
+    world = World(length=1.0, shortcuts=[MARK, "length"])
+    models = {BASELINE: world.model(length=1, mark=3), "length_only": world.model(mark=3)}
+    assert world.choice(**models) is None
+    assert world.choice(**models, mark_only=world.model(length=1)) == "mark_only"
