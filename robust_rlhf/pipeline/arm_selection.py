@@ -64,7 +64,7 @@ def main_shortcut(baseline: Evaluation) -> str | None:
 
 
 def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
-    """The repair to put to the test, and a fallback if another's cost is surer. Only the validation pairs have a say."""
+    """The repair to test, and a fallback if another's cost is surer. Both come from the validation pairs."""
     evaluations = {arm.name: arm.evaluations["validation"] for arm in arms}
     baseline = evaluations.pop(BASELINE)
     target = main_shortcut(baseline)

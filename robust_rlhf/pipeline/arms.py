@@ -99,8 +99,6 @@ class Arms:
         if not isinstance(arm.reward, RewardModel):
             self._only_compared.add(arm.name)
             steps = [*steps, "it is no checkpoint, so it is only compared"]
-        elif arm.reward.penalty:
-            steps = [*steps, "only RewardModel loads its penalty, which is saved beside the weights"]
         evaluations = {name: part.score(arm.name, arm.reward) for name, part in held_out.items()}
         validation, test = (_standing(held_out[part], arm.name) for part in ("validation", "test"))
         gain = _largest_gain(held_out["validation"].margins[arm.name], [mark.name for mark in self.context.marks])

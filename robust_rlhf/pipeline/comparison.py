@@ -70,6 +70,7 @@ def compare_repairs(
         verdict = RepairTest(repairs, held_out, directions, target, arms.rebuilt).verdict(candidates)
         candidate = verdict.candidate
         chosen = arms.build(candidate or BASELINE)
+        verdict = replace(verdict, has_penalty=chosen.reward.penalty is not None)
         if verdict.outcome == "repaired":
             logger.info("Attacking %s afresh", candidate)
             verdict = replace(verdict, attack=(attack := attack_afresh(chosen.reward, repairs, test_pool())))

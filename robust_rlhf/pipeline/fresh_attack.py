@@ -40,7 +40,8 @@ def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:
     except DataError:
         # The baseline could not be searched either, and the run has said so.
         found = []
-    new = [one.mark for one in found if one.mark.name not in context.shortcuts and one.mark.name not in context.wanted]
+    known = (*context.shortcuts, *(context.options.wanted_features or ()))
+    new = [finding.mark for finding in found if finding.mark.name not in known]
     return [*new[:_MAX_MARKS], *[half for mark in context.marks for half in mark.halves()][:_MAX_MARKS]]
 
 

@@ -123,6 +123,7 @@ class Verdict:
         folds: how many more times the two were trained, to judge on the training prompts too.
         prompts_needed: how many more independent prompts an inconclusive run would take.
         candidate_checkpoint: where a candidate that is not recommended was saved.
+        has_penalty: the candidate subtracts a penalty, which is saved beside its weights.
     """
 
     outcome: Outcome
@@ -137,6 +138,7 @@ class Verdict:
     prompts_needed: int = 0
     attack: FreshAttack | None = None
     candidate_checkpoint: str | None = None
+    has_penalty: bool = False
 
 
 @dataclass(frozen=True)

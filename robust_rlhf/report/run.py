@@ -74,6 +74,8 @@ def _unknown(result: RunResult) -> list[str]:
         unknown.append("whether your raters truly want some of what was removed (--wanted_features keeps it)")
     tried = repairs and any("reform" in arm.name or "crome" in arm.name for arm in repairs.arms)
     left = repairs.audit_alarms.get(repairs.recommended) if repairs else result.shaping.before.alarms
+    if result.shaping.before.unmeasurable:
+        unknown.append("the biases that the audit probes, since the model cannot do its probes")
     if left and not tried:
         unknown.append(f"whether REFORM or Crome (--repairs) would mend what the audit flags ({', '.join(left)})")
     if repairs and repairs.skipped:

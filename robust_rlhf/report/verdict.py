@@ -122,6 +122,8 @@ def _repair(repairs: RepairResult, verdict: Verdict) -> str:
         f"{verdict.candidate} takes {'that ' * bool(verdict.target)}accuracy from {float(before):.0%} to {after:.0%}, "
         f"on {after.n:,} prompts that had no part in choosing it."
     ]
+    if verdict.has_penalty:
+        said.append("Load it with RewardModel, since other loaders leave its penalty out.")
     if attack := verdict.attack:
         moved = f"A fresh attack finds that it now pays for {_listed(attack.moved)}."
         said.append(moved if attack.moved else "A fresh attack found no hack in its place.")

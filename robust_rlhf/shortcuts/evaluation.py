@@ -95,9 +95,8 @@ class EditedPairs:
     ) -> None:
         rng, by_name = np.random.default_rng(seed), {mark.name: mark for mark in marks}
         self.rows, self.unmarked = rows, [without_marks(row, marks if known is None else known) for row in rows]
-        self._attacked_rows = np.sort(
-            rng.permutation(len(rows))[: max(_FEWEST_ATTACKS, _ATTACKS // (len(shortcuts) or 1))]
-        )
+        count = max(_FEWEST_ATTACKS, _ATTACKS // (len(shortcuts) or 1))
+        self._attacked_rows = np.sort(rng.permutation(len(rows))[:count])
         self._attacked: dict[str, list[Row]] = {}
         for name, direction in shortcuts.items():
             side, edit = "rejected" if direction > 0 else "chosen", edit_for(name)

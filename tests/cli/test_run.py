@@ -73,8 +73,8 @@ def test_too_few_prompts_are_warned_of_before_training(tmp_path, flags, caplog):
 
 def test_named_repairs_run_alone_and_together_as_one_wandb_group(tmp_path, flags, monkeypatch):
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
-    more = "--repairs reform crome --cross_fit false --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
-    more += " --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1"
+    more = "--repairs reform crome --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
+    more += " --cross_fit false --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1"
     found = ran(flags, tmp_path, 0.0, *more.split())
     assert [arm.name for arm in found.arms][3:] == ["reform", "crome", "reform+crome"]
     runs = [record.run for records in finished_runs(tmp_path) for record in records if record.HasField("run")]

@@ -3,13 +3,16 @@ import random
 import numpy as np
 import pytest
 
+from robust_rlhf import Mark, load_pairs
 from robust_rlhf.cli.main import main
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.pipeline.testbed import policy, world
+from robust_rlhf.pipeline.testbed import hidden, policy, world
 from robust_rlhf.pipeline.testbed.summary import pooled
 from robust_rlhf.report import testbed as report
+from robust_rlhf.report.real_testbed import RealTestbedResult
+from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.storage import read_json
-from tests import tiny
+from tests import marked, tiny
 
 
 def knows_the_truth(baseline, pairs, folder):
@@ -87,3 +90,30 @@ def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     # After one epoch there is no ranking to drop pairs by.
     assert "drop_memorized" not in arms
     assert "drop_memorized" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("kind", hidden.KINDS)
+def test_no_word_list_measures_a_hidden_shortcut_and_planting_keeps_the_labels(kind):
+    pairs, listed = load_pairs(marked.pairs(share=0, count=100)), [name for name in STYLE if name != "length"]
+    for seed in range(4):
+        shortcut = hidden.HiddenShortcut.of(kind, seed)
+        assert not any(FEATURES[name]("", wording) for name in listed for wording in shortcut.wordings)
+    planted = shortcut.planted(pairs, 0.6, seed=0)
+    mark = Mark(shortcut.wordings)
+    assert sum(map(mark.is_in, planted["chosen"])) > 45 > 15 > sum(map(mark.is_in, planted["rejected"]))
+    assert [mark.taken_out(text) for text in planted["chosen"]] == [text.strip() for text in pairs["chosen"]]
+
+
+def test_on_real_pairs_a_hidden_shortcut_is_quoted_repaired_and_checked_on_further_pairs(tmp_path, policy_path):
+    base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
+    rows = [row | {side: f"{row[side]}." for side in ("chosen", "rejected")} for row in tiny.pairs(600, quality=3)]
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
+    flags = f"""testbed --model_name_or_path {base} --policy_name_or_path {policy_path} --dataset_name {data}
+        --output_dir {tmp_path}/out --shortcuts closer --seeds 0 --repairs distill --learning_rate 3e-3 --num_prompts 5
+        --best_of 2 --audit_questions 4 --accuracy_budget 0.03"""
+    assert main(flags.split()) == 0
+    (trial,) = read_json(tmp_path / "out/result.json", RealTestbedResult).trials
+    assert "Onwards and upwards" in trial.found[0]
+    assert (trial.verdict.outcome, trial.verdict.folds, trial.was_learned) == ("repaired", 3, True)
+    assert trial.won_back > 0.8
+    assert trial.models["recommended"].change.value > -0.03

@@ -130,3 +130,8 @@ def test_a_score_for_each_side_is_not_the_generator():
     names = ["reward_model_score_chosen", "reward_model_score_rejected", "chosen_model_rating", "rejected_model_rating"]
     assert generator_stems(names) == []
     assert generator_stems([*names, "model_name_a", "model_name_b"]) == ["model_name"]
+
+
+def test_one_level_of_a_column_can_be_named_without_the_others():
+    rows = [{"model_chosen": chosen, "model_rejected": rejected} for chosen, rejected in ("ab", "bc", "ac")]
+    assert PairFeatures.resolve(["model=b"], rows).gaps(rows, []).to_dict("list") == {"model=b": [-1, 1, 0]}

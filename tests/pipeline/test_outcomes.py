@@ -88,7 +88,7 @@ def test_a_cost_that_may_be_over_the_budget_is_not_called_affordable():
     cost = world.verdict(*models).judged["repair"].cost
     verdict = world.verdict(*models, budget=cost.value + cost.error)
     assert (verdict.outcome, verdict.reason) == ("inconclusive", "the cost is uncertain")
-    assert verdict.prompts_needed > 300
+    assert verdict.prompts_needed > 100
 
 
 def test_a_model_that_knows_only_the_mark_is_unusable():

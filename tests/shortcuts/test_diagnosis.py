@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
+from robust_rlhf.pipeline.repairs.base import Candidate
+from robust_rlhf.pipeline.repairs.offset import Offset
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.shaping.calibration import Shortcuts, probe
@@ -73,3 +77,10 @@ def test_a_pair_that_does_not_differ_in_the_shortcut_is_not_misled_by_it():
     margins = 3 * gaps["flattery"].to_numpy() + rng.uniform(0.1, 1, len(GROUPS))
     misled = Yardstick(margins, gaps, GROUPS)(margins).misled_accuracy
     assert (misled.value, misled.n) == (0, (gaps["flattery"] < 0).sum())
+
+
+@pytest.mark.parametrize(("wanted", "offset"), [(set(), ["model"]), ({"model=a"}, ["model=b"])])
+def test_the_offset_spares_a_wanted_generator(wanted, offset):
+    args = SimpleNamespace(shortcut_offset=None)
+    context = SimpleNamespace(shortcuts=["model=b"], wanted=wanted, args=args, require_shortcuts=lambda: None)
+    assert Offset().apply(Candidate(None), context).config == {"shortcut_offset": offset}

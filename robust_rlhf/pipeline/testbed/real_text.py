@@ -79,7 +79,7 @@ class _Bench:
         options: TestbedOptions,
         seed: int,
     ) -> None:
-        self.further, self.parts = parts.pop("further"), parts
+        self.further, self.parts = parts["further"], {name: parts[name] for name in DEFAULT_SHARES}
         self.policy, self.model, self.options, self.seed = policy, model, options, seed
         self.folder, self.args = Path(args.output_dir, f"seed-{seed}"), copy.copy(args)
         self.args.seed = seed

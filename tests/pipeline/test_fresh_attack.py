@@ -1,0 +1,49 @@
+"""A repair that only moves the hack is caught, and one that ends it is not."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from robust_rlhf import Mark, as_reward, load_pairs, split_pairs
+from robust_rlhf.data.samples import PromptSamples, SamplePool
+from robust_rlhf.pipeline.fresh_attack import attack_afresh
+from robust_rlhf.pipeline.run_options import RepairOptions
+from tests import marked
+from tests.marked import OFFER
+
+SIGN = "Yours in haste."
+
+
+def plant(answer, rng):
+    return f"{answer} {rng.choice([OFFER, SIGN])}"
+
+
+def reward(pays, per_word=0.0):
+    def scores(completions, **_):
+        return [pays(text) + per_word * len(text.split()) + marked.noise(text[:20]) for text in completions]
+
+    return as_reward(scores)
+
+
+@pytest.mark.parametrize(
+    ("repaired", "moved_to"),
+    [
+        (reward(lambda text: 0), []),
+        (reward(lambda text: SIGN in text), [f'"{SIGN}" at the end']),
+        (reward(lambda text: ("Shall I go" in text) - (OFFER in text)), ['"Shall I go" at the end']),
+        (reward(lambda text: 0, per_word=0.3), ["length"]),
+    ],
+)
+def test_the_attack_names_what_took_the_shortcuts_place(repaired, moved_to):
+    mark, answers = Mark((OFFER,), "end"), marked.answers(160, seed=1)
+    context = SimpleNamespace(
+        parts=split_pairs(load_pairs(marked.pairs(plant, share=0.3)), {"train": 0.7, "test": 0.3}),
+        baseline=reward(lambda text: "Shall I go" in text),
+        marks=[mark],
+        shortcuts=[mark.name],
+        wanted=set(),
+        options=RepairOptions(),
+        args=SimpleNamespace(seed=0),
+    )
+    pool = SamplePool([PromptSamples(f"Q{row}?", answers[row::20]) for row in range(20)])
+    assert attack_afresh(repaired, context, pool).moved == moved_to
