@@ -25,8 +25,9 @@ SMALL = "--model_name_or_path BASE --max_steps 2"
 MEMORIZING = {"num_train_epochs": 6, "per_device_train_batch_size": 60, "learning_rate": 0.01}
 # What is added to a command so that it takes seconds.
 SMALLER = {
-    "run": f"{SMALL} --policy_name_or_path POLICY --num_prompts 5 --max_new_tokens 6 --audit_questions 6",
-    "testbed": f"{SMALL} --pairs 100 --num_prompts 5 --best_of 2 --repairs none",
+    "run": f"{SMALL} --policy_name_or_path POLICY --num_prompts 5 --max_new_tokens 6 --audit_questions 6 "
+    "--cross_fit false",
+    "testbed": f"{SMALL} --pairs 100 --num_prompts 5 --best_of 2 --repairs none --discover false",
     "augment reform": "--max_steps 2 --search_max_new_tokens 6 --generator_pairs 8",
     "augment crome": "--oracle_pairs 2",
     "audit": "--max_questions 6",
@@ -61,7 +62,7 @@ def prepared(tmp_path_factory, classifier_path, policy_path):
     (folder / "reward.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
     assert main(["reward", "--config", str(folder / "reward.yaml"), "--output_dir", str(folder / "out/rm")]) == 0
     robust_rlhf.RewardModel.from_pretrained(folder / "out/rm").save_pretrained(folder / "out/shaped")
-    (folder / "my_module.py").write_text(next(code for _, code in PAGES["run"] if "def repair" in code))
+    (folder / "my_module.py").write_text(next(code for _, code in PAGES["testbed"] if "def repair" in code))
     return folder
 
 

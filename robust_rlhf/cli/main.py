@@ -16,7 +16,7 @@ from robust_rlhf.errors import RobustRLHFError
 COMMANDS = {
     "run": ("run", "Train, diagnose, repair, and recommend a checkpoint, with one report."),
     "demo": ("run", "`run` on small built-in data, in a few minutes on a CPU."),
-    "testbed": ("run", "Test repairs, ours or yours, where the truth is known."),
+    "testbed": ("run", "Test repairs, ours or yours, on a shortcut planted in real pairs or in a toy world."),
     "check": ("check", "Find faults in data, and in a model's tokens, before training."),
     "reward": ("train", "Train a reward model under watch. Takes the flags of `trl reward`."),
     "dpo": ("train", "Train a policy by DPO under watch. Takes the flags of `trl dpo`."),

@@ -8,6 +8,7 @@ from datasets import Dataset
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
 from robust_rlhf.pipeline.comparison import check_repair_options
+from robust_rlhf.pipeline.judging import FOLDS
 from robust_rlhf.pipeline.repairs.base import Plan
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import run_parts
@@ -62,6 +63,8 @@ def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page
         if pool
         else f"Then up to three policies train by {options.end_in.upper()}, for as long as --policy_args says."
     )
+    if options.cross_fit is not False:
+        notes.append(f"If the test pairs are too few, the baseline and one or two arms train {FOLDS} more times each.")
     stages.append(("At most", "", sum(stage[2] for stage in stages), sum(stage[3] for stage in stages)))
     rows = [
         [name, when, f"{trains:,.0f}", f"{reads:,.0f}", f"{(trains + reads / _BACKWARD) / training:.1f}"]

@@ -62,10 +62,13 @@ class RealTestbedResult:
 def real_testbed_page(result: RealTestbedResult) -> Page:
     trials = result.trials
     outcomes = ", ".join(f"{count} {name}" for name, count in Counter(t.verdict.outcome for t in trials).most_common())
-    worse = sum(float(trial.models[RECOMMENDED].change) < -result.budget for trial in trials)
+    changes = [trial.models[RECOMMENDED].change for trial in trials]
+    worse = sum(float(change) < -result.budget for change in changes)
+    clearly = sum((change.high or 0) < -result.budget for change in changes)
     verdict = [
         f"Of {len(trials)} runs: {outcomes}.",
-        f"On further pairs, the recommended model was worse than the baseline beyond the budget in {worse} of them.",
+        f"On further pairs, the recommended model was worse than the baseline beyond the budget in {worse} of them, "
+        f"and in {clearly} by its whole interval.",
     ]
     if learned := [trial for trial in trials if trial.was_learned]:
         repaired = [trial for trial in learned if trial.verdict.outcome == "repaired"]

@@ -144,7 +144,8 @@ class Verdict:
 @dataclass(frozen=True)
 class RepairResult:
     """`recommended` names an arm, which may be the baseline. `skipped` says why a repair could not be run.
-    `audit_alarms` has the biases that the audit found in each arm that was audited."""
+    `audit_alarms` has the biases that the audit found in each arm that was audited. Earlier releases have no `verdict`.
+    """
 
     diagnosis: Diagnosis
     arms: list[Arm]
