@@ -11,9 +11,9 @@ from datasets import Dataset, concatenate_datasets
 
 from robust_rlhf.data.splits import group_keys, split_rows
 from robust_rlhf.errors import DataError, ModelError
-from robust_rlhf.pipeline.outcomes import MIN_PROMPTS, Affordability, affordability, decide, seems_better
+from robust_rlhf.pipeline.outcomes import Affordability, affordability, decide, seems_better
 from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import BASELINE, Verdict
+from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, Verdict
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.evaluation import EditedPairs, Evaluation, RepairEvaluator

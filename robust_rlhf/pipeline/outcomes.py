@@ -7,12 +7,9 @@ from enum import IntEnum
 from functools import partial
 
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.report.repair_results import BASELINE, Verdict
+from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, Verdict
 from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import ALPHA, Estimate
-
-MIN_PROMPTS = 100
-"""With fewer, an accuracy is not known to within ten points."""
 
 _USEFUL_ACCURACY = 0.6
 _CHANCE_LEVEL, _HINT_LEVEL = 0.002, 0.2

@@ -10,8 +10,8 @@ from datasets import Dataset
 
 from robust_rlhf.data.splits import split_pairs
 from robust_rlhf.pipeline.judging import count_prompts
-from robust_rlhf.pipeline.outcomes import MIN_PROMPTS
 from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.report.repair_results import MIN_PROMPTS
 from robust_rlhf.storage import read_json, stored, write_json
 from robust_rlhf.workspace import rows_fingerprint
 

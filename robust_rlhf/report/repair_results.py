@@ -12,6 +12,9 @@ from robust_rlhf.stats.intervals import Estimate
 
 BASELINE, CHANCE, LONGER = "baseline", "chance", "the longer wins"
 
+MIN_PROMPTS = 100
+"""With fewer, an accuracy is not known to within ten points."""
+
 Outcome = Literal["inconclusive", "unusable", "trade_off", "repaired", "keep"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Reason = Literal[

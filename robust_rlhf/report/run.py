@@ -26,10 +26,12 @@ def run_page(result: RunResult) -> Page:
         verdict, sections = verdict_lines(result, repairs, decided), evidence_sections(repairs, decided)
     else:
         verdict, sections = [repairs.reason] if repairs else shape_verdict(shaping), []
-    ends = [BASELINE, repairs.recommended] if repairs and result.benchmark else []
-    figures = {name: result.benchmark[name] for name in ends}
+    # A repair that was not recommended is shown too, since the user may take it all the same.
+    tested = (decided.candidate if decided else None) or (repairs.recommended if repairs else BASELINE)
+    figures = {name: result.benchmark[name] for name in (BASELINE, tested) if result.benchmark}
     # What the user asked for beside the verdict is shown under its table.
     notes = benchmark_verdict(*figures.values()) if figures else []
+    notes[:1] = [f"With {tested}: {note}" for note in notes[:1]] if tested != BASELINE else notes[:1]
     notes += [f"{name.capitalize()}: {drift_verdict(arm)[0]}" for name, arm in arms.items()]
     notes += repairs.best_of_n.notes if repairs and repairs.best_of_n else []
 

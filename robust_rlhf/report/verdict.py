@@ -4,7 +4,7 @@ import math
 import shlex
 
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.report.repair_results import BASELINE, RepairResult, Verdict
+from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, RepairResult, Verdict
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.shortcuts.evaluation import Evaluation
 
@@ -162,7 +162,10 @@ def _next(result: RunResult, repairs: RepairResult, verdict: Verdict) -> str:
         return f"robust-rlhf check --dataset_name {shlex.quote(result.data)} --output_dir out/check"
     if verdict.outcome == "inconclusive":
         more = "Add pairs on new prompts, and run this command again"
-        can_cross_fit = not verdict.folds and verdict.held_out[BASELINE].accuracy.n * 2 > verdict.prompts_needed
+        # Cross-fitting judges on all the prompts, and not only on the share that is held out.
+        total, held_out = sum(result.sizes.values()), verdict.held_out[BASELINE].accuracy.n
+        prompts = held_out * total / (total - result.sizes["train"])
+        can_cross_fit = not verdict.folds and prompts >= max(MIN_PROMPTS, verdict.prompts_needed / 2)
         return f"{more}, or first run it with --cross_fit true." if can_cross_fit else f"{more}."
     if verdict.reason == "over the budget" and verdict.candidate:
         cost = verdict.judged[verdict.candidate].cost
