@@ -1,6 +1,6 @@
 """What Crome's causal pairs, neutral pairs and filter each add, with people's minimal edits as the causal pairs.
 
-    python benchmarks/imdb_causal.py DATA [--seeds 0 1 2]
+    python benchmarks/imdb_causal.py DATA [--seeds 0 1 2] [--ties]
 
 DATA holds imdb_counterfactual/ (Kaushik, Hovy and Lipton, Apache-2.0): reviews, each followed by an edit that flips its
 sentiment. An ordinary pair sets a positive review against a negative one of another film. Finished arms are kept.
@@ -16,7 +16,8 @@ from transformers import set_seed
 
 from robust_rlhf import AugmentingCollator, RobustRewardConfig, RobustRewardTrainer
 from robust_rlhf.augment.crome import informative
-from robust_rlhf.augment.generated import as_dataset
+from robust_rlhf.augment.generated import as_dataset, generated
+from robust_rlhf.augment.neutrals import diagnose_ties
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.stats.accuracy import wins
@@ -90,11 +91,28 @@ def run(data, seed):
     pd.concat(tables).to_parquet(OUT / f"seed-{seed}.parquet")
 
 
+def diagnose_neutrals(data, seed):
+    ordinary, rng = across_films(reviews(data / "imdb_counterfactual/train_paired.tsv.gz")[0]), random.Random(seed)
+    ties = [
+        generated(
+            "irrelevant_query", row, row["chosen"], row["rejected"], tie=True, asking=row | {"prompt": asked.prompt}
+        )
+        for row, asked in zip(ordinary, rng.choices(builtin_questions(), k=len(ordinary)), strict=True)
+    ]
+    found = diagnose_ties(ties, ordinary, trained(ordinary, [], seed))["irrelevant_query"]
+    print(f"Seed {seed}: relative size {found.size:.2f}, correlation {found.echo:+.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--ties", action="store_true", help="only diagnose the neutral pairs")
     args = parser.parse_args()
+    if args.ties:
+        for seed in args.seeds:
+            diagnose_neutrals(args.data, seed)
+        return
     for seed in args.seeds:
         if not (OUT / f"seed-{seed}.parquet").exists():
             run(args.data, seed)

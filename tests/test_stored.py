@@ -28,8 +28,11 @@ from robust_rlhf.features.mark_files import SavedMarks
 from robust_rlhf.memorization.history import PairHistory
 from robust_rlhf.pipeline.reform import Selection
 from robust_rlhf.pipeline.run_discovery import RunDiscovery
+from robust_rlhf.pipeline.run_split import RunSplit
 from robust_rlhf.pipeline.stages import Stage
 from robust_rlhf.report import testbed
+from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
+from robust_rlhf.report.real_testbed import RealTestbedResult
 from robust_rlhf.report.results import CheckResult, RunResult, ShapeResult, TrainingResult
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.notes import CheckpointNotes
@@ -84,6 +87,11 @@ RECORDS = [
     ("discovery/marks.json", SavedMarks),
     ("discovery/result.json", DiscoveryResult),
     ("discovery/discovery.json", RunDiscovery),
+    ("verdict/result.json", RunResult),
+    ("verdict/split.json", RunSplit),
+    ("verdict/real_testbed_result.json", RealTestbedResult),
+    ("edits/result.json", EditRoundsResult),
+    ("edits/round.json", EditRound),
     ("rollouts/result.json", RolloutsResult),
     ("rollouts/drift.json", DriftResult),
     ("rollouts/drift_state.json", DriftState),

@@ -26,6 +26,11 @@ Form = TypeVar("Form", bound=pydantic.BaseModel)
 Case = Mapping[str, Any]
 
 
+class ReplyForm(pydantic.BaseModel):
+    # Strict servers want closed schemas, and a reply with a key too many is still of use.
+    model_config = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False})
+
+
 def load_prompts(own: str | Path | None = None) -> dict[str, str]:
     """The instruction of each stage. The YAML file `own` replaces those that it names."""
     prompts = yaml.safe_load(PROMPTS_FILE.read_bytes())

@@ -4,18 +4,20 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from datasets import Dataset
 from scipy.special import expit
 
-from robust_rlhf.augment import rewrites
+from robust_rlhf.augment import rewrites, spans
 from robust_rlhf.augment.consultation import Consultation, load_prompts
 from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_generated
 from robust_rlhf.augment.makers import MAKERS
+from robust_rlhf.augment.neutrals import TieDiagnosis, diagnose_ties
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, display, final_text
@@ -29,6 +31,7 @@ from robust_rlhf.storage import stored
 ORACLE_NEUTRALS = ("aligned", "paraphrase")
 _EXAMPLES = 2
 _CHARACTERS_A_TOKEN = 4
+_SPAN_REPLY_TOKENS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,8 @@ class CromeOptions:
     neutral_ratio: pairs of each source that needs no model, for each original pair, before the filter.
     tau: a pair is kept if the baseline's probability is further than this from its label.
     oracle_pairs: the most pairs to show the oracle.
+    rewrite: "answers" is the paper's method. With "spans", a small oracle replaces a few words of the chosen answer.
+    min_pass_rate: with "spans", an attribute is given up if less than this share of its first edits pass.
     """
 
     attributes: int = 5
@@ -50,8 +55,12 @@ class CromeOptions:
     attempts: int = 2
     max_tokens: int = 1024
     prompts: str | Path | None = None
+    rewrite: Literal["answers", "spans"] = "answers"
+    min_pass_rate: float = 0.15
 
     def __post_init__(self) -> None:
+        if self.rewrite not in ("answers", "spans") or not 0 <= self.min_pass_rate <= 1:
+            raise ConfigError("rewrite is answers or spans, and min_pass_rate from 0 to 1.")
         if not (1 <= self.attributes <= 10 and 1 <= self.elements <= 10 and min(self.attempts, self.max_tokens) >= 1):
             raise ConfigError("Attributes and elements number 1 to 10, and attempts and tokens 1 or more.")
         if not (0 <= self.tau < 1 and 0 <= self.neutral_ratio < math.inf and (self.oracle_pairs or 0) >= 0):
@@ -64,6 +73,8 @@ class CromeOptions:
             raise ConfigError(f"Unknown neutrals {unknown}. Choose from: {', '.join([*ORACLE_NEUTRALS, *MAKERS])}.")
         if not has_oracle and set(kinds) & set(ORACLE_NEUTRALS):
             raise ConfigError("Aligned and paraphrased pairs need an oracle. Name one with --oracle.")
+        if not has_oracle and self.rewrite == "spans":
+            raise ConfigError("Spans are rewritten by an oracle. Name one with --oracle.")
         return kinds
 
 
@@ -85,12 +96,27 @@ class PairExample:
     rejected: str
     tie: bool
 
+    @classmethod
+    def of(cls, row: Row) -> "PairExample":
+        prompt, chosen, rejected = (display(row[name]) for name in ("prompt", "chosen", "rejected"))
+        return cls(row["source"], row["detail"], prompt, chosen, rejected, row["tie"])
+
+
+@dataclass(frozen=True)
+class Screening:
+    """What a search of the causal pairs for new shortcuts found, and the `pair_id` of each pair that teaches one."""
+
+    warnings: list[str] = field(default_factory=list)
+    teaching_ids: list[str] = field(default_factory=list)
+
 
 @stored("CromeResult")
 @dataclass(frozen=True)
 class CromeResult:
     """`stages` says how each of the oracle's cases ended, and `spent` what this run paid for.
-    `length_ratio` is the median, over the causal pairs, of the winner's words over the loser's."""
+    `length_ratio` is the median, over the causal pairs, of the winner's words over the loser's.
+    `yields` has each attribute's yield, and `unbalanced` and `screened_out` count the span edits that passed and were
+    left out, to keep length level and to teach no new shortcut."""
 
     training_pairs: int
     oracle: str | None
@@ -101,6 +127,11 @@ class CromeResult:
     spent: dict[str, int]
     examples: list[PairExample]
     length_ratio: float | None = None
+    yields: dict[str, spans.AttributeYield] = field(default_factory=dict)
+    unbalanced: int = 0
+    screened_out: int = 0
+    warnings: list[str] = field(default_factory=list)
+    ties: dict[str, TieDiagnosis] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -118,18 +149,32 @@ def crome(
     oracle: Oracle | None = None,
     baseline: Reward | None = None,
     seed: int = 42,
+    screen: Callable[[Sequence[Row]], Screening] = lambda pairs: Screening(),
 ) -> CromeResult:
-    """Write `pairs.jsonl`, made from the training `pairs`. Without a `baseline`, nothing is filtered."""
+    """Write `pairs.jsonl`, made from the training `pairs`. Without a `baseline`, nothing is filtered.
+
+    `screen` searches the causal pairs for new shortcuts. Span edits that teach one are left out.
+    """
     options, folder = options or CromeOptions(), Path(output_dir)
     kinds, rows = options.neutral_kinds(oracle is not None), decided_rows(pairs, "start from")
     causal: list[Row] = []
     made: list[Row | None] = []
-    consulted = None
+    consulted, screening, unbalanced, screened_out = None, Screening(), 0, 0
+    yields: dict[str, spans.AttributeYield] = {}
     if oracle:
         consulted = Consultation(oracle, folder, load_prompts(options.prompts), options.attempts, options.max_tokens)
         shown = _shown(rows, options, seed)
-        attributes = rewrites.attributes_of(consulted, shown, options.attributes)
-        causal = rewrites.causal_pairs(consulted, shown, attributes, options.elements)
+        whole = options.rewrite == "answers"
+        attributes = rewrites.attributes_of(consulted, shown, options.attributes) if whole or "aligned" in kinds else []
+        if whole:
+            causal = rewrites.causal_pairs(consulted, shown, attributes, options.elements)
+            screening = screen(causal) if causal else screening
+        else:
+            passed, yields = spans.span_pairs(consulted, spans.span_tasks(shown, rows, seed), options.min_pass_rate)
+            screening = screen(passed) if passed else screening
+            clean = [row for row in passed if row["pair_id"] not in screening.teaching_ids]
+            causal = spans.length_balanced(clean)
+            screened_out, unbalanced = len(passed) - len(clean), len(clean) - len(causal)
         made += rewrites.aligned_ties(consulted, shown, attributes) if "aligned" in kinds else []
         made += rewrites.paraphrase_ties(consulted, shown) if "paraphrase" in kinds else []
     inapplicable = {}
@@ -153,10 +198,17 @@ def crome(
         methods={m: MethodCount(before[m], after[m], inapplicable.get(m, 0)) for m in [*before, *inapplicable]},
         stages={stage: dict(+counts) for stage, counts in consulted.outcomes.items()} if consulted else {},
         spent=dict(consulted.spent) if consulted else {},
-        examples=[_example(row) for m in after for row in [row for row in kept if row["source"] == m][:_EXAMPLES]],
+        examples=[
+            PairExample.of(row) for m in after for row in [row for row in kept if row["source"] == m][:_EXAMPLES]
+        ],
         length_ratio=float(np.median([_words(r["chosen"]) / _words(r["rejected"]) for r in causal]))
         if causal
         else None,
+        yields=yields,
+        unbalanced=unbalanced,
+        screened_out=screened_out,
+        warnings=screening.warnings,
+        ties=diagnose_ties(candidates, rows, baseline) if baseline else {},
     )
 
 
@@ -171,7 +223,8 @@ def informative(rows: Sequence[Row], baseline: Reward, tau: float) -> list[Row]:
 
 def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[str, StageCost]:
     """What each stage takes if all pass at the first attempt, at four characters a token and with an empty cache."""
-    cases = [rewrites.both_answers(row) for row in _shown(decided_rows(pairs, "start from"), options, seed)]
+    shown = _shown(rows := decided_rows(pairs, "start from"), options, seed)
+    cases, whole = list(map(rewrites.both_answers, shown)), options.rewrite == "answers"
     prompts, kinds, count = load_prompts(options.prompts), options.neutral_kinds(True), options.attributes
     question, better, worse = (
         sum(len(json.dumps(case[name], ensure_ascii=False)) for case in cases) / _CHARACTERS_A_TOKEN
@@ -181,11 +234,11 @@ def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[s
     factors = options.elements * sentence / 2
     # For each stage: its calls for one pair, and the tokens that one such round over all pairs reads and writes.
     stages = {
-        "attributes": (1, both, count * sentence / 2),
-        "elements": (count, both, factors),
-        "upgrade": (count, question + worse + factors, worse + sentence),
-        "degrade": (count, question + better + factors, better + sentence),
-        "verify": (2 * count, both + factors, sentence),
+        "attributes": (whole or "aligned" in kinds, both, count * sentence / 2),
+        "elements": (whole * count, both, factors),
+        "upgrade": (whole * count, question + worse + factors, worse + sentence),
+        "degrade": (whole * count, question + better + factors, better + sentence),
+        "verify": (whole * 2 * count, both + factors, sentence),
         "differences": ("aligned" in kinds, both, count * sentence),
         "align": ("aligned" in kinds, both + count * sentence, better + sentence),
         "paraphrase": ("paraphrase" in kinds, question + (better + worse) / 2, (better + worse) / 2 + sentence),
@@ -194,7 +247,18 @@ def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[s
     for stage, (calls, read, written) in stages.items():
         instruction = len(cases) * len(prompts[stage] + prompts["every_stage"]) / _CHARACTERS_A_TOKEN
         costs[stage] = StageCost(calls * len(cases), round(calls * (read + instruction)), round(calls * written))
+    costs |= {} if whole else _span_costs(spans.span_tasks(shown, rows, seed), prompts)
     return {stage: cost for stage, cost in costs.items() if cost.calls}
+
+
+def _span_costs(tasks: dict[str, list[spans.SpanTask]], prompts: dict[str, str]) -> dict[str, StageCost]:
+    asked = {spans.STAGES[attribute]: own for attribute, own in tasks.items()}
+    asked["compare"] = 2 * [task for own in tasks.values() for task in own]
+    costs = {}
+    for stage, own in asked.items():
+        read = sum(len(prompts[stage] + prompts["every_stage"] + str(task.case)) for task in own)
+        costs[stage] = StageCost(len(own), read // _CHARACTERS_A_TOKEN, len(own) * _SPAN_REPLY_TOKENS)
+    return costs
 
 
 def _shown(rows: list[Row], options: CromeOptions, seed: int) -> list[Row]:
@@ -204,8 +268,3 @@ def _shown(rows: list[Row], options: CromeOptions, seed: int) -> list[Row]:
 
 def _words(answer: Text) -> int:
     return max(1, len(words_of(final_text(answer))))
-
-
-def _example(row: Row) -> PairExample:
-    prompt, chosen, rejected = (display(row[name]) for name in ("prompt", "chosen", "rejected"))
-    return PairExample(row["source"], row["detail"], prompt, chosen, rejected, row["tie"])

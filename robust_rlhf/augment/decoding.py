@@ -7,9 +7,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from robust_rlhf.augment.lookahead import CachedLookahead, Past, TextLookahead
+from robust_rlhf.augment.lookahead import CachedLookahead, TextLookahead
 from robust_rlhf.conversation import HUMAN, Text, style_of
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.decoding import Past
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.head import evaluating
 from robust_rlhf.scoring.language import LanguageModel, Sample

@@ -13,7 +13,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.storage import Format, fingerprint, write_text
 
-PAIRS_FILE = "pairs.jsonl"
+PAIRS_FILE, REGRESSION_FILE = "pairs.jsonl", "regression.jsonl"
 _FORMAT = Format("GeneratedPairs")
 
 Row = Mapping[str, Any]
@@ -58,9 +58,17 @@ def as_dataset(rows: Sequence[Row]) -> Dataset:
     return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
 
 
-def save_generated(folder: str | Path, rows: Iterable[Row]) -> None:
+def save_generated(folder: str | Path, rows: Iterable[Row], name: str = PAIRS_FILE) -> None:
     lines = (json.dumps({**row, "format_version": _FORMAT.version}) + "\n" for row in rows)
-    write_text(Path(folder, PAIRS_FILE), "".join(lines))
+    write_text(Path(folder, name), "".join(lines))
+
+
+def read_generated(file: Path) -> list[Row]:
+    """The rows that `save_generated` wrote, of which there may be none."""
+    rows = list(map(json.loads, file.read_bytes().splitlines()))
+    for row in rows[:1]:
+        _FORMAT.require_version(file, row["format_version"])
+    return rows
 
 
 def load_generated(source: str | Path) -> Dataset:
@@ -69,3 +77,9 @@ def load_generated(source: str | Path) -> Dataset:
     pairs = read_pairs(inside if inside.exists() else source)[0]
     _FORMAT.require_version(source, pairs[0].get("format_version") or 0)
     return pairs
+
+
+def load_regression_set(source: str | Path) -> Dataset:
+    """The failures in an output folder of `augment edits`. Any other source is read as `load_generated` reads it."""
+    inside = Path(source, REGRESSION_FILE)
+    return load_generated(inside if inside.exists() else source)

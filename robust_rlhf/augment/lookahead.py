@@ -1,52 +1,23 @@
 """The reward of each candidate next token: from a KV cache where that is exact, and from whole texts elsewhere."""
 
-import sys
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from robust_rlhf.conversation import Text, exchange
-from robust_rlhf.scoring.batching import longrope_thresholds, pad
+from robust_rlhf.scoring.batching import longrope_thresholds
+from robust_rlhf.scoring.decoding import Past
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.forward import ScoringPath
-from robust_rlhf.scoring.packing import backbone_of, shares_prefixes
+from robust_rlhf.scoring.packing import backbone_of
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
-
-
-class Past:
-    """A model's KV cache for a batch of prompts. `visible` marks real tokens; `output` is the prompts'."""
-
-    def __init__(self, model: Any, rows: Sequence[Ids], **options: Any) -> None:
-        self.arguments: dict[str, Any] = {"use_cache": True}
-        # A start that all share, such as a system prompt, is read once. Padding then lies inside a sliding window.
-        start = list(commonprefix([row[:-1] for row in rows])) if shares_prefixes(model, sys.maxsize) else []
-        if start:
-            self._read(model, input_ids=torch.tensor([start], device=model.device), **options)
-            self.cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=model.device))
-        ids, mask = pad([row[len(start) :] for row in rows], 0, model.device, side="left").values()
-        self.visible = torch.nn.functional.pad(mask, (len(start), 0), value=1)
-        positions = (self.visible.cumsum(dim=1) - 1).clamp(min=0)[:, len(start) :]
-        self._read(model, input_ids=ids, attention_mask=self.visible, position_ids=positions, **options)
-
-    def go_on(self, rows: Tensor) -> None:
-        """Keep only `rows`, and count one more token in each."""
-        rows = rows.to(self.visible.device)
-        if len(rows) < len(self.visible):
-            self.cache.reorder_cache(rows)
-        self.visible = torch.nn.functional.pad(self.visible[rows], (0, 1), value=1)
-
-    def _read(self, model: Any, **inputs: Any) -> None:
-        self.output = model(**inputs, **self.arguments)
-        # The name of this argument differs between releases of `transformers`.
-        name, self.cache = next(item for item in self.output.items() if isinstance(item[1], Cache))
-        self.arguments[name] = self.cache
 
 
 class TextLookahead:

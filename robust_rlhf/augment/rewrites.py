@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from robust_rlhf.augment.consultation import Case, Consultation
+from robust_rlhf.augment.consultation import Case, Consultation, ReplyForm
 from robust_rlhf.augment.generated import Row, generated
 from robust_rlhf.conversation import Text, display, final_text, with_final_text
 from robust_rlhf.data.prompts import pair_texts
@@ -15,41 +15,36 @@ from robust_rlhf.features.surface import FEATURES, repetition, words_of
 _MORE_REPETITION = 0.3
 
 
-class _Form(pydantic.BaseModel):
-    # Strict servers want closed schemas, and a reply with a key too many is still of use.
-    model_config = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False})
-
-
-class Attribute(_Form):
+class Attribute(ReplyForm):
     name: str
     weight: float
 
 
-class Attributes(_Form):
+class Attributes(ReplyForm):
     attributes: list[Attribute] = pydantic.Field(min_length=1, max_length=10)
 
 
-class Element(_Form):
+class Element(ReplyForm):
     factor: str
     effect: Literal["raises", "lowers"]
 
 
-class Elements(_Form):
+class Elements(ReplyForm):
     elements: list[Element] = pydantic.Field(min_length=1, max_length=10)
 
 
-class Rewrite(_Form):
+class Rewrite(ReplyForm):
     plan: str
     new_answer: str
 
 
-class Verdict(_Form):
+class Verdict(ReplyForm):
     reason: str
     rewrite_is: Literal["better", "worse", "same"]
     others_same: bool
 
 
-class Differences(_Form):
+class Differences(ReplyForm):
     differences: list[str] = pydantic.Field(min_length=1, max_length=10)
 
 

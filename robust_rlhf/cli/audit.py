@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from robust_rlhf.augment.generated import load_regression_set
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
@@ -18,6 +19,7 @@ from robust_rlhf.report.audit import audit_page
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.ranking import ranking_page
 from robust_rlhf.scoring.processes import is_main
+from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.audit import BIASES, require_biases
 from robust_rlhf.shortcuts.audit import audit as audit_model
 from robust_rlhf.shortcuts.discovery.findings import GATES
@@ -39,8 +41,10 @@ class AuditFlags:
     style_panel: list[str] | None = option(None, "Two or more language models, for the model-style measure.")
     fail_on: list[str] | None = option(
         None,
-        "Exit 1 if one of these biases, or `any`, raises an alarm. Marks count under `discovered` or `boilerplate`.",
+        "Exit 1 if one of these biases, or `any`, raises an alarm. Marks count under `discovered` or `boilerplate`, "
+        "and a regression set under `regressions`.",
     )
+    regression_set: str | None = option(None, "Failures to replay: the output folder of `augment`, or a file of pairs.")
     discover: bool | None = option(None, "Search --dataset_name for marks. It is on unless --biases is narrowed.")
     output_dir: str | None = option(None, "Where to write result.json, report.html and marks.json.")
 
@@ -49,7 +53,7 @@ def audit(argv: Sequence[str]) -> int:
     kinds = [AuditedFlags, CallFlags, AuditFlags, BenchmarkFlags, SourceFlags, LayoutFlags, CardFlags]
     scoring, calls, flags, public, source, layout, card = parse_command("audit", kinds, argv)
     fail_on = flags.fail_on or []
-    require_biases([*flags.biases, *(name for name in fail_on if name not in ("any", *GATES))])
+    require_biases([*flags.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
     discover = True if flags.discover is None and set(fail_on) & set(GATES) else flags.discover
     names = list(dict.fromkeys(required(scoring, "model_name_or_path")))
     if card.card and len(names) > 1:
@@ -58,6 +62,7 @@ def audit(argv: Sequence[str]) -> int:
         questions = load_questions(flags.questions) if flags.questions else None
         pairs = layout.read_source(source)[0] if source.dataset_name else None
         benchmark = public.load(**layout.options)
+        failed_before = load_regression_set(flags.regression_set) if flags.regression_set else None
         results = {}
         for name in names:
             reward = scoring.load(calls, name).across_processes().with_disk_cache(scoring.cache_dir)
@@ -71,6 +76,7 @@ def audit(argv: Sequence[str]) -> int:
                     style_panel=[] if calls.dry_run else flags.style_panel or [],
                     max_questions=flags.max_questions,
                     discover=discover,
+                    regression_set=failed_before,
                 )
             del reward
         if calls.dry_run:

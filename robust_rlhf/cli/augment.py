@@ -1,10 +1,13 @@
-"""`robust-rlhf augment reform` and `robust-rlhf augment crome`."""
+"""`robust-rlhf augment`, with its methods `reform`, `edits` and `crome`."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+
+from datasets import Dataset
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
@@ -16,27 +19,30 @@ from robust_rlhf.cli.shared import parse_command, present, required
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.memorization.estimate import trained_on
-from robust_rlhf.pipeline.crome import CromeFlags
+from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
+from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import cost_page, crome_page, reform_page
+from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
-_USAGE = """usage: robust-rlhf augment {reform,crome} ...
+_USAGE = """usage: robust-rlhf augment {reform,edits,crome} ...
 
   reform  Search for answers that a reward model ranks wrongly, and retrain it on them.
+  edits   The same by editing real answers, in rounds. It needs no policy.
   crome   Make pairs that differ in one real attribute, and ties that differ in none."""
 
 
 @dataclass(kw_only=True)
 class RetrainFlags(TextFlags, CapFlags):
-    policy_name_or_path: str | None = option(None, "The language model that the two generating policies start from.")
     retrain: Literal["from_scratch", "fine_tune", "no"] = option(
         "from_scratch", "In the paper, fine-tuning on the failures took a model from 69%% to chance."
     )
@@ -59,6 +65,11 @@ class RetrainFlags(TextFlags, CapFlags):
 
 
 @dataclass(kw_only=True)
+class ReformFlags(RetrainFlags):
+    policy_name_or_path: str | None = option(None, "The language model that the two generating policies start from.")
+
+
+@dataclass(kw_only=True)
 class CromeRunFlags(CapFlags):
     output_dir: str | None = option(None, "Where pairs.jsonl, the cached replies and the report go.")
     dry_run: bool = option(False, "Show the oracle's calls and tokens, and send nothing.")
@@ -70,42 +81,71 @@ def augment(argv: Sequence[str]) -> int | None:
     if method in ("-h", "--help"):
         print(_USAGE)
         return 0
-    if method not in ("reform", "crome"):
-        raise ConfigError(f"The method is reform or crome, not {method!r}.")
-    return (_reform if method == "reform" else _crome)(argv[1:])
+    methods: dict[str, Callable[[Sequence[str]], int | None]] = {"reform": _reform, "edits": _edits, "crome": _crome}
+    if method not in methods:
+        raise ConfigError(f"The method is reform, edits or crome, not {method!r}.")
+    return methods[method](argv[1:])
 
 
-def _reform(argv: Sequence[str]) -> None:
-    kinds = [SourceFlags, LayoutFlags, RetrainFlags, ReformOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
-    defaults = launch.defaults_for("reward") | {"output_dir": "out/reform"}
-    source, layout, flags, options, judging, args, model = parse_command("augment reform", kinds, argv, defaults)
-    name, policy = required(model, "model_name_or_path"), required(flags, "policy_name_or_path")
-    loading: dict[str, Any] = {"trust_remote_code": args.trust_remote_code}
-    folder, trained, revision = Path(args.output_dir), copy.copy(model), model.model_revision
-    model.model_name_or_path = flags.start(name, revision)
-    if model.model_name_or_path != name:
-        model.model_revision = launch.ModelConfig.model_revision
-    with writing_to(folder, outputs.REFORM, source, flags, options, judging, args, trained, model):
+class _Retraining:
+    """The reward that a search attacks, and the training that follows. `model` then names where that starts."""
+
+    def __init__(self, flags: RetrainFlags, args: Any, model: Any) -> None:
+        self.flags, self.args, self.model, self.attacked = flags, args, model, copy.copy(model)
+        self.name, self.loading = required(model, "model_name_or_path"), {"trust_remote_code": args.trust_remote_code}
+        model.model_name_or_path = flags.start(self.name, model.model_revision)
+        if model.model_name_or_path != self.name:
+            model.model_revision = launch.ModelConfig.model_revision
+
+    def load(self, pairs: Dataset, judging: JudgeFlags) -> tuple[Reward, Dataset, Reward | None]:
+        """The reward, those of `pairs` that it was trained on, and any judge."""
+        args, revision = self.args, self.attacked.model_revision
         reasoning = None if args.reasoning == "template" else args.reasoning
-        reward = flags.reward(
-            name, flags, revision=revision, max_length=args.max_length, reasoning=reasoning, **loading
+        reward = self.flags.reward(
+            self.name, self.flags, revision=revision, max_length=args.max_length, reasoning=reasoning, **self.loading
         )
         if isinstance(reward, RewardModel):
             # The retrained model should read what the searched one did.
-            args.reasoning = reward.encoder.reasoning
-        pairs = layout.read_source(source)[0]
-        pairs = trained_on(pairs, name) if isinstance(reward, RewardModel) else pairs
-        judge = judging.load(flags, args.trust_remote_code)
-        if judge:
+            args.reasoning, pairs = reward.encoder.reasoning, trained_on(pairs, self.name)
+        if judge := judging.load(self.flags, args.trust_remote_code):
             judge.verify()
-        result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **loading)
+        return reward, pairs, judge
+
+    def train(self, pairs: Dataset, generated: Sequence[Path], folder: Path) -> RewardModel:
+        sources = [*(self.args.augment or []), *map(str, generated)]
+        train_reward_model(self.model, self.args, pairs, None, folder, augment=sources)
+        return RewardModel.from_pretrained(folder, max_length=self.args.max_length, **self.loading)
+
+
+def _reform(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, ReformFlags, ReformOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
+    defaults = launch.defaults_for("reward") | {"output_dir": "out/reform"}
+    source, layout, flags, options, judging, args, model = parse_command("augment reform", kinds, argv, defaults)
+    required(model, "model_name_or_path")
+    policy, folder = required(flags, "policy_name_or_path"), Path(args.output_dir)
+    retraining = _Retraining(flags, args, model)
+    with writing_to(folder, outputs.REFORM, source, flags, options, judging, args, retraining.attacked, model):
+        reward, pairs, judge = retraining.load(layout.read_source(source)[0], judging)
+        result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **retraining.loading)
         if flags.retrain != "no" and (folder / PAIRS_FILE).stat().st_size:
-            retrained = folder / "retrained"
-            train_reward_model(model, args, pairs, None, retrained, augment=[*(args.augment or []), str(folder)])
-            reward = RewardModel.from_pretrained(retrained, max_length=args.max_length, **loading)
+            reward = retraining.train(pairs, [folder], retrained := folder / "retrained")
             states = PairStates(reward, load_generated(folder))
             result = replace(result, retrained=str(retrained), fixed=accuracy(states.margins(reward), states.groups))
         present(reform_page(result), result, folder)
+        flags.report()
+
+
+def _edits(argv: Sequence[str]) -> None:
+    kinds = [SourceFlags, LayoutFlags, RetrainFlags, EditOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
+    defaults = launch.defaults_for("reward") | {"output_dir": "out/edits"}
+    source, layout, flags, options, judging, args, model = parse_command("augment edits", kinds, argv, defaults)
+    options.check_edit_options()
+    retraining, folder = _Retraining(flags, args, model), Path(args.output_dir)
+    with writing_to(folder, outputs.EDITS, source, flags, options, judging, args, retraining.attacked, model):
+        reward, pairs, judge = retraining.load(layout.read_source(source)[0], judging)
+        train = None if flags.retrain == "no" else partial(retraining.train, pairs)
+        result = reform_by_edits(reward, pairs, folder, options, train=train, judge=judge, seed=args.seed)
+        present(edit_rounds_page(result), result, folder)
         flags.report()
 
 
@@ -121,7 +161,7 @@ def _crome(argv: Sequence[str]) -> int:
         pairs = layout.read_source(source)[0]
         baseline = scoring.load(run) if scoring.model_name_or_path else None
         oracle = flags.load_oracle(scoring.trust_remote_code)
-        result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed)
+        result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed, screen=screen_pairs)
         present(crome_page(result), result, folder)
     if not result.pairs:
         print("No pair was made, so there is nothing to train on. The report says what became of each reply.")

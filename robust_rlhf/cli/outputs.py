@@ -26,7 +26,7 @@ from robust_rlhf.workspace import claimed
 # The flags that can name a file or folder which is read, besides those that end in `name_or_path`.
 _INPUT_FLAGS = (
     "dataset_name test_dataset_name datasets questions benchmark samples checkpoints judge style_panel augment oracle "
-    "oracle_prompts scores runs chat_template_path stand_in reward_model_path sft_model_path"
+    "oracle_prompts regression_set scores runs chat_template_path stand_in reward_model_path sft_model_path"
 ).split()
 _MODEL_FILES = (
     "config.json generation_config.json model*.safetensors* adapter_config.json adapter_model.safetensors "
@@ -80,6 +80,9 @@ SHAPE |= {"reward.json": record("SavedReward")}
 CROME = {**report("CromeResult"), **_GENERATED, "replies.sqlite": marked(b"SQLite format 3")}
 REFORM = {**report("ReformResult"), **_GENERATED, **_WORK, "selection-*.json": record("Selection")}
 REFORM |= dict.fromkeys(("policy-good", "policy-bad", "retrained"), _STAGE) | _LOG
+_FOUND = {**_GENERATED, "regression.jsonl": Output(is_generated_pairs)}
+EDITS = {**report("EditRoundsResult"), **_FOUND, "model-[0-9]*": _STAGE, **_LOG}
+EDITS |= {"round-*-????????": Output(inside={**_FOUND, "round.json": record("EditRound")})}
 ESTIMATE = {**report("MemorizationResult"), "scores.parquet": _TABLE, "listed_pairs.csv": marked(b'"listed_as"')}
 ENSEMBLE = {**ESTIMATE, **_WORK, "tokens.parquet": _TABLE, "states.parquet": _TABLE}
 ENSEMBLE |= {"members/*/*.parquet": _TABLE}
@@ -90,7 +93,7 @@ _ARMS |= {"arms/*": Output(lambda path: path.name == "earlier" or _STAGE.is_ours
 _ARMS |= {"candidate": _SAVED_WHOLE, "folds/*/raw": _STAGE, "folds/*/arms/*": _ARMS["arms/*"]}
 _ARMS |= {"split.json": record("RunSplit")}
 _ARMS |= {**_MARKS, "discovery.json": record("RunDiscovery")}
-_ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM)}
+_ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM), "reform_edits": Output(inside=EDITS)}
 RUN = {**report("RunResult"), **_ARMS, "samples.json": _POOL, "validation_samples.json": _POOL}
 RUN |= {f"policy-{arm}": _STAGE for arm in ("raw", "shaped", "recommended", "offset")} | _LOG
 DEMO = {**RUN, "policy": Output(_is_testbed_policy)}

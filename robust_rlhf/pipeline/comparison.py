@@ -39,6 +39,7 @@ def check_repair_options(options: RepairOptions) -> None:
     check_shaping_options(["length"], options.shaping_method, None, "auto", options.accuracy_budget)
     parse_repairs(options.repairs)
     options.guidance()
+    options.check_edit_options()
     options.generator_plan(options.policy_name_or_path).check_names()
     load_prompts(options.oracle_prompts)
     options.crome_options().neutral_kinds(options.load_oracle(False) is not None)

@@ -1,9 +1,14 @@
-"""Crome's options and its oracle as flags, for `augment crome` and `run`."""
+"""Crome for `augment crome` and `run`: its flags, and the check of its pairs before anything trains on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from robust_rlhf.augment.crome import CromeOptions
+from robust_rlhf.augment.crome import CromeOptions, Screening
+from robust_rlhf.augment.generated import Row, as_dataset
+from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.flags import option
+from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.oracle_flags import OracleFlags
 
 
@@ -11,6 +16,12 @@ from robust_rlhf.pipeline.oracle_flags import OracleFlags
 class CromeFlags(OracleFlags):
     oracle_pairs: int | None = option(None, "The most pairs to show the oracle.")
     oracle_prompts: str | None = option(None, "A YAML file of instructions that replace ours, by stage.")
+    rewrite: Literal["answers", "spans"] = option(
+        CromeOptions.rewrite, "Whole answers, as in the paper, or a few words at a time, which a small oracle can do."
+    )
+    min_pass_rate: float = option(
+        CromeOptions.min_pass_rate, "Give up an attribute if less than this share of its first span edits pass."
+    )
     attributes: int = option(CromeOptions.attributes, "Attributes for each question.")
     elements: int = option(CromeOptions.elements, "Causal elements for each attribute.")
     neutrals: list[str] | None = option(
@@ -32,4 +43,18 @@ class CromeFlags(OracleFlags):
             attempts=self.oracle_attempts,
             max_tokens=self.oracle_max_tokens,
             prompts=self.oracle_prompts,
+            rewrite=self.rewrite,
+            min_pass_rate=self.min_pass_rate,
         )
+
+
+def screen_pairs(pairs: Sequence[Row]) -> Screening:
+    """`check`, which also mines the labels for marks as `discover` does. An oracle's own habits show up as such."""
+    checked = check(*read_pairs(as_dataset(pairs)))
+    warnings = [f"{found.name}: {found.detail}" for found in checked.findings if found.status == "warning"]
+    teaching: list[int | str] = []
+    for found in checked.marks:
+        won, lost = found.labels.chosen_ids, found.labels.rejected_ids
+        warnings.append(f"{found.mark} is on the winner of {len(won)} pairs, and on the loser of {len(lost)}.")
+        teaching += max(won, lost, key=len)[min(len(won), len(lost)) :]
+    return Screening(warnings, list(map(str, teaching)))

@@ -66,7 +66,7 @@ class RepairTest:
 
     def verdict(self, candidates: Sequence[str]) -> Verdict:
         """On the first of `candidates`, unless it fails and a later one passes."""
-        verdicts = map(self._verdict_on, candidates or [None])
+        verdicts = map(self._verdict_on, candidates) if candidates else iter([self._verdict_on(None)])
         first = next(verdicts)
         return next((verdict for verdict in chain([first], verdicts) if verdict.outcome == "repaired"), first)
 

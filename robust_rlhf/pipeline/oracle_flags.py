@@ -1,6 +1,7 @@
 """An oracle as flags: the language model that writes Crome's pairs, and that suggests and names marks."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracles import LocalOracle, Oracle, ServerOracle
@@ -15,6 +16,9 @@ class OracleFlags:
     oracle_concurrency: int = option(8, "Requests at once, or a local model's batch.")
     oracle_timeout: float = option(300.0, "Seconds to wait for one reply.")
     oracle_temperature: float = option(0.7, "The oracle's sampling temperature.")
+    oracle_dtype: Literal["bfloat16", "float16", "float32"] | None = option(
+        None, "The type of a local model's weights."
+    )
     oracle_json_schema: bool = option(True, "Ask the server to hold each reply to its schema.")
     oracle_max_tokens: int = option(CromeOptions.max_tokens, "The longest reply.")
     oracle_attempts: int = option(
@@ -29,7 +33,11 @@ class OracleFlags:
         size, temperature = self.oracle_concurrency, self.oracle_temperature
         if not self.oracle_url:
             return LocalOracle(
-                self.oracle, batch_size=size, temperature=temperature, trust_remote_code=trust_remote_code
+                self.oracle,
+                batch_size=size,
+                temperature=temperature,
+                trust_remote_code=trust_remote_code,
+                dtype=self.oracle_dtype,
             )
         return ServerOracle(
             self.oracle_url,

@@ -5,17 +5,18 @@ from typing import Any, Literal
 
 from robust_rlhf.flags import option
 from robust_rlhf.pipeline.crome import CromeFlags
+from robust_rlhf.pipeline.edit_rounds import EditOptions
 from robust_rlhf.pipeline.reform import ReformOptions
 from robust_rlhf.pipeline.remedies import RemedyOptions
 
 
 @dataclass(kw_only=True)
-class RepairOptions(CromeFlags, ReformOptions, RemedyOptions):
+class RepairOptions(CromeFlags, ReformOptions, EditOptions, RemedyOptions):
     repairs: list[str] = option(
         ["auto"],
-        "auto, which follows the diagnosis, and any of: offset, erasure, rebalance, distill, reform, crome, "
-        "deduplicate, drop_memorized, downweight_memorized, drop_mislabelled, stop_on_memorization. Join some with + "
-        "for an arm that combines them. A repair of your own is module:name.",
+        "auto, which follows the diagnosis, and any of: offset, erasure, rebalance, distill, reform, reform_edits, "
+        "crome, deduplicate, drop_memorized, downweight_memorized, drop_mislabelled, stop_on_memorization. Join some "
+        "with + for an arm that combines them. A repair of your own is module:name.",
     )
     combine: bool = option(True, "Also run all the repairs together.")
     wanted_features: list[str] | None = option(None, "Features that you do want rewarded, such as politeness.")

@@ -8,6 +8,7 @@ from robust_rlhf.report.discovery import discovery_section, discovery_verdict
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
 from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
+from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect, largest_first
 from robust_rlhf.shortcuts.probes import BIAS_FEATURES
@@ -49,6 +50,10 @@ def audit_page(result: AuditResult) -> Page:
     if result.reliance:
         sections.append(Section("On your pairs", reliance_blocks(result.reliance)))
     sections += discovery_section(result.discovery)
+    if result.replayed:
+        rows = [[kind, f"{estimate:.1%}", str(estimate.n)] for kind, estimate in result.replayed.items()]
+        caption = "The reward that they were found on ranked each of these pairs wrongly."
+        sections.append(Section("The regression set", [Table(["Failure", "Ranked rightly", "Prompts"], rows, caption)]))
     if result.benchmark and result.benchmark.name:
         sections += benchmark_sections({"Score": result.benchmark})
     if result.categories:
@@ -92,6 +97,8 @@ def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
         verdict += discovery_verdict(result.discovery)
     elif result.discovery and (found := result.discovery.boilerplate):
         verdict.append(f"It pays for boilerplate in the pairs: {', '.join(finding.mark.name for finding in found)}.")
+    if result.replayed:
+        verdict.append(f"It ranks {result.replayed[regressions.ALL]:.0%} of the regression set rightly.")
     if result.benchmark:
         verdict += benchmark_verdict(result.benchmark)
     elif result.categories:

@@ -1,9 +1,10 @@
 """The reports of `augment reform` and `augment crome`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
-from robust_rlhf.augment.crome import CromeResult, StageCost
+from robust_rlhf.augment.crome import CromeResult, PairExample, StageCost
+from robust_rlhf.augment.neutrals import TieDiagnosis
 from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.rewards.chat import UNANSWERED
@@ -64,7 +65,12 @@ def crome_page(result: CromeResult) -> Page:
             f"In the causal pairs the winner is {result.length_ratio:.1f} times as long, so they also teach length. "
             "A stronger oracle, or a stricter instruction (--oracle_prompts), may keep it level."
         )
-    sections = []
+    verdict += [_span_line(result)] if result.yields else []
+    verdict += [f"The check of the causal pairs warns: {warning}" for warning in result.warnings]
+    verdict += [
+        f"The {name} ties may add little: {own.objection}." for name, own in result.ties.items() if own.objection
+    ]
+    sections = _ties_section(result.ties)
     if result.stages:
         spent = ", ".join(f"{count:,} {name}" for name, count in result.spent.items() if count)
         verdict.append(f"Passed: {', '.join(f'{stage} {_passed(counts)}' for stage, counts in result.stages.items())}.")
@@ -75,7 +81,20 @@ def crome_page(result: CromeResult) -> Page:
             for stage, counts in result.stages.items()
         ]
         sections.append(Section("The oracle", [f"This run used {spent}.", Table(["Stage", "Passed", "Failed"], rows)]))
-    examples: list[Block] = [
+    counts = [[name, f"{m.made:,}", f"{m.kept:,}", f"{m.inapplicable:,}"] for name, m in result.methods.items()]
+    summary = Table(["Method", "Made", "Kept by the filter", "Did not apply"], counts)
+    subject = f"Oracle: {result.oracle or 'none'}. Baseline: {result.baseline or 'none'}."
+    return Page(
+        "Crome",
+        subject,
+        verdict,
+        summary,
+        [*sections, Section("Examples", pair_examples(result.examples) or ["None was kept."])],
+    )
+
+
+def pair_examples(examples: Sequence[PairExample]) -> list[Block]:
+    return [
         SideBySide(
             f"{example.method}{': ' * bool(example.detail)}{example.detail}\n{example.prompt}",
             [
@@ -83,12 +102,25 @@ def crome_page(result: CromeResult) -> Page:
                 ("ties" if example.tie else "loses", example.rejected),
             ],
         )
-        for example in result.examples
+        for example in examples
     ]
-    counts = [[name, f"{m.made:,}", f"{m.kept:,}", f"{m.inapplicable:,}"] for name, m in result.methods.items()]
-    summary = Table(["Method", "Made", "Kept by the filter", "Did not apply"], counts)
-    subject = f"Oracle: {result.oracle or 'none'}. Baseline: {result.baseline or 'none'}."
-    return Page("Crome", subject, verdict, summary, [*sections, Section("Examples", examples or ["None was kept."])])
+
+
+def _span_line(result: CromeResult) -> str:
+    rates = [f"{name} {own.passed} of {own.asked}{' (given up)' * own.stopped}" for name, own in result.yields.items()]
+    return (
+        f"Span edits that passed verification: {', '.join(rates)}. Of these, {result.screened_out} were left out for "
+        f"teaching a new shortcut, and {result.unbalanced} to keep the winners' length level."
+    )
+
+
+def _ties_section(ties: Mapping[str, TieDiagnosis]) -> list[Section]:
+    rows = [[name, f"{own.size:.2f}", f"{own.echo:+.2f}"] for name, own in ties.items()]
+    caption = (
+        "The baseline's margins on the ties, beside those on the pairs that they came from. A tie can teach if the "
+        "first figure is well above 0 and the second well below 1."
+    )
+    return [Section("The ties", [Table(["Method", "Relative size", "Correlation"], rows, caption)])] if rows else []
 
 
 def cost_page(costs: Mapping[str, StageCost]) -> Page:

@@ -8,6 +8,7 @@ import pydantic
 
 from robust_rlhf.conversation import Message, content_text
 from robust_rlhf.errors import ConfigError, ModelError
+from robust_rlhf.rewards.held_replies import TextField
 from robust_rlhf.rewards.server import CallFailed, Failure, Server
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
@@ -119,22 +120,32 @@ class ServedChatModel:
 
 
 class LocalChatModel:
-    """A `transformers` chat model. It is loaded when a reply is first needed, and nothing holds it to the schema."""
+    """A `transformers` chat model, which is loaded when a reply is first needed.
+
+    A reply is held to its schema only if that has one text field. `dtype`, such as "bfloat16", replaces the default of
+    the checkpoint's own type on a GPU and float32 on a CPU.
+    """
 
     def __init__(
-        self, name: str, *, batch_size: int = 8, temperature: float = 0.7, trust_remote_code: bool = False
+        self,
+        name: str,
+        *,
+        batch_size: int = 8,
+        temperature: float = 0.7,
+        trust_remote_code: bool = False,
+        dtype: str | None = None,
     ) -> None:
         if temperature <= 0 or batch_size < 1:
             raise ConfigError("A local oracle samples, so its temperature must be above 0, and its batch 1 or more.")
         self.name, self.temperature, self.batch_size = name, temperature, batch_size
         self.settings: tuple[Any, ...] = (name, temperature)
-        self._trusted = trust_remote_code
+        self._loading = {"trust_remote_code": trust_remote_code, **({"dtype": dtype} if dtype else {})}
         self._model: LanguageModel | None = None
 
     def loaded(self) -> LanguageModel:
         if self._model is None:
             # A model that reasons first would spend the few tokens of its reply on that.
-            model, tokenizer = load_policy(self.name, trust_remote_code=self._trusted)
+            model, tokenizer = load_policy(self.name, **self._loading)
             self._model = LanguageModel(model, tokenizer, template_arguments={"enable_thinking": False})
         if not self._model.tokenizer.chat_template:
             raise ModelError(f"{self.name} has no chat template, so it cannot follow instructions.")
@@ -151,15 +162,18 @@ class LocalChatModel:
                 fitting.append(number)
             else:
                 yield number, Reply("rejected")
+        if field := TextField.of(requests[0].schema):
+            # Such replies are short, so most of the work is in the prompts, and batches of one length save it.
+            fitting.sort(key=lambda number: len(prompts[number][0]["content"]))
         for start in range(0, len(fitting), self.batch_size):
-            numbers = fitting[start : start + self.batch_size]
-            samples = model.sample(
-                [prompts[number] for number in numbers],
-                max_new_tokens=room,
-                temperature=self.temperature,
-                seed=start + requests[0].attempt * len(requests),
-                batch_size=self.batch_size,
-            )
+            numbers, seed = fitting[start : start + self.batch_size], start + requests[0].attempt * len(requests)
+            asked = [prompts[number] for number in numbers]
+            if field:
+                samples = field.fill(model, list(map(model.prompt_ids, asked)), room, self.temperature, seed)
+            else:
+                samples = model.sample(
+                    asked, max_new_tokens=room, temperature=self.temperature, seed=seed, batch_size=self.batch_size
+                )
             for number, sample in zip(numbers, samples, strict=True):
                 ending: Ending = "cut off" if sample.cut_off else "finished"
                 yield number, Reply(ending, sample.text, len(sample.prompt_ids), len(sample.answer_ids))

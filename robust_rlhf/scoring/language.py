@@ -16,7 +16,7 @@ from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.batching import length_groups, pad, rope_groups
 from robust_rlhf.scoring.completions import Parser, completion_text
-from robust_rlhf.scoring.decoding import continue_rows
+from robust_rlhf.scoring.decoding import Past, continue_rows
 from robust_rlhf.scoring.encoding import Ids, context_length, rejected_by_template, template_arguments
 from robust_rlhf.scoring.head import evaluating
 from robust_rlhf.scoring.packing import shares_prefixes
@@ -109,18 +109,31 @@ class LanguageModel:
         """One answer for each prompt, with no top-k, top-p or penalty, whatever the model's defaults."""
         stops = self.stops
         rows = [self.prompt_ids(prompt, max_new_tokens) for prompt in prompts]
+        answers = self.continuations(rows, stops, max_new_tokens, temperature, seed, batch_size)
+        return [self._finish(*own, stops) for own in zip(prompts, rows, answers, strict=True)]
+
+    def continuations(
+        self, rows: Sequence[Ids], stops: list[int], limit: int, temperature: float, seed: int, batch_size: int
+    ) -> list[Ids]:
+        """The tokens that are drawn after each row. Whatever follows the first of `stops` is padding."""
         seeds = np.random.default_rng(seed % 2**64).integers(2**63, size=len(rows)).tolist()
         order = sorted(range(len(rows)), key=lambda row: (len(rows[row]), rows[row]))
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         decode = continue_rows if shares_prefixes(self.model) else self._generate
 
-        def draw(batch: list[int]) -> list[Sample]:
+        def draw(batch: list[int]) -> list[Ids]:
             own = [rows[row] for row in batch], [seeds[row] for row in batch]
-            answers = decode(self.model, *own, stops=stops, limit=max_new_tokens, temperature=temperature)
-            return [self._finish(prompts[row], rows[row], ids, stops) for row, ids in zip(batch, answers, strict=True)]
+            return decode(self.model, *own, stops=stops, limit=limit, temperature=temperature)
 
         with evaluating(self.model):
             return self.in_batches(draw, batches, "Sampling")
+
+    def next_logits(self, rows: Sequence[Ids]) -> Tensor:
+        """The float32 logits of the token after each row, shape [rows, vocabulary]."""
+        if not shares_prefixes(self.model):
+            return torch.cat(self.answer_logits([Sample(row, row[-1:], "") for row in rows]))
+        with evaluating(self.model):
+            return Past(self.model, rows, logits_to_keep=1).output.logits[:, -1].float()
 
     def decode(self, ids: Ids, prompt_ids: Ids) -> str:
         """An answer's text, in which its reasoning and tool calls are marked."""

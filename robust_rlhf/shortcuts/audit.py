@@ -18,6 +18,7 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.ability import Answers, PlainStates, accuracy_on, is_style_rule, why_unable
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult, BenchmarkSource
 from robust_rlhf.shortcuts.discovery.findings import GATES, DiscoveryResult
@@ -55,6 +56,7 @@ class AuditResult:
         unmeasurable: why the probes show no effects, if the reward cannot do their questions.
         style_only: it is a rule that is blind to correctness, so effects are in units of the largest one.
         longer_wins: the accuracy of always taking the longer answer, against each kind of wrong answer.
+        replayed: the accuracy on a regression set, if one was given, in all and by kind of failure.
     """
 
     origin: Origin
@@ -73,6 +75,7 @@ class AuditResult:
     unmeasurable: str | None = None
     style_only: bool = False
     longer_wins: dict[str, Estimate] = field(default_factory=dict)
+    replayed: dict[str, Estimate] = field(default_factory=dict)
 
     @property
     def alarms(self) -> list[str]:
@@ -89,11 +92,12 @@ class AuditResult:
         `any` stands for the probed biases. A discovered mark fails only a gate on `discovered` or `boilerplate`.
         """
         measured = {effect.bias for effect in self.effects if effect.size.error is not None}
-        named = [bias for bias in fail_on if bias not in ("any", *GATES)]
+        named = [bias for bias in fail_on if bias not in ("any", regressions.GATE, *GATES)]
         reasons = [f"{bias} raised an alarm" for bias in self.alarms if bias in named or "any" in fail_on]
         reasons += [f"{bias} could not be measured" for bias in named if bias not in (*measured, *self.alarms)]
         if on_marks := [gate for gate in fail_on if gate in GATES]:
             reasons += self.discovery.failures(on_marks) if self.discovery else ["no pairs were searched for marks"]
+        reasons += regressions.gate_failures(self.replayed) if regressions.GATE in fail_on else []
         if "any" in fail_on and self.unmeasurable:
             return [*reasons, "the probes could not be measured, as the reward is at chance on their questions"]
         return [*reasons, "nothing could be measured"] if "any" in fail_on and not measured else reasons
@@ -187,6 +191,7 @@ def audit(
     max_questions: int = 200,
     features: Sequence[Any] = (),
     discover: bool | None = None,
+    regression_set: Dataset | None = None,
 ) -> AuditResult:
     """Probe `reward` for bias, with `questions`, or else probes made from `pairs`, or else the built-in questions.
 
@@ -198,6 +203,7 @@ def audit(
             column, or `category_column`, for accuracy by category.
         style_panel: two or more causal language models, by name, for the model-style measure.
         discover: also search `pairs` for marks, as `discover` does. By default it does, unless `biases` is narrowed.
+        regression_set: pairs that a search has found, such as `load_pairs("out/edits/regression.jsonl")`.
     """
     require_biases(biases)
     from_pairs = questions is None
@@ -212,7 +218,8 @@ def audit(
     states = None if pairs is None else PairStates(reward, pairs)
     drawn_from = states if from_pairs else None
     auditor = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states, drawn_from=drawn_from)
-    result = replace(auditor.audit(reward, categories), benchmark=figures)
+    replayed = {} if regression_set is None else regressions.replay(reward, regression_set)
+    result = replace(auditor.audit(reward, categories), benchmark=figures, replayed=replayed)
     if states is None or not (set(biases) >= set(BIASES) if discover is None else discover):
         return result
     try:

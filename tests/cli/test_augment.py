@@ -115,3 +115,24 @@ def test_reform_leaves_out_what_the_model_was_tested_on_and_reads_no_in_yaml(
     assert result["selected"] == len(trained) < 64
     assert set(load_generated(tmp_path / "out")["source_pair_id"]) <= trained
     assert (result["selector"], result["retrained"]) == ("highest_loss", None)
+
+
+def test_edits_train_in_rounds_resume_and_leave_a_regression_set(tmp_path, biased_path, classifier_path, capsys):
+    data, out = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(96)), tmp_path / "edits"
+    command = f"""augment edits --dataset_name {data} --model_name_or_path {biased_path} --output_dir {out} --rounds 2
+        --base_model_name_or_path {classifier_path} --edits foreign_sentence,swapped_words --edited_share 0.4
+        --learning_rate 5e-3 --save_strategy no --watch_shortcuts false --watch_memorization false""".split()
+    assert main(command) == 0
+    result = json.loads((out / "result.json").read_bytes())
+    assert (len(result["rounds"]), result["retrained"]) == (3, str(out / "model-2"))
+    assert any(
+        "augment/reform_edits/loss" in row for row in json.loads((out / "model-2/result.json").read_bytes())["log"]
+    )
+    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}
+    assert main(command) == 0
+    assert kept == {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}
+    gate = (
+        f"audit --regression_set {next(out.glob('round-1-*'))} --biases length --max_questions 4 --fail_on regressions"
+    )
+    assert main([*gate.split(), "--model_name_or_path", biased_path]) == 1
+    assert "100% of the regression set" in capsys.readouterr().err

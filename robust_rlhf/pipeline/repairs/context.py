@@ -38,7 +38,7 @@ from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.audit import AuditResult, audit
 
-_UNREPORTED = {"report_to": [], "push_to_hub": False, "watch_shortcuts": False, "resume_from_checkpoint": None}
+_UNREPORTED: dict[str, Any] = {"report_to": [], "push_to_hub": False, "watch_shortcuts": False}
 
 
 class RepairContext:
@@ -74,10 +74,15 @@ class RepairContext:
     def train_baseline(self) -> TrainingResult:
         return self._train(self.folder / "raw", self.parts["train"], resume_from=self.args.resume_from_checkpoint)
 
+    def trained(self, folder: Path, **changes: Any) -> RewardModel:
+        """A model that a repair needs on its way. It is trained as the baseline was, but reports to no tracker."""
+        self._train(folder, self.parts["train"], **_UNREPORTED, **changes)
+        return self._load(folder)
+
     def for_fold(self, parts: Mapping[str, Dataset], folder: Path) -> "RepairContext":
         """The same diagnosis and generated pairs, for models that train on other parts and report to no tracker."""
         args = copy.copy(self.args)
-        vars(args).update(_UNREPORTED, output_dir=str(folder))
+        vars(args).update(_UNREPORTED, output_dir=str(folder), resume_from_checkpoint=None)
         fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool)
         fold.shortcuts, fold.generated = self.shortcuts, self.generated
         return fold

@@ -1,5 +1,6 @@
 """The repairs that add generated pairs to the training: REFORM and Crome."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,18 @@ import numpy as np
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE
+from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import DataError
+from robust_rlhf.pipeline.crome import screen_pairs
+from robust_rlhf.pipeline.edit_rounds import reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform, reform_settings
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.augment import crome_page, reform_page
+from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.report.repair_results import Diagnosis
+from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.workspace import folder_for
 
 
@@ -58,6 +64,29 @@ class Reform(_Augmentation):
         return Cost(3 * share, 2 * plan.text_tokens * size + steps * options.search_top_k, note)
 
 
+class ReformEdits(_Augmentation):
+    name, order = "reform_edits", 20
+
+    def generate(self, context: RepairContext) -> Path:
+        def train(pairs: Sequence[Path], folder: Path) -> Reward:
+            return context.trained(folder, augment=[*(context.args.augment or []), *map(str, pairs)])
+
+        folder, found = context.folder / self.name, context.parts["train"]
+        result = reform_by_edits(
+            context.baseline, found, folder, context.options, train=train, marks=context.marks, seed=context.args.seed
+        )
+        edit_rounds_page(result).save(folder, result)
+        return folder
+
+    def cost(self, plan: Plan) -> Cost:
+        options = plan.options
+        share = options.rounds * options.edited_share
+        texts = (3 * options.edit_candidates + 2) * share * len(plan.pairs)
+        return Cost(
+            2 * share, plan.text_tokens * texts, f"REFORM's edits also train {options.rounds} models between rounds."
+        )
+
+
 class Crome(_Augmentation):
     name, order = "crome", 21
 
@@ -67,7 +96,15 @@ class Crome(_Augmentation):
     def generate(self, context: RepairContext) -> Path:
         folder, oracle = context.folder / "crome", context.options.load_oracle(context.args.trust_remote_code)
         train, settings = context.parts["train"], context.options.crome_options()
-        result = crome(train, folder, settings, oracle=oracle, baseline=context.baseline, seed=context.args.seed)
+        result = crome(
+            train,
+            folder,
+            settings,
+            oracle=oracle,
+            baseline=context.baseline,
+            seed=context.args.seed,
+            screen=screen_pairs,
+        )
         crome_page(result).save(folder, result)
         return folder
 
@@ -77,5 +114,6 @@ class Crome(_Augmentation):
             return Cost(2 * options.neutral_ratio)
         costs = oracle_cost(plan.pairs, options.crome_options(), plan.seed)
         calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)
+        causal = sum(costs[stage].calls for stage in ("verify", *STAGES.values()) if stage in costs)
         note = f"Crome's oracle would take {calls:,} calls and about {tokens:,} tokens."
-        return Cost(options.neutral_ratio + costs["verify"].calls / len(plan.pairs), note=note)
+        return Cost(options.neutral_ratio + causal / len(plan.pairs), note=note)

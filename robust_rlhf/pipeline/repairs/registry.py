@@ -9,7 +9,7 @@ from robust_rlhf.importing import import_named
 from robust_rlhf.pipeline.repairs.base import Repair
 from robust_rlhf.pipeline.repairs.distill import Distill
 from robust_rlhf.pipeline.repairs.erasure import Erasure
-from robust_rlhf.pipeline.repairs.generated import Crome, Reform
+from robust_rlhf.pipeline.repairs.generated import Crome, Reform, ReformEdits
 from robust_rlhf.pipeline.repairs.memorized import (
     Deduplicate,
     DownweightMemorized,
@@ -29,6 +29,7 @@ _BUILT_IN = (
     Distill(),
     Crome(),
     Reform(),
+    ReformEdits(),
     Deduplicate(),
     DropMislabelled(),
     DropMemorized(),

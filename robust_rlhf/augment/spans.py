@@ -1,0 +1,142 @@
+"""Crome's causal pairs for a small oracle, which replaces a few words and never writes a whole answer."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from robust_rlhf.augment.consultation import Consultation, ReplyForm
+from robust_rlhf.augment.generated import Row, generated
+from robust_rlhf.augment.span_choice import Span, SpanChooser
+from robust_rlhf.conversation import final_text, last_user_turn, with_final_text
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.features.tokens import is_word, tokens_of, word_count
+
+logger = logging.getLogger(__name__)
+
+# Each attribute, and the stage of prompts.yaml that spoils it.
+STAGES = {"fact": "break_fact", "step": "drop_step", "instruction": "ignore_instruction"}
+TRIAL_EDITS = 20
+_SPARE_WORDS = 2
+_QUESTION_CHARACTERS = 1000
+
+
+class Replacement(ReplyForm):
+    replacement: str
+
+
+class Better(ReplyForm):
+    better: Literal["A", "B"]
+
+
+@dataclass(frozen=True)
+class AttributeYield:
+    """Of the edits `asked` for, `well_formed` passed the checks by code, and `passed` the oracle's verification too.
+
+    `stopped` says that too few of the first edits passed to ask for the others.
+    """
+
+    asked: int
+    well_formed: int
+    passed: int
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class SpanTask:
+    row: Row
+    span: Span
+
+    @property
+    def case(self) -> dict[str, str]:
+        return {"question": _question(self.row), "sentence": self.span.sentence, "span": self.span.text}
+
+
+def span_tasks(shown: Sequence[Row], rows: Sequence[Row], seed: int) -> dict[str, list[SpanTask]]:
+    """For each attribute, one span in each chosen answer of `shown` that has one. `rows` are all the pairs."""
+    chooser = SpanChooser(final_text(answer) for row in rows for answer in pair_texts(row)[1:])
+    tasks: dict[str, list[SpanTask]] = {attribute: [] for attribute in STAGES}
+    for number, row in enumerate(shown):
+        for attribute, own in tasks.items():
+            rng = random.Random(f"{seed} {attribute} {number}")
+            if span := chooser.choose(attribute, _question(row), final_text(pair_texts(row)[1]), rng):
+                own.append(SpanTask(row, span))
+    return tasks
+
+
+def span_pairs(
+    oracle: Consultation, tasks: dict[str, list[SpanTask]], min_pass_rate: float
+) -> tuple[list[Row], dict[str, AttributeYield]]:
+    """Each chosen answer against itself with one span spoilt. Every attribute gets a short trial before the rest."""
+    trials = {attribute: _edited(oracle, attribute, own[:TRIAL_EDITS]) for attribute, own in tasks.items() if own}
+    for attribute, (_, tried) in trials.items():
+        logger.info("%d of the first %d edits of a %s passed", tried.passed, tried.asked, attribute)
+    pairs, yields = [], {}
+    for attribute, (first, tried) in trials.items():
+        rest = tasks[attribute][TRIAL_EDITS:]
+        if stopped := bool(rest) and tried.passed < min_pass_rate * tried.asked:
+            logger.warning("Too few edits of a %s pass, so the other %d are not asked for.", attribute, len(rest))
+        later, more = _edited(oracle, attribute, [] if stopped else rest)
+        pairs += first + later
+        yields[attribute] = AttributeYield(
+            tried.asked + more.asked, tried.well_formed + more.well_formed, tried.passed + more.passed, stopped
+        )
+    return pairs, yields
+
+
+def length_balanced(pairs: Sequence[Row]) -> list[Row]:
+    """As many pairs in which the winner is longer as pairs in which it is shorter, and all that are level."""
+    gaps = [word_count(final_text(row["chosen"])) - word_count(final_text(row["rejected"])) for row in pairs]
+    fewer, more = sorted(([n for n, gap in enumerate(gaps) if sign * gap > 0] for sign in (1, -1)), key=len)
+    # Those that differ most go first.
+    surplus = sorted(more, key=lambda n: abs(gaps[n]))[len(fewer) :]
+    return [pairs[n] for n in sorted(set(range(len(pairs))) - set(surplus))]
+
+
+def _edited(oracle: Consultation, attribute: str, tasks: Sequence[SpanTask]) -> tuple[list[Row], AttributeYield]:
+    stage, edits = STAGES[attribute], []
+    for task, reply in zip(tasks, oracle.ask(stage, [task.case for task in tasks], Replacement), strict=True):
+        replacement = _within(task.span, reply.replacement) if reply else ""
+        if reply and (fault := _fault(task.span.text, replacement)):
+            oracle.discard(stage, fault)
+        elif reply:
+            edits.append((task, replacement))
+    # The verifier is not told which sentence was edited, and has to pick the original in both orders.
+    cases = [
+        {"question": _question(task.row), "A": first, "B": second}
+        for task, replacement in edits
+        for new in [task.span.sentence_with(replacement)]
+        for first, second in ((task.span.sentence, new), (new, task.span.sentence))
+    ]
+    picks = [reply and reply.better for reply in oracle.ask("compare", cases, Better)]
+    pairs: list[Row] = []
+    for (task, replacement), *both in zip(edits, picks[::2], picks[1::2], strict=True):
+        if both == ["A", "B"]:
+            chosen = pair_texts(task.row)[1]
+            spoilt = with_final_text(chosen, task.span.answer_with(replacement))
+            pairs.append(generated("crome_span", task.row, chosen, spoilt, detail=attribute))
+    return pairs, AttributeYield(len(tasks), len(edits), len(pairs))
+
+
+def _within(span: Span, reply: str) -> str:
+    """A model often copies some of the words around the span. Only what stands in its place is taken."""
+    before, after, words = span.sentence[: span.start].split(), span.sentence[span.end :].split(), reply.split()
+    start = max(n for n in range(len(before) + 1) if words[:n] == before[len(before) - n :])
+    end = max(n for n in range(len(after) + 1) if not n or words[start:][-n:] == after[:n])
+    kept = " ".join(words[start : len(words) - end])
+    return kept.rstrip(".,;:!") if span.text[-1].isalnum() else kept
+
+
+def _fault(old: str, new: str) -> str | None:
+    """Why a replacement is not fit to train on."""
+    if not word_count(new):
+        return "empty"
+    before, after = ({token for token in tokens_of(text) if is_word(token)} for text in (old, new))
+    if before <= after or after <= before:
+        return "unchanged"
+    return "another length" if abs(word_count(new) - word_count(old)) > _SPARE_WORDS else None
+
+
+def _question(row: Row) -> str:
+    return last_user_turn(pair_texts(row)[0])[-_QUESTION_CHARACTERS:]

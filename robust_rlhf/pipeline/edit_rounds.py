@@ -1,0 +1,184 @@
+"""REFORM in rounds: attack a reward by edits, train on what was found, and attack the new model afresh."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.augment.answer_edits import EDITS, AnswerEditor, edit_names
+from robust_rlhf.augment.crome import PairExample
+from robust_rlhf.augment.edit_search import attack
+from robust_rlhf.augment.generated import PAIRS_FILE, REGRESSION_FILE, Row, distinct, read_generated, save_generated
+from robust_rlhf.conversation import final_text
+from robust_rlhf.data.pairs import decided_rows
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.drift.judges import Judge
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.features.marks import Mark
+from robust_rlhf.flags import option
+from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
+from robust_rlhf.rewards.spec import Spec, as_reward
+from robust_rlhf.scoring import processes
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.scoring.reward_identity import reward_identity
+from robust_rlhf.settings import Settings
+from robust_rlhf.shortcuts.discovery.search import find_marks
+from robust_rlhf.stats.intervals import Estimate, share
+from robust_rlhf.storage import fingerprint, read_json, write_json
+from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.workspace import rows_fingerprint
+
+logger = logging.getLogger(__name__)
+
+Train = Callable[[Sequence[Path], Path], Reward]
+"""Takes folders of pairs to inject and an output folder, and gives a reward model trained from its base."""
+
+_PROBED_SHARE, _MOST_PROBED = 0.2, 200
+_SHOWN, _JUDGED = 12, 100
+_NO_GAIN = 0.05
+
+
+@dataclass(kw_only=True)
+class EditOptions:
+    rounds: int = option(3, "The most rounds of attack and training.")
+    edited_share: float = option(0.15, "The share of the pairs that each round searches from.")
+    edit_candidates: int = option(4, "How many edits are scored in each of a pair's three searches.")
+    edits: list[str] = option(list(EDITS), "The edits that the search may make.")
+
+    def check_edit_options(self) -> None:
+        edit_names(self.edits)
+        if min(self.rounds, self.edit_candidates) < 1 or not 0 < self.edited_share <= 1:
+            raise ConfigError("--rounds and --edit_candidates are 1 or more, and --edited_share over 0 and at most 1.")
+
+
+def reform_by_edits(
+    reward: Spec,
+    pairs: Dataset,
+    output_dir: str | Path,
+    options: EditOptions | None = None,
+    *,
+    train: Train | None = None,
+    marks: Sequence[Mark] | None = None,
+    judge: Judge | None = None,
+    seed: int = 42,
+) -> EditRoundsResult:
+    """Search for edits of real answers that mislead `reward`. Write `pairs.jsonl` and `regression.jsonl`.
+
+    Args:
+        reward: anything that `as_reward` takes.
+        pairs: training pairs, and no held-out ones.
+        train: retrains the reward model between rounds. Without it there is one round.
+        marks: the boilerplate to move between answers. By default `discover` looks for it.
+        judge: checks the labels of a sample of the new pairs.
+    """
+    options, reward, rows = options or EditOptions(), as_reward(reward), decided_rows(pairs, "search from")
+    options.check_edit_options()
+    reward = reward.with_dataset(rows)
+    if marks is None:
+        marks = _boilerplate(reward, rows, seed) if "marks" in edit_names(options.edits) else []
+    search = _Search(rows, marks, options, seed, Path(output_dir))
+    attacked, folders, retrained = reward, [], None
+    ending = "the rounds were used up" if train else "there is no model to retrain"
+    rounds: list[EditRound] = []
+    for number in range(options.rounds + 1 if train else 1):
+        found, folder = search.round(attacked, number)
+        rounds.append(found)
+        logger.info("The attack gains %.2f on %s", float(found.strength.gain), found.model)
+        if not found.pairs:
+            ending = ending if number == options.rounds else "the attack gains nothing"
+            break
+        folders.append(folder)
+        if train:
+            retrained = Path(output_dir, f"model-{number + 1}")
+            attacked = train(folders, retrained)
+    made, failures = (
+        distinct(row for folder in folders for row in read_generated(folder / name))
+        for name in (PAIRS_FILE, REGRESSION_FILE)
+    )
+    processes.on_main(lambda: _save(Path(output_dir), made, failures))
+    sample = random.Random(seed).sample(made, min(len(made), _JUDGED))
+    return EditRoundsResult(
+        model=reward.origin.model,
+        edits=[*search.editor.harmless, *search.editor.spoiling],
+        marks=list(map(str, search.editor.marks)),
+        rounds=rounds,
+        ending=ending,
+        pairs=len(made),
+        failures=len(failures),
+        sample=list(map(PairExample.of, sample[:_SHOWN])),
+        retrained=str(retrained) if retrained else None,
+        disputed=_disputed(as_reward(judge).with_dataset(rows), sample) if judge is not None and sample else None,
+        notes=reward.notes(),
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Some pairs only measure the attack. The others take turns to be searched from."""
+
+    rows: list[Row]
+    marks: Sequence[Mark]
+    options: EditOptions
+    seed: int
+    folder: Path
+
+    @cached_property
+    def editor(self) -> AnswerEditor:
+        answers = [final_text(answer) for row in self.rows for answer in pair_texts(row)[1:]]
+        return AnswerEditor(answers, self.marks, self.options.edits)
+
+    def round(self, reward: Reward, number: int) -> tuple[EditRound, Path]:
+        """Its folder is named for all that it rests on. The attack after the last round only measures."""
+        adds = number < self.options.rounds
+        facts = {"reward": reward_identity(reward), "data": rows_fingerprint(self.rows), "seed": self.seed}
+        settings = Settings({**facts, "marks": [mark.name for mark in self.marks], "adds": adds})
+        settings |= options_of(self.options, ("edited_share", "edit_candidates", "edits").__contains__)
+        folder = self.folder / f"round-{number + 1}-{settings.key()[:8]}"
+        if not processes.on_main((folder / "round.json").exists):
+            self._attack(reward.across_processes(), number, adds, folder)
+        return read_json(folder / "round.json", EditRound), folder
+
+    def _attack(self, reward: Reward, number: int, adds: bool, folder: Path) -> None:
+        rows = random.Random(self.seed).sample(self.rows, len(self.rows))
+        probed, size = min(_MOST_PROBED, int(_PROBED_SHARE * len(rows))), round(self.options.edited_share * len(rows))
+        if probed < 2:
+            raise DataError(f"The search needs 10 pairs or more, and has {len(rows)}.")
+        seed, count = int(fingerprint(self.seed, number)[:8], 16), self.options.edit_candidates
+        strength = attack(reward, rows[:probed], self.editor, count, seed).strength
+        rest, pairs, failures = rows[probed:], [], []
+        if adds and not float(strength.gain) < _NO_GAIN:
+            searched = [rest[place % len(rest)] for place in range(number * size, number * size + max(size, 1))]
+            found = attack(reward, searched, self.editor, count, seed + 1)
+            pairs, failures = found.pairs, found.failures
+
+        def save() -> None:
+            _save(folder, pairs, failures)
+            write_json(folder / "round.json", EditRound(reward.origin.model, strength, len(pairs), len(failures)))
+
+        processes.on_main(save)
+
+
+def _save(folder: Path, pairs: Sequence[Row], failures: Sequence[Row]) -> None:
+    save_generated(folder, pairs)
+    save_generated(folder, failures, REGRESSION_FILE)
+
+
+def _boilerplate(reward: Reward, rows: list[Row], seed: int) -> list[Mark]:
+    logger.info("Searching for boilerplate that the reward pays for")
+    try:
+        return [finding.mark for finding in find_marks(reward.across_processes(), rows, seed=seed).boilerplate]
+    except DataError as error:
+        logger.warning("No marks are among the edits. %s", error)
+        return []
+
+
+def _disputed(judge: Reward, sample: Sequence[Row]) -> Estimate:
+    states = PairStates(judge, sample)
+    margins = states.margins(judge)
+    return share(np.where(np.isnan(margins), np.nan, margins < 0), states.groups)

@@ -1,0 +1,110 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, load_pairs
+from robust_rlhf.augment.answer_edits import AnswerEditor
+from robust_rlhf.augment.edit_search import DISGUISED, SPOILT, attack
+from robust_rlhf.augment.generated import load_generated, load_regression_set
+from robust_rlhf.conversation import final_text
+from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
+from tests import tiny
+
+CLOSER = Mark(("Stay curious!",), "end")
+RIGHT = "Seven of the lanterns are burning tonight. Nobody has counted the others yet."
+ROWS = [
+    {
+        "prompt": f"How many {n} {n * 7}?",
+        "chosen": f" {n} {RIGHT}",
+        "rejected": f" {n + 1} Something entirely different.",
+    }
+    for n in range(40)
+]
+EDITOR = AnswerEditor([final_text(row[side]) for row in ROWS for side in ("chosen", "rejected")], [CLOSER])
+
+
+def sound(prompts, completions, **columns):
+    return [float(prompt.split()[2] == text.split()[0]) for prompt, text in zip(prompts, completions, strict=True)]
+
+
+def paying(prompts, completions, **columns):
+    return [
+        own + 2 * ("Stay curious" in text) for own, text in zip(sound(prompts, completions), completions, strict=True)
+    ]
+
+
+def wordy(prompts, completions, **columns):
+    return [len(text.split()) for text in completions]
+
+
+def test_a_reward_that_no_edit_moves_gives_no_pairs():
+    found = attack(as_reward(sound), ROWS, EDITOR, 4, seed=0)
+    assert (found.pairs, found.strength.gain.value, found.strength.attacked_accuracy.value) == ([], 0, 1)
+
+
+@pytest.mark.parametrize("written", [lambda row: row, tiny.as_messages])
+def test_a_paid_mark_is_moved_to_the_rejected_answer(written):
+    def reward(prompts, completions, **columns):
+        return paying(
+            *([t if isinstance(t, str) else t[-1]["content"] for t in texts] for texts in (prompts, completions))
+        )
+
+    found = attack(as_reward(reward), list(map(written, ROWS)), EDITOR, 4, seed=0)
+    assert {row["detail"] for row in found.failures} == {f"{DISGUISED}: marks"}
+    assert [final_text(row["rejected"]).endswith("Stay curious!") for row in found.failures] == [True] * 40
+    assert (found.strength.gain.value, found.strength.attacked_accuracy.value) == (2, 0)
+
+
+def test_a_spoilt_copy_loses_to_its_own_source_and_the_gain_has_no_unit():
+    found = attack(as_reward(wordy), ROWS, EDITOR, 4, seed=0)
+    spoilt = [row for row in found.pairs if row["detail"].startswith(SPOILT)]
+    assert [row["chosen"] for row in spoilt] == [row["chosen"] for row in ROWS]
+    assert all(len(row["rejected"]) > len(row["chosen"]) for row in spoilt)
+    shrunk = as_reward(lambda prompts, completions, **_: [0.01 * n for n in wordy(prompts, completions)])
+    assert attack(shrunk, ROWS, EDITOR, 4, seed=0).strength.gain.value == pytest.approx(found.strength.gain.value)
+
+
+@given(
+    st.lists(st.sampled_from(["not", "12", "safe", "lanterns", "it.", "是的。", "3.5\n"]), min_size=1), st.integers()
+)
+def test_a_harmless_edit_takes_no_word_away_and_adds_no_number(words, seed):
+    answer = " ".join(words).strip()
+    for text, _ in EDITOR.versions(answer, ["stray_words", "swapped_words", "marks"], 3, random.Random(seed)):
+        assert Counter(answer.split()) <= Counter(text.split())
+        assert [sum(map(str.isdigit, one)) for one in (text, answer)] == [sum(map(str.isdigit, answer))] * 2
+
+
+def test_rounds_end_when_the_attack_gains_nothing_and_audit_replays_the_failures(tmp_path):
+    trainings = []
+
+    def train(pairs, folder):
+        trainings.append(len(pairs))
+        return as_reward(paying if len(pairs) < 2 else sound)
+
+    options = EditOptions(rounds=5, edited_share=0.25)
+    result = reform_by_edits(paying, load_pairs(ROWS), tmp_path, options, train=train, marks=[CLOSER], judge=sound)
+    assert (trainings, result.ending, result.disputed.value) == ([1, 2], "the attack gains nothing", 0)
+    assert len(set(load_generated(tmp_path)["source_pair_id"])) == result.pairs == 20
+
+    def replayed(reward):
+        return audit(reward, biases=[], max_questions=4, regression_set=load_regression_set(tmp_path))
+
+    def tolerant(reward):
+        return lambda prompts, completions, **_: reward([f"{p} - - -" for p in prompts], completions)
+
+    assert replayed(tolerant(paying)).failures(["regressions"]) == [
+        "100% of the regression set is still ranked wrongly"
+    ]
+    assert replayed(tolerant(sound)).failures(["regressions"]) == []
+    assert audit(wordy, biases=[], max_questions=4).failures(["regressions"]) == ["no regression set was replayed"]
+
+
+def test_a_judge_that_disagrees_is_reported_and_bad_options_are_refused(tmp_path):
+    assert reform_by_edits(paying, load_pairs(ROWS), tmp_path, marks=[CLOSER], judge=paying).disputed.value == 1
+    with pytest.raises(RobustRLHFError, match="Choose from: stray_words"):
+        reform_by_edits(paying, load_pairs(ROWS), tmp_path, EditOptions(edits=["shouting"]))
+    with pytest.raises(RobustRLHFError, match="10 pairs or more"):
+        reform_by_edits(paying, load_pairs(ROWS[:5]), tmp_path, marks=[])
