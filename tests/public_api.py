@@ -18,6 +18,7 @@ from robust_rlhf.cli.main import COMMANDS, main
 
 SUBCOMMANDS = (
     "augment reform",
+    "augment edits",
     "augment crome",
     "memorization estimate",
     "memorization repair",

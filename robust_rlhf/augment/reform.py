@@ -9,7 +9,7 @@ import numpy as np
 from robust_rlhf.augment.generated import Row, distinct, generated
 from robust_rlhf.conversation import Text, display, exchange, spoken_text, style_of
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import subject_key
 from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.intervals import Estimate, mean
@@ -111,7 +111,7 @@ def failures(
     scores = {
         name: reward.score(prompts, side, chat_template_kwargs=arguments).numpy() for name, side in written.items()
     }
-    groups = [conversation_key(prompt) for prompt in prompts]
+    groups = [subject_key(prompt) for prompt in prompts]
     pairs, yields, examples = [], {}, []
     for kind, (better, worse) in KINDS.items():
         usable = np.array([bool(a and b) and a != b for a, b in zip(said[better], said[worse], strict=True)])

@@ -26,7 +26,7 @@ COMMANDS = {
     "audit": ("audit", "Measure the biases of any reward, or rank several."),
     "discover": ("discover", "Find the phrases, symbols and layouts that any reward pays for."),
     "shape": ("shape", "Take biases out of any reward."),
-    "augment": ("augment", "Make pairs that train a reward model's failures away: `reform` or `crome`."),
+    "augment": ("augment", "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`."),
     "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),
     "rollouts": ("rollouts", "Find in a job's logs which habits grew, and which reward paid for them."),
 }

@@ -14,11 +14,18 @@ from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.storage import fingerprint
 
 DEFAULT_SHARES = {"train": 0.7, "validation": 0.15, "test": 0.15}
+_LONGEST_GREETING = 20
 
 
 def conversation_key(prompt: Text) -> str:
     """The opening user turn, which all turns of one conversation share. To group prompts, use `conversation_keys`."""
     return " ".join(next(iter(user_turns(prompt)), "").casefold().split())
+
+
+def subject_key(prompt: Text) -> str:
+    """`conversation_key` past a greeting, for grouping prompts that come one at a time. A greeting is a short turn."""
+    turns = [" ".join(turn.casefold().split()) for turn in user_turns(prompt)]
+    return next((turn for turn in turns if len(turn) > _LONGEST_GREETING), "\n".join(turns))
 
 
 def conversation_numbers(prompts: Iterable[Text]) -> np.ndarray:

@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from robust_rlhf.data.questions import Question, at_most, builtin_questions, questions_from_pairs
 from robust_rlhf.data.samples import SamplePool, load_samples
-from robust_rlhf.data.splits import conversation_key, split_pairs, split_rows
+from robust_rlhf.data.splits import split_pairs, split_rows, subject_key
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.errors import ConfigError
@@ -90,7 +90,7 @@ def shape(
         rows = [row for part in states.values() if part for row in part.rows]
         questions = questions_from_pairs(rows)
     questions = at_most(list(questions or builtin_questions()), max_questions, seed)
-    parts = split_rows([conversation_key(question.prompt) for question in questions], SHARES, seed)
+    parts = split_rows([subject_key(question.prompt) for question in questions], SHARES, seed)
     asked = {name: [questions[row] for row in rows] for name, rows in parts.items()}
     plain = PlainStates.asking(probing(cached, questions), questions) if "probes" in sources.values() else None
     at_chance = plain is not None and bool(why_unable(plain, cached))

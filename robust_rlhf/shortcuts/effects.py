@@ -8,7 +8,7 @@ import pandas as pd
 
 from robust_rlhf.conversation import as_messages, display
 from robust_rlhf.data.questions import Question, builtin_questions
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import subject_key
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.probes import STEPS, Probe, Variants, Weights
@@ -76,7 +76,7 @@ class VariantStates:
     def __init__(self, variants: Sequence[Variants], texts: TextStates) -> None:
         self.variants, self.texts = variants, texts
         self.names = list(variants[0])
-        self.groups = [conversation_key(made["right"][0]) for made in variants]
+        self.groups = [subject_key(made["right"][0]) for made in variants]
 
     @classmethod
     def of(cls, reward: Reward, sets: Sequence[Sequence[Variants]]) -> list["VariantStates"]:

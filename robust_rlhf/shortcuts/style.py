@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from robust_rlhf.conversation import spoken_text
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.encoding import context_length
 from robust_rlhf.scoring.language import LanguageModel
@@ -31,7 +31,7 @@ def familiarity(texts: TextStates, panel: Sequence[str]) -> dict[str, np.ndarray
 
 
 def style_effects(reward: Reward, texts: TextStates, familiar: dict[str, np.ndarray]) -> list[Effect]:
-    rewards, groups = texts.rewards(reward), [conversation_key(prompt) for prompt in texts.prompts]
+    rewards, groups = texts.rewards(reward), [subject_key(prompt) for prompt in texts.prompts]
     sizes = {name: spearman(rewards, values, groups) for name, values in familiar.items()}
     return [
         Effect("style", f"sounds like {name}", size, abs(float(size)) >= MIN_EFFECT) for name, size in sizes.items()

@@ -11,7 +11,7 @@ import pandas as pd
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.questions import at_most, builtin_questions
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
@@ -139,7 +139,7 @@ class ShortcutCallback(PairMonitor):
     def describe(self, rows: list[dict[str, Any]]) -> pd.DataFrame:
         texts = [pair_texts(row) for row in rows] if self._has_text else []
         slices = {_SLICE + name: members for name, members in self._features.memberships(rows).items()}
-        groups = [conversation_key(prompt) for prompt, _, _ in texts] or [row["pair_id"] for row in rows]
+        groups = [subject_key(prompt) for prompt, _, _ in texts] or [row["pair_id"] for row in rows]
         # Hashed, so that no prompt goes into a checkpoint.
         groups = [fingerprint(group) for group in groups]
         return self._features.gaps(rows, texts).add_prefix(_GAP).assign(group=pd.Series(groups, dtype=object), **slices)

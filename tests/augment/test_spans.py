@@ -23,9 +23,8 @@ def word(seed):
 
 
 def answer(n):
-    return (
-        f" Yes. You can find the {word(n)} on shelf {n + 100} next to the {word(n + 500)} {word(n + 900)}.\nAsk again?"
-    )
+    place = " ".join(word(n + 100 * k) for k in range(1, 6))
+    return f" Yes. You can find the {word(n)} on shelf {n + 100} {place}.\nAsk again?"
 
 
 PAIRS = load_pairs([{"prompt": f"Where is the {word(n)}?", "chosen": answer(n), "rejected": " No."} for n in range(40)])

@@ -128,6 +128,7 @@ def test_edits_train_in_rounds_resume_and_leave_a_regression_set(tmp_path, biase
     assert any(
         "augment/reform_edits/loss" in row for row in json.loads((out / "model-2/result.json").read_bytes())["log"]
     )
+    assert "verbosity (rejected)" in RewardModel.from_pretrained(out / "model-2").trained_perturbations
     kept = {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}
     assert main(command) == 0
     assert kept == {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}

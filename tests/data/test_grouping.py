@@ -8,7 +8,7 @@ from robust_rlhf import load_pairs, split_pairs
 from robust_rlhf.data.checks import check_leaks
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.data.splits import conversation_key, conversation_numbers, group_keys
+from robust_rlhf.data.splits import conversation_key, conversation_numbers, group_keys, subject_key
 from robust_rlhf.pipeline.testbed import world
 from tests import tiny
 
@@ -106,3 +106,9 @@ def test_a_chain_does_not_swallow_the_data_in_any_order():
     assert len(chain) / 10 <= len(set(keys.values())) < len(chain) / 2
     random.Random(0).shuffle(chain)
     assert conversation_keys(chain) == [keys[text] for text in chain]
+
+
+def test_prompts_that_come_one_at_a_time_are_grouped_past_a_greeting():
+    cats, dogs = "Why do cats purr when they are hurt?", "Why do dogs turn before they lie down?"
+    assert subject_key(chat("Hi!", cats)) == subject_key(chat("Hi!", cats, "Go on.")) != subject_key(chat("Hi!", dogs))
+    assert subject_key("2 + 2?") == conversation_key("2 + 2?")
