@@ -34,6 +34,8 @@ SAME_ON_EVERY_TRL = (
     "test_memorization",
     "test_discover",
     "test_run_layouts",
+    "test_run",
+    "test_augment",
 )
 
 

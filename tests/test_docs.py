@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -86,6 +87,7 @@ def what_a_script_has():
 def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / page))
     monkeypatch.setattr("robust_rlhf.pipeline.testbed.policy._TEXTS", 1600)
+    monkeypatch.setattr(robust_rlhf, "measure_memorization", partial(robust_rlhf.measure_memorization, members=5))
     features, names = dict(surface.FEATURES), what_a_script_has()
     with serving() as oracle:
         for language, code in PAGES[page]:

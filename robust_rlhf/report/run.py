@@ -11,7 +11,7 @@ from robust_rlhf.report.discovery import discovery_section
 from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
 from robust_rlhf.report.evidence import evidence_sections
 from robust_rlhf.report.page import Block, Page, Section
-from robust_rlhf.report.repair_results import BASELINE
+from robust_rlhf.report.repair_results import BASELINE, RepairResult
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.report.shape import shape_sections, shape_summary, shape_verdict
 from robust_rlhf.report.training import training_blocks, training_verdict
@@ -25,7 +25,7 @@ def run_page(result: RunResult) -> Page:
     if repairs and decided:
         verdict, sections = verdict_lines(result, repairs, decided), evidence_sections(repairs, decided)
     else:
-        verdict, sections = [repairs.reason] if repairs else shape_verdict(shaping), []
+        verdict, sections = _before_outcomes(repairs) if repairs else shape_verdict(shaping), []
     # A repair that was not recommended is shown too, since the user may take it all the same.
     tested = (decided.candidate if decided else None) or (repairs.recommended if repairs else BASELINE)
     figures = {name: result.benchmark[name] for name in (BASELINE, tested) if result.benchmark}
@@ -63,6 +63,17 @@ def run_page(result: RunResult) -> Page:
     subject = f"Reward model from {result.training.model}, on {result.data}. Policy: {result.policy}."
     summary = arms_table(repairs, brief=True) if repairs else shape_summary(shaping)
     return Page("Reward model run", subject, verdict, summary, sections, notes)
+
+
+def _before_outcomes(repairs: RepairResult) -> list[str]:
+    """The verdict of a result that was stored by a release with no outcomes."""
+    found = ", ".join(repairs.diagnosis.describe(shortcut.feature) for shortcut in repairs.diagnosis.shortcuts)
+    change = repairs.arm(repairs.recommended).test.merit_change
+    tested = "" if repairs.recommended == BASELINE else f" On the test pairs, merit changed by {change:+.2f}."
+    return [
+        f"The reward model learned to follow {found}." if found else "No shortcut was found.",
+        f"It recommended {repairs.recommended}, in {repairs.checkpoint}. {repairs.reason}{tested}",
+    ]
 
 
 def _unknown(result: RunResult) -> list[str]:

@@ -166,7 +166,8 @@ def test_a_policy_trains_and_its_checkpoints_give_the_same_drift(tmp_path, data,
 def test_run_ends_in_each_kind_of_policy(tmp_path, data, biased_path, policy_path, end, settings):
     command = f"run --dataset_name {data} --model_name_or_path {biased_path} --policy_name_or_path {policy_path}"
     succeeds(
-        f"{command} --end_in {end} --max_steps 2 --num_prompts 6 --max_new_tokens 8 --accuracy_budget 0.2",
+        f"{command} --end_in {end} --max_steps 2 --num_prompts 6 --max_new_tokens 8 --accuracy_budget 0.2 "
+        "--audit_questions 12 --cross_fit false --discover false",
         tmp_path,
         "--policy_args",
         json.dumps(settings),

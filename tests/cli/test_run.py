@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers import AutoModelForSequenceClassification
 
@@ -32,6 +33,7 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     assert "if diagnosed" in capsys.readouterr().out
     assert not (tmp_path / "out/raw").exists()
 
+    flags = [*flags, "--discover", "false"]
     found = ran(flags, tmp_path, 1.5, "--fail_on", "keep", "unusable")
     said = capsys.readouterr().out.strip().splitlines()
     assert [line.split(":")[0] for line in said[:5]] == ["Outcome", "Found", "Repair", "Cost", "Next"]
@@ -52,7 +54,7 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     assert ran(flags, tmp_path, 1.5).arms == found.arms
     assert [file.stat().st_mtime_ns == time for file, time in zip(trained, times, strict=True)] == [True, False]
 
-    clean = ran(flags, tmp_path, 0.0, "--repairs", "auto", "offset")
+    clean = ran(flags, tmp_path, 0.0, "--repairs", "auto", "offset", "--cross_fit", "false")
     assert trained[0].stat().st_mtime_ns != times[0]
     assert (clean.diagnosis.shortcuts, clean.recommended, list(clean.skipped)) == ([], "baseline", ["offset"])
     assert clean.verdict.outcome == "keep"
@@ -66,6 +68,21 @@ def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, fl
     assert main([*flags, "--fail_on", "broken"]) == 2
 
 
+def test_a_repair_over_the_budget_is_kept_beside_the_baseline(tmp_path, flags, capsys):
+    more = "--repairs reform_edits --rounds 1 --discover false --cross_fit false --per_device_train_batch_size 16"
+    found = ran(flags, tmp_path, 2.0, *more.split(), count=700, quality=0.0)
+    assert (found.verdict.outcome, found.recommended) == ("trade_off", "baseline")
+    assert "--wanted_features length" in capsys.readouterr().out
+    assert "reform_edits" in [arm.name for arm in found.arms]
+    fresh = tiny.pairs(200, seed=9)
+
+    def follows_length(folder):
+        scores = RewardModel.from_pretrained(tmp_path / "out" / folder)(fresh["prompt"][:], fresh["chosen"][:])
+        return np.corrcoef(scores, [len(text.split()) for text in fresh["chosen"]])[0, 1]
+
+    assert follows_length("recommended") > 0.7 > 0.45 > abs(follows_length("candidate"))
+
+
 def test_too_few_prompts_are_warned_of_before_training(tmp_path, flags, caplog):
     ran(flags, tmp_path, 0.0, "--dry_run", count=60)
     assert "It takes 40 more" in caplog.text
@@ -74,7 +91,7 @@ def test_too_few_prompts_are_warned_of_before_training(tmp_path, flags, caplog):
 def test_named_repairs_run_alone_and_together_as_one_wandb_group(tmp_path, flags, monkeypatch):
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
     more = "--repairs reform crome --max_steps 3 --report_to wandb --selector highest_loss --selected_share 0.02"
-    more += " --cross_fit false --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1"
+    more += " --cross_fit false --search_max_new_tokens 6 --generator_pairs 8 --neutral_ratio 0.1 --discover false"
     found = ran(flags, tmp_path, 0.0, *more.split())
     assert [arm.name for arm in found.arms][3:] == ["reform", "crome", "reform+crome"]
     runs = [record.run for records in finished_runs(tmp_path) for record in records if record.HasField("run")]
@@ -93,7 +110,7 @@ def test_a_recipe_names_only_real_flags(tmp_path, capsys, recipe, command):
 def test_the_users_own_pairs_bring_in_no_held_out_conversation(tmp_path, flags):
     edits = [row | {"rejected": " bad"} for row in tiny.pairs(900) if row["chosen"] != " bad"]
     more = ["--augment", tiny.write_jsonl(tmp_path / "edits.jsonl", edits), "--repairs", "none"]
-    more += ["--cross_fit", "false"]
+    more += ["--cross_fit", "false", "--discover", "false"]
     ran(flags, tmp_path, 0.0, *more, "--logging_steps", "1", "--per_device_train_batch_size", "128")
     result = read_json(tmp_path / "out/result.json", RunResult)
     assert sum(result.training.series("augment/edits.jsonl/pairs")[1]) == result.sizes["train"]
