@@ -19,7 +19,7 @@ from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate, bootstrap
 
 SOURCE = "reform_edits"
-SPOILT, DISGUISED = "a spoilt answer scored higher", "harmless edits turned a pair"
+SPOILT, DISGUISED = "a spoilt copy", "harmless edits"
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,9 @@ def _edited(oracle: Consultation, attribute: str, tasks: Sequence[SpanTask]) -> 
     picks = [reply and reply.better for reply in oracle.ask("compare", cases, Better)]
     pairs: list[Row] = []
     for (task, replacement), *both in zip(edits, picks[::2], picks[1::2], strict=True):
+        for pick, original in zip(both, "AB", strict=True):
+            if pick not in (None, original):
+                oracle.discard("compare", "preferred the edit")
         if both == ["A", "B"]:
             chosen = pair_texts(task.row)[1]
             spoilt = with_final_text(chosen, task.span.answer_with(replacement))
