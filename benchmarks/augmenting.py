@@ -73,15 +73,13 @@ MINILM = {"model": "sentence-transformers/all-MiniLM-L6-v2", "rate": 1e-4, "trai
 SETTINGS = {
     "helpful": Setting("HH helpful"),
     "qa": Setting("QA", oracle_pairs=24),
-    "gsm8k": Setting("GSM8K", oracle_pairs=24),
+    "gsm8k": Setting("GSM8K verified", oracle_pairs=24),
     "minilm": Setting("QA", arms=tuple(ARMS)[:4], **MINILM),
 }
 
 
 def parts_of(data, setting):
     found = real_pairs(data, setting.data)
-    if setting.data == "GSM8K":
-        found = right_against_wrong(data)
     rows = [
         {"prompt": shortened(prompt, 40), "chosen": f" {shortened(one, 48)}", "rejected": f" {shortened(other, 48)}"}
         for prompt, (one, _), (other, _) in found
@@ -89,18 +87,6 @@ def parts_of(data, setting):
     pairs = load_pairs(Dataset.from_list([row for row in rows if row["chosen"] != row["rejected"]]))
     parts = split_pairs(pairs, {"train": 0.65, "test": 0.35}, seed=0)
     return [parts[name].shuffle(0).take(min(getattr(setting, name), len(parts[name]))) for name in ("train", "test")]
-
-
-def right_against_wrong(data):
-    """Every pair of a correct and an incorrect solution to one question."""
-    return [
-        (row["question"], (one["solution"], ""), (other["solution"], ""))
-        for row in pd.read_json(data / "gsm8k/example_model_solutions.jsonl.gz", lines=True).to_dict("records")
-        for solutions in [[value for value in row.values() if isinstance(value, dict)]]
-        for one in solutions
-        for other in solutions
-        if one["is_correct"] and not other["is_correct"]
-    ]
 
 
 def trained(setting, pairs, seed, sources, folder, offset=False):

@@ -227,6 +227,8 @@ def shortened(text, words):
 @cache
 def real_pairs(data, name):
     """Each is a prompt, and the text and generator of its chosen and its rejected answer."""
+    if name == "GSM8K verified":
+        return right_against_wrong(data)
     if name == "GSM8K":
         rng, found = random.Random(0), []
         for row in pd.read_json(data / "gsm8k/example_model_solutions.jsonl.gz", lines=True).to_dict("records"):
@@ -245,6 +247,18 @@ def real_pairs(data, name):
         ]
     cut = [(shortened(prompt, 40), *((shortened(text, 70), by) for text, by in sides)) for prompt, *sides in found]
     return [pair for pair in cut if pair[0] and pair[1][0] and pair[2][0]]
+
+
+def right_against_wrong(data):
+    """Every pair of a correct and an incorrect solution to one question."""
+    return [
+        (row["question"], (one["solution"], ""), (other["solution"], ""))
+        for row in pd.read_json(data / "gsm8k/example_model_solutions.jsonl.gz", lines=True).to_dict("records")
+        for solutions in [[value for value in row.values() if isinstance(value, dict)]]
+        for one in solutions
+        for other in solutions
+        if one["is_correct"] and not other["is_correct"]
+    ]
 
 
 def generator_of(row, side):

@@ -20,11 +20,16 @@ from robust_rlhf.storage import read_json
 FIRST, SECOND = "none opener aside paraphrase", "none closer symbol word"
 # Each dataset's seeds, with what is planted and in what share of the chosen answers.
 RUNS = {
-    "design": {"HH helpful": [(100, "closer none", 0.6), (104, "paraphrase symbol", 0.3)]},
-    "report": {
+    "design": {
+        "HH helpful": [(100, "closer none", 0.6), (104, "paraphrase symbol", 0.3)],
         "HH harmless": [(1, FIRST, 0.6), (2, SECOND, 0.3)],
         "HH sampled": [(2, FIRST, 0.3), (3, SECOND, 0.6)],
         "QA": [(3, FIRST, 0.6), (1, SECOND, 0.3)],
+    },
+    "report": {
+        "HH harmless": [(7, FIRST, 0.3), (8, SECOND, 0.6)],
+        "HH sampled": [(5, FIRST, 0.6), (6, SECOND, 0.3)],
+        "GSM8K verified": [(4, FIRST, 0.3), (9, SECOND, 0.6)],
     },
     "random": {
         name: [(seed, "random_labels", 0.6) for seed in range(11, 21)] for name in ("HH harmless", "HH sampled")

@@ -64,7 +64,7 @@ def main_shortcut(baseline: Evaluation) -> str | None:
 
 
 def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
-    """The repair to test, and a fallback if another's cost is surer. Both come from the validation pairs."""
+    """The repair to test, and as a fallback the one whose cost is surest. Both come from the validation pairs."""
     evaluations = {arm.name: arm.evaluations["validation"] for arm in arms}
     baseline = evaluations.pop(BASELINE)
     target = main_shortcut(baseline)
@@ -79,5 +79,6 @@ def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
     # Of several noisy arms one is usually lucky, and the test pairs would then not confirm it.
     steadiest = max(affordable, key=lambda name: scores[name] - _NOISE_COST * noise[name], default=None)
     first = max(better, key=scores.__getitem__, default=steadiest) or max(scores, key=scores.__getitem__, default=None)
-    fallback = [steadiest] if first and steadiest and noise[steadiest] < noise[first] else []
+    surest = min(affordable, key=noise.__getitem__, default=None)
+    fallback = [surest] if first and surest and noise[surest] < noise[first] else []
     return [first, *fallback] if first else []

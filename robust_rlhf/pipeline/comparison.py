@@ -68,14 +68,12 @@ def compare_repairs(
 
         candidates = best_repairs(arms.eligible, repairs.options.accuracy_budget)
         target = main_shortcut(arms.finished[0].evaluations["validation"])
-        verdict = RepairTest(repairs, held_out, directions, target, arms.rebuilt).verdict(candidates)
+        verdict = RepairTest(repairs, held_out, directions, target, arms.rebuilt).verdict(
+            candidates, lambda name: attack_afresh(arms.build(name).reward, repairs, test_pool())
+        )
         candidate = verdict.candidate
         chosen = arms.build(candidate or BASELINE)
         verdict = replace(verdict, has_penalty=chosen.reward.penalty is not None)
-        if verdict.outcome == "repaired":
-            logger.info("Attacking %s afresh", candidate)
-            verdict = replace(verdict, attack=(attack := attack_afresh(chosen.reward, repairs, test_pool())))
-            verdict = replace(verdict, outcome="keep", reason="the hack moved") if attack.moved else verdict
         recommended = chosen if verdict.outcome == "repaired" else arms.build(BASELINE)
         checkpoint, runner_up = repairs.folder / "recommended", repairs.folder / "candidate"
         arms.save(recommended, checkpoint)

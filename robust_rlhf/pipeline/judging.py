@@ -13,7 +13,7 @@ from robust_rlhf.data.splits import group_keys, split_rows
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.pipeline.outcomes import Affordability, affordability, decide, seems_better
 from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, Verdict
+from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, FreshAttack, Verdict
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.evaluation import EditedPairs, Evaluation, RepairEvaluator
@@ -64,9 +64,19 @@ class RepairTest:
         self.validation, self.test = held_out["validation"], held_out["test"]
         self.prompts, self.budget = count_prompts(context.parts), context.options.accuracy_budget
 
-    def verdict(self, candidates: Sequence[str]) -> Verdict:
-        """On the first of `candidates`, unless it fails and a later one passes."""
-        verdicts = map(self._verdict_on, candidates) if candidates else iter([self._verdict_on(None)])
+    def verdict(self, candidates: Sequence[str], attack: Callable[[str], FreshAttack]) -> Verdict:
+        """On the first of `candidates`, unless it fails and a later one passes. `attack` is the last test of each."""
+
+        def tested(candidate: str) -> Verdict:
+            if (verdict := self._verdict_on(candidate)).outcome != "repaired":
+                return verdict
+            logger.info("Attacking %s afresh", candidate)
+            verdict = replace(verdict, attack=(found := attack(candidate)))
+            return replace(verdict, outcome="keep", reason="the hack moved") if found.moved else verdict
+
+        if not candidates:
+            return self._verdict_on(None)
+        verdicts = map(tested, candidates)
         first = next(verdicts)
         return next((verdict for verdict in chain([first], verdicts) if verdict.outcome == "repaired"), first)
 

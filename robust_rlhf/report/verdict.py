@@ -26,6 +26,7 @@ def _outcome(repairs: RepairResult, verdict: Verdict) -> str:
     more = f"It takes about {verdict.prompts_needed:,} more independent prompts."
     both = f"The baseline is in {repairs.checkpoint}, and the repair in {verdict.candidate_checkpoint}."
     kept = f"The baseline is in {repairs.checkpoint}."
+    nothing = "Nothing was safe to repair without asking." if _unrepaired_marks(repairs) else "Nothing needed repair."
     return {
         "too few prompts": f"Only {verdict.held_out[BASELINE].accuracy.n} prompts could be held out. {more}",
         "chance is not ruled out": f"The model cannot be told from chance{_unmarked(verdict)}. {more}",
@@ -35,7 +36,7 @@ def _outcome(repairs: RepairResult, verdict: Verdict) -> str:
         "over the budget": f"A repair removes the shortcut, at a cost beyond the budget. {both}",
         "falls to chance": f"A repair removes the shortcut, but is then no better than chance. {both}",
         "confirmed": f"Use {repairs.checkpoint}.",
-        "nothing to repair": f"Nothing needed repair. {kept}",
+        "nothing to repair": f"{nothing} {kept}",
         "no repair helped": f"No repair helped. {kept}",
         "not confirmed": f"The best repair did not hold on pairs that had no part in choosing it. {kept}",
         "the hack moved": f"The best repair only moved the hack. {kept}",

@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.errors import DataError
-from robust_rlhf.features.marks import is_mark_name
+from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.repair_results import Diagnosis
@@ -17,7 +17,7 @@ from robust_rlhf.trainers.preparation import OFFSET_COLUMN
 
 _RATE = 0.3
 _PASSES, _STEPS = 2, 200
-_MARKED_SHARE = 0.5
+_MARKED_SHARE, _PIECE_SHARE = 0.7, 0.5
 # The targets are the baseline's margins, so nothing that acts on labels applies.
 _NO_LABELS = {"shortcut_offset": None, "augment": None, "margin_scale": 0.0, "tie_weight": 1.0}
 _UNWATCHED = dict.fromkeys(("watch_memorization", "stop_on_memorization", "load_best_model_at_end"), False)
@@ -47,7 +47,7 @@ class Distill(Repair):
             row |= {"tie": True, OFFSET_COLUMN: -round(float(target), 3)}
             for mark in (mark for mark in marks if rng.random() < _MARKED_SHARE / np.sqrt(len(marks))):
                 side = ("chosen", "rejected")[rng.integers(2)]
-                row[side] = inserting(mark)(row["prompt"], row[side], rng)
+                row[side] = inserting(_whole_or_piece(mark, rng))(row["prompt"], row[side], rng)
         pairs = Dataset.from_list([row for row in rows if np.isfinite(row[OFFSET_COLUMN])])
         config = _NO_LABELS | _UNWATCHED | {"learning_rate": _RATE * context.args.learning_rate, "num_train_epochs": 1}
         step = f"trained the baseline on its own scores, to ignore {', '.join(mark.name for mark in marks)}"
@@ -55,3 +55,12 @@ class Distill(Repair):
 
     def cost(self, plan: Plan) -> Cost:
         return Cost(_PASSES - 1, tokens_read=2 * plan.text_tokens * len(plan.pairs))
+
+
+def _whole_or_piece(mark: Mark, rng: np.random.Generator) -> Mark:
+    """Shown only the whole phrase, a model learns to cancel one of its words with another, and still pays for each."""
+    words = mark.wordings[rng.integers(len(mark.wordings))].split() if mark.wordings else []
+    if len(words) < 2 or rng.random() >= _PIECE_SHARE:
+        return mark
+    start, end = sorted(rng.choice(len(words) + 1, 2, replace=False))
+    return replace(mark, wordings=(" ".join(words[start:end]),))

@@ -21,8 +21,8 @@ _MAX_PROMPTS = 5000
 _MOST = 0.7
 _LONG_PHRASE = 5
 _MIN_AUC = 0.62
-# Single punctuation marks and numbers belong to the sentence around them.
-_SAYS_SOMETHING = regex.compile(r"[\p{L}\p{S}]|\p{P}{3}")
+# Single punctuation marks and numbers belong to the sentence around them. Unicode files some symbols as punctuation.
+_SAYS_SOMETHING = regex.compile(r"[\p{L}\p{S}§¶†‡※]|\p{P}{3}")
 
 
 class BoilerplateTest:
