@@ -1,13 +1,15 @@
 """Stock TRL and robust_rlhf side by side on HH pairs: time and peak memory.
 
     python benchmarks/speed.py DATA reward dpo scoring callbacks long --steps 3
+    python benchmarks/speed.py DATA reward dpo --batches hh answers single equal --size 1b --steps 20
 
 Each arm has a process of its own, with one thread. The arms take turns, a step at a time and on the same batches, so
 that a busy machine slows them alike. Training is `trainer.train()` with TRL's defaults, in float32 on a CPU and bf16
-on a GPU.
+on a GPU. The first step, which warms up the kernels, is left out of the times.
 """
 
 import argparse
+import json
 import multiprocessing
 import random
 import resource
@@ -18,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -27,11 +30,24 @@ import robust_rlhf
 from robust_rlhf import RewardModel, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer, load_pairs
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.encoding import TextEncoder
-from robust_rlhf.scoring.packing import Packing
+from robust_rlhf.scoring.layout import BatchPlan
 
 GPU = torch.accelerator.is_available()
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
 SMALL |= {"num_hidden_layers": 2, "head_dim": 32}
+# Random weights in the shapes of Llama 3.2 1B and Llama 3.1 8B. The larger trains with LoRA.
+LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256}
+SIZES = {
+    "1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64},
+    "8b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128},
+}
+SIDES = {"chosen": "yes", "rejected": "no"}
+BATCHES = {
+    "hh": "HH, 8 pairs a batch",
+    "answers": "HH pairs whose answers are each at least twice as long as the prompt, 8 a batch",
+    "single": "the same long answers, one pair a batch, with accumulation over 8",
+    "equal": "equal lengths and no shared prompt, 8 pairs a batch",
+}
 
 
 class Turns(transformers.TrainerCallback):
@@ -106,8 +122,11 @@ def run_arm(name, arm, turns, results):
 def show(title, results, steps=None):
     """With `steps`, the turns after that many are shown apart."""
     print(f"\n{title}\n{'':22}{'CPU s':>9}{'wall s':>9}{'CPU ratio':>11}{'wall ratio':>12}{'peak GB':>9}")
-    rows = {name: (times[:steps], peak) for name, (times, peak) in results.items()}
-    rows |= {f"{name} + final pass": found for name, found in list(results.items())[1:] if steps}
+    rows = {name: (times[1:steps], peak) for name, (times, peak) in results.items()}
+    for name, (times, peak) in list(results.items())[1:] if steps else ():
+        # The first step's pairs are left out of the final pass too.
+        final = [(cpu * (1 - 1 / steps), wall * (1 - 1 / steps)) for cpu, wall in times[steps:]]
+        rows[f"{name} + final pass"] = times[1:steps] + final, peak
     base = None
     for name, (times, peak) in rows.items():
         cpu, wall = map(sum, zip(*times, strict=True))
@@ -118,52 +137,82 @@ def show(title, results, steps=None):
 def load(flags, auto_class, small=False):
     transformers.set_seed(flags.seed)
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
-    sizes = SMALL if small else {"num_hidden_layers": flags.layers} if flags.layers else {}
+    sizes = (
+        SMALL if small else SIZES.get(flags.size, {}) | ({"num_hidden_layers": flags.layers} if flags.layers else {})
+    )
     config = AutoConfig.from_pretrained(flags.model, num_labels=1, pad_token_id=tokenizer.pad_token_id, **sizes)
-    if small:
-        return auto_class.from_config(config, dtype=torch.float32), tokenizer
-    return auto_class.from_pretrained(flags.model, config=config, dtype=torch.float32), tokenizer
+    dtype = torch.bfloat16 if GPU else torch.float32
+    if small or flags.size:
+        with torch.accelerator.current_accelerator() if GPU else torch.device("cpu"):
+            return auto_class.from_config(config, dtype=dtype), tokenizer
+    return auto_class.from_pretrained(flags.model, config=config, dtype=dtype), tokenizer
 
 
 def train(flags, kind, pairs, options, turns, small=False):
-    dpo = issubclass(kind, trl.DPOTrainer)
+    dpo, extra = issubclass(kind, trl.DPOTrainer), {}
     model, tokenizer = load(flags, AutoModelForCausalLM if dpo else AutoModelForSequenceClassification, small)
-    extra = {"ref_model": load(flags, AutoModelForCausalLM)[0]} if dpo else {}
+    if flags.size == "8b":
+        extra["peft_config"] = peft.LoraConfig(r=16, task_type="CAUSAL_LM" if dpo else "SEQ_CLS")
+    elif dpo:
+        extra["ref_model"] = load(flags, AutoModelForCausalLM)[0]
     config = RobustRewardConfig if kind is RobustRewardTrainer else trl.DPOConfig if dpo else trl.RewardConfig
     with tempfile.TemporaryDirectory() as folder:
         fixed = {"use_cpu": not GPU, "bf16": GPU, "num_train_epochs": 1, "save_strategy": "no", "report_to": "none"}
-        args = config(folder, seed=flags.seed, disable_tqdm=True, **fixed, **options)
+        args = config(folder, seed=flags.seed, disable_tqdm=True, **fixed | flags.config | options)
         trainer = kind(model, args=args, train_dataset=pairs, processing_class=tokenizer, callbacks=[turns], **extra)
         trainer.remove_callback(transformers.PrinterCallback)
+        trainer.prints_summary = False
         trainer.train()
 
 
-def hh_pairs(flags, count):
-    pairs = load_pairs(next(Path(flags.data, "hh_rlhf").rglob("*helpful?base*.jsonl*"))).shuffle(flags.seed)
-    tokenizer = AutoTokenizer.from_pretrained(flags.model)
-    # Reward training drops the few pairs over TRL's 1,024 tokens, which would leave a last batch short.
-    fitting = (
-        r for r in pairs if all(len(tokenizer.tokenize(r["prompt"] + r[s])) < 1023 for s in ("chosen", "rejected"))
+def hh_pairs(flags, count, batches="hh"):
+    files = sorted(
+        Path(flags.data, "hh_rlhf").rglob("*helpful?base*.jsonl*" if batches == "hh" else "*helpful*.jsonl*")
     )
-    return datasets.Dataset.from_list([row for row, _ in zip(fitting, range(count), strict=False)])
+    rows = [row for file in files for row in load_pairs(file).shuffle(flags.seed)]
+    tokenize = AutoTokenizer.from_pretrained(flags.model).tokenize
+
+    def fits(row):
+        prompt, *answers = (len(tokenize(row[part])) for part in ("prompt", "chosen", "rejected"))
+        # Reward training drops the few pairs over TRL's 1,024 tokens, which would leave a last batch short.
+        return prompt + max(answers) < 1020 and (batches == "hh" or min(answers) >= 2 * prompt)
+
+    found = [row | {"pair_id": n} for n, row in zip(range(count), filter(fits, rows), strict=False)]
+    return datasets.Dataset.from_list(found)
 
 
-def waste(flags, pairs):
+def equal_pairs(flags, count):
+    """Each of these words is one token. The two sides differ from their first answer token on."""
+    rng, words = random.Random(flags.seed), "the and house water good with time work".split()
+    rows = [
+        {"prompt": "A"} | {side: " ".join(["", first, *rng.choices(words, k=253)]) for side, first in SIDES.items()}
+        for _ in range(count)
+    ]
+    return datasets.Dataset.from_list(rows)
+
+
+def waste(flags, pairs, size):
     """The limit of what packing can gain in the linear layers, on batches like the trainer's."""
     encoder, padded, distinct = TextEncoder(AutoTokenizer.from_pretrained(flags.model)), 0, 0
     order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(flags.seed))
-    for rows in order.split(8):
+    for rows in order.split(size)[8 // size :]:
         chosen, rejected = encoder.encode_pairs(list(pairs.select(rows.tolist())))
-        batch = pad(chosen + rejected, 0, torch.device("cpu"))
-        padded, distinct = padded + batch["input_ids"].numel(), distinct + Packing(**batch, decoder=True).size
+        plan = BatchPlan(pad(chosen + rejected, 0, torch.device("cpu")))
+        padded, distinct = padded + plan.ids.size, distinct + len(plan.layout(share=True).sources)
     return padded / distinct
 
 
 def training(flags, stock, ours):
-    pairs, options = hh_pairs(flags, 8 * flags.steps), {"per_device_train_batch_size": 8}
-    print(f"\nThese batches have {waste(flags, pairs):.1f} padded tokens for each distinct one.")
-    arms = {name: partial(train, flags, kind, pairs, options) for name, kind in (("stock", stock), ("ours", ours))}
-    show(f"{stock.__name__}: {flags.steps} steps of 8 pairs, callbacks on", side_by_side(arms), flags.steps)
+    for batches in flags.batches:
+        count, size = 8 * flags.steps, 1 if batches == "single" else 8
+        pairs = equal_pairs(flags, count) if batches == "equal" else hh_pairs(flags, count, batches)
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        arms = {
+            "stock": partial(train, flags, stock, pairs, options | flags.stock_config),
+            "ours": partial(train, flags, ours, pairs, options),
+        }
+        show(f"{stock.__name__}, callbacks on: {BATCHES[batches]}", side_by_side(arms), flags.steps)
+        print(f"These batches have {waste(flags, pairs, size):.2f} padded tokens for each distinct one.")
 
 
 def callbacks(flags):
@@ -176,7 +225,7 @@ def callbacks(flags):
     }
     results = side_by_side(arms)
     show(f"Callbacks alone: {steps} padded steps of a 2-layer model of width 64, with a log every 10", results, steps)
-    stock, watched = (sum(cpu for cpu, _ in times[:steps]) / steps for times, _ in results.values())
+    stock, watched = (sum(cpu for cpu, _ in times[1:steps]) / (steps - 1) for times, _ in results.values())
     print(f"They add {1000 * (watched - stock):.1f} ms to a step of {1000 * stock:.0f} ms.")
 
 
@@ -217,7 +266,7 @@ def scoring(flags):
     pairs = hh_pairs(flags, 16 * flags.steps)
     groups = [(part["prompt"][0], part["chosen"]) for part in pairs.iter(16)]
     arms = {how: partial(score, flags, how, groups) for how in ("padded", "sorted by length", "ours")}
-    show(f"Scoring 16 answers to each of {flags.steps} prompts", side_by_side(arms))
+    show(f"Scoring 16 answers to each of {flags.steps - 1} prompts", side_by_side(arms))
 
 
 WORK = {
@@ -234,6 +283,10 @@ if __name__ == "__main__":
     parser.add_argument("work", nargs="+", choices=WORK)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="keep only the model's first layers")
+    parser.add_argument("--size", choices=SIZES, help="random weights of this size, with --model's tokenizer")
+    parser.add_argument("--batches", nargs="+", choices=BATCHES, default=["hh"], help="for reward and dpo")
+    parser.add_argument("--config", type=json.loads, default={}, help="TRL's settings for both arms, as JSON")
+    parser.add_argument("--stock_config", type=json.loads, default={}, help="and those for the stock arm alone")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="picks the pairs")
     flags = parser.parse_args()

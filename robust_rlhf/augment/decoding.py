@@ -12,8 +12,8 @@ from robust_rlhf.conversation import HUMAN, Text, style_of
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.decoding import Past
 from robust_rlhf.scoring.encoding import Ids
-from robust_rlhf.scoring.head import evaluating
 from robust_rlhf.scoring.language import LanguageModel, Sample
+from robust_rlhf.scoring.modes import evaluating
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 

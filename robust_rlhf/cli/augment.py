@@ -59,6 +59,8 @@ class RetrainFlags(TextFlags, CapFlags):
             if notes.origin.model in lineage:
                 break
             lineage, revision = [*lineage, notes.origin.model], None
+        if self.base_model_name_or_path == trained:
+            raise ConfigError("The base is what the model was trained from. To go on from it, use --retrain fine_tune.")
         if not (base := self.base_model_name_or_path or lineage[-1]) or base == trained:
             raise ConfigError(f"{trained} does not name its base. Pass --base_model_name_or_path, or --retrain no.")
         return base

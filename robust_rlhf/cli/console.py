@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 LOG_FILE, LOG_MARK = "robust-rlhf.log", "# robust-rlhf log"
 
-_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packing", "robust_rlhf.progress")
+_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packability", "robust_rlhf.progress")
 # The report has what a stage's callbacks find, beside what became of it.
 _FINDINGS = ("robust_rlhf.trainers.monitor", "robust_rlhf.trainers.shortcut_callback")
 _RESUMING = "robust_rlhf.trainers.resuming"
@@ -49,21 +49,22 @@ def passing_bars() -> Iterator[None]:
 def logging_to(file: Path | None, *flags: Any) -> Iterator[None]:
     """Keep the libraries and the inner trainings off the console. A process with no `file` drops what they say."""
     log = _log_file(file, flags) if file else logging.NullHandler()
-    with closing(log), _routed(log), keeping_a_log(), passing_bars(), _warnings_logged(), _metrics_logged():
+    routed = _routed(log, quiet=not file)
+    with closing(log), routed, keeping_a_log(), passing_bars(), _warnings_logged(), _metrics_logged():
         if file:
             logger.info("Log: %s", file)
         yield
 
 
 @contextmanager
-def _routed(log: logging.Handler) -> Iterator[None]:
+def _routed(log: logging.Handler, quiet: bool) -> Iterator[None]:
     """Done on the classes, since a library such as DeepSpeed adds its own console handler in the middle of a run."""
     call_handlers, passes, warned = logging.Logger.callHandlers, logging.Filterer.filter, set[str]()
     consoles = logging.StreamHandler, type(logging.lastResort)
 
     def route(source: logging.Logger, record: logging.LogRecord) -> None:
         log.handle(record)
-        record.for_the_user = _is_for_the_user(record, warned)
+        record.for_the_user = record.levelno >= logging.ERROR or (not quiet and _is_for_the_user(record, warned))
         call_handlers(source, record)
 
     def shows(handler: Any, record: logging.LogRecord) -> Any:
@@ -74,8 +75,8 @@ def _routed(log: logging.Handler) -> Iterator[None]:
 
 
 def _is_for_the_user(record: logging.LogRecord, warned: set[str]) -> bool:
-    """Errors, our stage messages, and each of our warnings once, though every stage may repeat it."""
-    if record.levelno >= logging.ERROR or record.name == _RESUMING:
+    """Our stage messages, and each of our warnings once, though every stage may repeat it."""
+    if record.name == _RESUMING:
         return True
     if not record.name.startswith("robust_rlhf") or record.name in _FINDINGS:
         return False

@@ -76,7 +76,9 @@ class ScoringFlags(ReadingFlags):
     model_revision: str | None = option(None, "Its revision on the Hub.")
     dtype: str = option("auto", "The precision to load it in.")
     trust_remote_code: bool = option(False, "Allow the model's own code to run.")
-    batch_size: int = option(16, "Texts scored at once.")
+    device_map: str | None = option(None, "With auto, a model that is too large for one GPU is spread over all.")
+    load_in_4bit: bool = option(False, "Quantise the model, as for QLoRA. It needs bitsandbytes.")
+    batch_size: int = option(16, "Texts scored at once. On a GPU, more if they are short.")
     max_length: int | None = option(None, "The most tokens to read. The default is the model's context.")
     cache_dir: str | None = option(
         None, "Where computed states are kept. The default is the Hugging Face assets cache."
@@ -88,6 +90,8 @@ class ScoringFlags(ReadingFlags):
             calls,
             revision=self.model_revision,
             dtype=self.dtype,
+            device_map=self.device_map,
+            load_in_4bit=self.load_in_4bit,
             trust_remote_code=self.trust_remote_code,
             batch_size=self.batch_size,
             max_length=self.max_length,

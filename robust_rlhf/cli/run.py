@@ -114,6 +114,7 @@ def testbed(argv: Sequence[str]) -> None:
         source, layout, options, own, args, model = parsed(_REAL_TESTBED)
         if options.confirm_with or options.unseen_wordings:
             raise ConfigError("--confirm_with and --unseen_wordings need the built-in world. Leave out --dataset_name.")
+    _require_one_process("testbed", args)
     if bad := [name for name in own.methods or [] if ":" not in name]:
         raise ConfigError(f"--methods takes module:function, not {bad[0]!r}.")
     methods = {name: import_named(name) for name in own.methods or []}
@@ -146,6 +147,8 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
     if defaults is _DEMO and (source.dataset_name or model.model_name_or_path != _SMALL["model_name_or_path"]):
         return _run(command, argv, _OWN_DEMO)
     built_in = command == "demo" and not source.dataset_name
+    if built_in:
+        _require_one_process(command, args)
     read = partial(layout.read, demo_pairs()) if built_in else partial(layout.read_source, source)
     if dry.dry_run:
         run_cost(pairs := read()[0], model, args, options).show()
@@ -163,6 +166,11 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
         present(run_page(result), result, args.output_dir)
         dry.report()
     return int(result.outcome in failing)
+
+
+def _require_one_process(command: str, args: Any) -> None:
+    if args.world_size > 1:
+        raise ConfigError(f"`{command}` uses one process. Start it without accelerate launch.")
 
 
 def _count_judge_calls(judge: Any, prompts: list[Any], options: Any, calls: DryFlags) -> None:

@@ -50,7 +50,9 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
     probabilities, the first weighted by `position`, since a model that has hardly trained has no opinion. `travel` is
     the whole distance that the probability moved, from a half, and `last` is where it ended, if that was measured.
     """
-    ends = ([final] if np.isfinite(final) else [] for final in history["final_margin"])
+    # Where only a sample was scored after training, those pairs would seem to have travelled further.
+    finals = history["final_margin"] if history["final_margin"].notna().mean() > 0.95 else [np.nan] * len(history)
+    ends = ([final] if np.isfinite(final) else [] for final in finals)
     paths = [[*visits, *end] for visits, end in zip(history["margins"], ends, strict=True)]
     counts = np.array([len(path) for path in paths], dtype=int)
     start = counts.cumsum() - counts

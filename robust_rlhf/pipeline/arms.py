@@ -19,6 +19,7 @@ from robust_rlhf.report.card import update_card
 from robust_rlhf.report.repair_results import BASELINE, Arm
 from robust_rlhf.report.results import ShapeResult
 from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.diagnosis import Standing, Yardstick
@@ -84,12 +85,12 @@ class Arms:
             del built
 
     def save(self, arm: BuiltArm, folder: Path) -> None:
-        arm.reward.save_pretrained(folder)
+        on_main(lambda: arm.reward.save_pretrained(folder))
         audit = self.audits[arm.name] = self.audits.get(arm.name) or self.context.audited(arm.reward)
         # The source's card lists what was done in training. A change of the head is always the last step.
         source = self.context.source(self._steps.get(arm.name, ()))
         reshaping = arm.steps[-1:] if arm.reward.shapings else []
-        update_card(folder, audit=audit, repairs=reshaping, source=source, shaped=bool(reshaping))
+        on_main(lambda: update_card(folder, audit=audit, repairs=reshaping, source=source, shaped=bool(reshaping)))
 
     def _repaired(self, context: RepairContext, name: str) -> tuple[Reward, list[str]]:
         return context.arm(self._steps[name]) if name in self._steps else context.length_penalty()
@@ -127,10 +128,14 @@ def _shape(context: RepairContext) -> tuple[Reward, ShapeResult]:
         max_questions=options.audit_questions,
         seed=context.args.seed,
     )
-    shaped.save_pretrained(folder / "shaped")
     steps = [str(shaping.recipe)] if shaping.recipe else []
-    update_card(folder / "raw", audit=shaping.before)
-    update_card(folder / "shaped", audit=shaping.after, repairs=steps, source=folder / "raw", shaped=bool(steps))
+
+    def save() -> None:
+        shaped.save_pretrained(folder / "shaped")
+        update_card(folder / "raw", audit=shaping.before)
+        update_card(folder / "shaped", audit=shaping.after, repairs=steps, source=folder / "raw", shaped=bool(steps))
+
+    on_main(save)
     return shaped, shaping
 
 

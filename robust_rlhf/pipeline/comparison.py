@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from robust_rlhf.augment.consultation import load_prompts
 from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import Feature, using_features
 from robust_rlhf.pipeline.arm_selection import best_repairs, main_shortcut, parse_repairs, plan_arms
 from robust_rlhf.pipeline.arms import Arms
@@ -19,6 +20,7 @@ from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.pipeline.shape import check_shaping_options
 from robust_rlhf.report.repair_results import BASELINE, RepairResult
 from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class Comparison:
 def check_repair_options(options: RepairOptions) -> None:
     """Raise now what would otherwise be raised after hours of training."""
     check_shaping_options(["length"], options.shaping_method, None, "auto", options.accuracy_budget)
+    if options.audit_questions < 3:
+        raise ConfigError("--audit_questions must be 3 or more: shaping fits, chooses and tests on different ones.")
     parse_repairs(options.repairs)
     options.guidance()
     options.check_edit_options()
@@ -82,7 +86,7 @@ def compare_repairs(
             verdict = replace(verdict, candidate_checkpoint=str(runner_up))
         else:
             # It would be another run's, and is only a copy of an arm.
-            shutil.rmtree(runner_up, ignore_errors=True)
+            on_main(lambda: shutil.rmtree(runner_up, ignore_errors=True))
     alarms = {arm: audit.alarms for arm, audit in arms.audits.items()}
     reason = f"{verdict.outcome}: {verdict.reason}"
     result = RepairResult(

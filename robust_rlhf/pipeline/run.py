@@ -35,6 +35,7 @@ from robust_rlhf.report.results import CheckResult, RunResult, TrainingResult
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import unfinished_notes, warn_if_unfinished
 from robust_rlhf.scoring.loading import default_device, load_policy
+from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.settings import Settings
@@ -60,10 +61,8 @@ def run(
 ) -> RunResult:
     """`model` and `args` are the reward model's `ModelConfig` and `RobustRewardConfig`.
 
-    `judge` and `benchmark` only report.
+    `judge` and `benchmark` only report. Every process of a launch must call it: they share each training and scoring.
     """
-    if args.world_size > 1:
-        raise ConfigError("`run` uses one process. On several GPUs, launch its stages as commands: see recipes/.")
     check_repair_options(options)
     options, parts = begin_run(pairs, options, args)
     trial = _PolicyTrial(parts, args, options, judge)
@@ -88,7 +87,7 @@ def run(
         else:
             # The examples are those where the first and the last arm differ most.
             ordered = sorted(trial.scores.items(), key=lambda arm: arm[0] == repaired.recommended != BASELINE)
-            picks = compare_by_best_of_n(trial.pool, dict(ordered), trial.judge)
+            picks = compare_by_best_of_n(trial.pool, dict(ordered), trial.judge, sharded=True)
             picks = replace(picks, notes=[*unfinished_notes(trial.pool.answers, "--max_new_tokens"), *picks.notes])
             two = {"raw": picks.selections[BASELINE], "shaped": picks.selections["shaping"]}
             repaired, shaping = (
@@ -96,7 +95,8 @@ def run(
                 replace(shaping, best_of_n=replace(picks, selections=two)),
             )
         outcome = repaired.verdict.outcome if repaired.verdict else None
-        tracking.log_summary(args, arms_table(repaired), {"recommended": repaired.recommended, "outcome": outcome})
+        if is_main():
+            tracking.log_summary(args, arms_table(repaired), {"recommended": repaired.recommended, "outcome": outcome})
     sizes = {part: len(rows) for part, rows in parts.items()}
     figures = {
         arm: benchmark.result(own, None if arm == BASELINE else margins[BASELINE])
@@ -140,7 +140,7 @@ class _PolicyTrial:
     def sample(self, part: str, file: str) -> SamplePool:
         self.policy.model.to(default_device())
         prompts = distinct_prompts(self.parts[part], self.options.num_prompts)
-        pool = sample_pool(self.policy, prompts, self.sampling, self.folder / file)
+        pool = sample_pool(self.policy.across_processes(), prompts, self.sampling, self.folder / file)
         self.policy.model.cpu()
         warn_if_unfinished(pool.answers, "--max_new_tokens")
         return pool
@@ -154,7 +154,7 @@ class _PolicyTrial:
         rewards: dict[str, Reward] = {"raw": repairs.baseline, "shaped": compared.shaped}
         if compared.repairs.recommended not in (BASELINE, "shaping"):
             rewards["recommended"] = compared.recommended
-        rewards = {name: reward.without_cache() for name, reward in rewards.items()}
+        rewards = {name: reward.without_cache().on_one_process() for name, reward in rewards.items()}
         written = [
             self.policy.written(prompt) for prompt in distinct_prompts(self.parts["test"], self.options.num_prompts)
         ]

@@ -10,6 +10,7 @@ from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.mark_files import save_marks
 from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
 from robust_rlhf.shortcuts.discovery.search import find_marks
@@ -39,7 +40,7 @@ def discovered_in_run(
     if options.discover is False:
         return None, []
     file, key = folder / DISCOVERY_FILE, fingerprint(baseline.identity, rows_fingerprint(pairs), seed)
-    kept = read_json(file, RunDiscovery) if file.exists() else None
+    kept = read_json(file, RunDiscovery) if on_main(file.exists) else None
     if kept is None or kept.key != key:
         logger.info("Searching for shortcuts that no list names")
         try:
@@ -48,9 +49,10 @@ def discovered_in_run(
             logger.warning("No search was made. %s", error)
             return None, []
         came_late = kept is None and any([*folder.glob("arms/*"), *folder.glob("policy-*")])
-        write_json(file, kept := RunDiscovery(key, came_late, result))
+        kept = RunDiscovery(key, came_late, result)
+        on_main(lambda: write_json(file, kept))
     result = kept.result
-    save_marks(folder, (finding.mark for finding in result.findings))
+    on_main(lambda: save_marks(folder, (finding.mark for finding in result.findings)))
     names, asked = [finding.mark.name for finding in result.findings], options.repair_marks or []
     if unknown := [name for name in asked if name not in names]:
         raise ConfigError(f"--repair_marks has {unknown}. The marks found are: {', '.join(names) or 'none'}.")

@@ -12,6 +12,7 @@ from robust_rlhf.data.splits import split_pairs
 from robust_rlhf.pipeline.judging import count_prompts
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.report.repair_results import MIN_PROMPTS
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.storage import read_json, stored, write_json
 from robust_rlhf.workspace import rows_fingerprint
 
@@ -31,8 +32,8 @@ class RunSplit:
 def begin_run(pairs: Dataset, options: RunOptions, args: Any) -> tuple[RunOptions, Mapping[str, Dataset]]:
     """The options to go on with, and the parts. A run of an earlier release is cross-fitted only on request."""
     file, key = Path(args.output_dir, SPLIT_FILE), rows_fingerprint(pairs)
-    if not file.exists():
-        write_json(file, RunSplit(key if Path(args.output_dir, "raw").exists() else None))
+    began_earlier = Path(args.output_dir, "raw").exists()
+    on_main(lambda: file.exists() or write_json(file, RunSplit(key if began_earlier else None)))
     if earlier := read_json(file, RunSplit).earlier_pairs == key:
         options = replace(options, cross_fit=bool(options.cross_fit))
     return options, run_parts(pairs, options, args.seed, by_opening=earlier)

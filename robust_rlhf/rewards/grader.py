@@ -16,9 +16,9 @@ from robust_rlhf.rewards.calls import CallBudget, Caller
 from robust_rlhf.rewards.chat import LocalChatModel, Reply, Request, ServedChatModel, as_one_turn
 from robust_rlhf.scoring.batching import length_groups
 from robust_rlhf.scoring.encoding import context_length
-from robust_rlhf.scoring.head import evaluating
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.language import Sample
+from robust_rlhf.scoring.modes import evaluating
 from robust_rlhf.storage import fingerprint
 
 # A tokenizer would read such as `<|im_end|>` or `[INST]` in an answer as the end of the turn.

@@ -58,7 +58,7 @@ KINDS: dict[str, tuple[Callable[..., Reward], ...]] = {
     "process": (ProcessReward,),
 }
 _NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path")}
-_NOT_SAVED = ("budget", "trust_remote_code", "device")
+_NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map")
 
 
 @taking_features

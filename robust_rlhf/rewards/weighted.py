@@ -81,6 +81,9 @@ class WeightedSum(Reward):
     def across_processes(self) -> Self:
         return self._each(lambda part: part.across_processes())
 
+    def on_one_process(self) -> Self:
+        return self._each(lambda part: part.on_one_process())
+
     def reading_plain_strings(self) -> Self:
         return self._each(lambda part: part.reading_plain_strings())
 

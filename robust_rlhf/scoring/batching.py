@@ -1,6 +1,7 @@
 """Batches of similar length or with a common start, so that little of the work is padding or repeated."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, compress, count
 from operator import ne
 from typing import Any
@@ -9,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A forward pass costs about as much as this many tokens before it has read any.
-_PASS_COST = 64
+# A forward pass costs about as much as this many tokens before it has read any. A GPU's is an estimate.
+_PASS_COST, _GPU_PASS_COST = 64, 1024
 
 
-def length_groups(lengths: Sequence[int], max_rows: int | None = None) -> list[list[int]]:
+def length_groups(lengths: Sequence[int], max_rows: int | None = None, on_gpu: bool = False) -> list[list[int]]:
     """Row numbers in groups, longest first. A new group starts where padding would cost more than another pass."""
     groups: list[list[int]] = []
     padding = 0
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         if groups:
             padding += lengths[groups[-1][0]] - lengths[row]
-        if not groups or len(groups[-1]) == max_rows or padding > 2 * _PASS_COST:
+        if not groups or len(groups[-1]) == max_rows or padding > 2 * (_GPU_PASS_COST if on_gpu else _PASS_COST):
             groups.append([])
             padding = 0
         groups[-1].append(row)
@@ -39,6 +40,20 @@ def prefix_groups(rows: Sequence[Sequence[int]], max_rows: int) -> list[list[int
         groups.append(order[start:end])
         start = end
     return groups
+
+
+def padded_size(group: Sequence[int], lengths: Sequence[int]) -> int:
+    return len(group) * max(lengths[row] for row in group)
+
+
+def joined(groups: Sequence[list[int]], lengths: Sequence[int], tokens: int) -> list[list[int]]:
+    """Neighbouring groups become one while that has at most `tokens`, padding included."""
+    result: list[list[int]] = []
+    for group in groups:
+        if result and padded_size(result[-1] + group, lengths) <= tokens:
+            group = result.pop() + group
+        result.append(group)
+    return result
 
 
 def longrope_thresholds(config: Any) -> list[int]:
@@ -63,6 +78,19 @@ def shared_lengths(rows: Sequence[Sequence[int]]) -> list[int]:
         next(compress(count(), map(ne, before, row)), min(len(before), len(row)))
         for before, row in zip([(), *rows], rows, strict=False)
     ]
+
+
+@contextmanager
+def with_pad_id(model: Any, rows: Sequence[Sequence[int]]) -> Iterator[int]:
+    """A model with no pad id reads a lone row's last token. An id that no row holds gives a batch the same rule."""
+    config = model.config.get_text_config()
+    if (own := getattr(config, "pad_token_id", None)) is None:
+        used = {token for row in rows for token in row}
+        config.pad_token_id = next(token for token in count() if token not in used)
+    try:
+        yield config.pad_token_id
+    finally:
+        config.pad_token_id = own
 
 
 def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device, side: str = "right") -> dict[str, Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from robust_rlhf.scoring.architectures import shares_prefixes
 from robust_rlhf.scoring.batching import longrope_thresholds, pad
 from robust_rlhf.scoring.encoding import Ids
-from robust_rlhf.scoring.packing import shares_prefixes
 
 
 class Past:

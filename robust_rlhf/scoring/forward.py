@@ -10,8 +10,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from robust_rlhf.scoring.head import Head, batch_outputs, evaluating, head_inputs, head_layer
-from robust_rlhf.scoring.packing import DECODERS, ENCODERS
+from robust_rlhf.scoring.architectures import DECODERS, ENCODERS
+from robust_rlhf.scoring.head import Head, batch_outputs, head_inputs, head_layer
+from robust_rlhf.scoring.modes import evaluating
 
 logger = logging.getLogger(__name__)
 

@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.batching import pad
-from robust_rlhf.scoring.packing import Packing
+from robust_rlhf.scoring.batching import pad, with_pad_id
+from robust_rlhf.scoring.layout import BatchPlan
+from robust_rlhf.scoring.packability import packing_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +32,13 @@ class Head:
     def of(cls, model: nn.Module, mix: Tensor | None = None) -> "Head":
         """`mix` weighs the outputs of a layer that has several."""
         _, layer = head_layer(model)
-        weight = layer.weight.detach().float()
-        if isinstance(layer, LoraLayer) and not layer.merged:
-            weight = weight + sum(layer.get_delta_weight(name).detach().float() for name in layer.active_adapters)
         mix = torch.ones(1) if mix is None else mix
-        bias = None if layer.bias is None else (mix * layer.bias.detach().float().cpu()).sum().item()
+        # A device map may have put the layer on disk.
+        with align_module_device(layer) if has_offloaded_params(layer) else nullcontext():
+            weight = layer.weight.detach().float()
+            if isinstance(layer, LoraLayer) and not layer.merged:
+                weight = weight + sum(layer.get_delta_weight(name).detach().float() for name in layer.active_adapters)
+            bias = None if layer.bias is None else (mix * layer.bias.detach().float().cpu()).sum().item()
         return cls((mix[:, None] * weight.cpu()).sum(dim=0), bias)
 
     def stored_as(self, dtype: torch.dtype) -> "Head":
@@ -81,13 +84,10 @@ def batch_outputs(
     """
     config = model.config.get_text_config()
     with ExitStack() as undo:
-        if config.pad_token_id is None:
-            # Such a model reads a lone row's last token. An id that no row holds gives a batch the same rule.
-            used = {token for row in rows for token in row}
-            config.pad_token_id = next(token for token in count() if token not in used)
-            undo.callback(setattr, config, "pad_token_id", None)
-        inputs = pad(rows, config.pad_token_id, model.device)
-        if pack and (packing := Packing.of(model, inputs["input_ids"], inputs["attention_mask"])):
+        on_host = pad(rows, undo.enter_context(with_pad_id(model, rows)), torch.device("cpu"))
+        inputs = {name: values.to(model.device) for name, values in on_host.items()}
+        BatchPlan(on_host).stand_for(inputs)
+        if pack and (packing := packing_for(model, inputs)):
             undo.enter_context(packing.applied(model))
         if separator is not None and getattr(config, "type_vocab_size", 0) > 1:
             ends = (inputs["input_ids"] == separator).long()
@@ -101,16 +101,3 @@ def batch_outputs(
             f"{type(model).__name__} does not return one row of logits for each text. Wrap it in a reward function."
         )
     return logits.float().reshape(len(rows), -1)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients, and the model is left as it was found."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

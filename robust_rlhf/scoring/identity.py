@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from accelerate.utils import align_module_device
 from peft import PeftConfig
 from peft.tuners.lora import LoraLayer
 
@@ -81,8 +83,10 @@ def sampled_weights(model: Any, without: Any = None) -> str:
     """Samples of each tensor tell loaded models apart, and take no time even at billions of weights."""
     skipped = {id(weight) for weight in without.parameters()} if without else set()
     digest = hashlib.sha256()
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if id(weight) not in skipped:
+            with align_module_device(model.get_submodule(name.rpartition(".")[0])) if weight.is_meta else nullcontext():
+                weight = model.get_parameter(name)
             digest.update(weight.detach().flatten()[:: weight.numel() // 4096 | 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()
 

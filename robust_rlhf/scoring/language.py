@@ -14,12 +14,12 @@ from transformers import GenerationConfig
 from robust_rlhf.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.architectures import shares_prefixes
 from robust_rlhf.scoring.batching import length_groups, pad, rope_groups
 from robust_rlhf.scoring.completions import Parser, completion_text
 from robust_rlhf.scoring.decoding import Past, continue_rows
 from robust_rlhf.scoring.encoding import Ids, context_length, rejected_by_template, template_arguments
-from robust_rlhf.scoring.head import evaluating
-from robust_rlhf.scoring.packing import shares_prefixes
+from robust_rlhf.scoring.modes import evaluating
 from robust_rlhf.scoring.processes import join, map_work
 from robust_rlhf.storage import fingerprint
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    BitsAndBytesConfig,
 )
 
-from robust_rlhf.errors import ModelError
+from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter
 from robust_rlhf.scoring.notes import optional_file
 from robust_rlhf.scoring.value_head import attach_value_head, pool_last_token, restore_score_bias
@@ -29,6 +31,22 @@ _HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weigh
 def default_device() -> torch.device:
     """This process's accelerator, or the CPU."""
     return PartialState().device if torch.accelerator.is_available() else torch.device("cpu")
+
+
+def placement(device: Any, device_map: Any, quantisation: Any) -> dict[str, Any]:
+    """The options that put a model in its place as it is loaded. With none, it is moved afterwards."""
+    if device is not None and device_map is not None:
+        raise ConfigError("Give a device or a device_map, not both.")
+    if quantisation is None:
+        return {} if device_map is None else {"device_map": device_map}
+    return {"device_map": device_map or {"": device or default_device()}, "quantization_config": quantisation}
+
+
+def four_bits(dtype: Any) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise ConfigError("Loading in 4 bits needs the package bitsandbytes. Install it with pip.")
+    precision = None if dtype == "auto" else dtype
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision)
 
 
 def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:

@@ -305,6 +305,10 @@ class Reward:
         join()
         return self._changed(sharded=True)
 
+    def on_one_process(self) -> Self:
+        """Undoes `across_processes`, for work in which each process has texts of its own."""
+        return self._changed(sharded=False)
+
     def reading_plain_strings(self) -> Self:
         """A copy that does not write the user's plain strings as a conversation, unless it is known to need one."""
         return self

@@ -22,7 +22,7 @@ from robust_rlhf.scoring.head import Head, head_layer
 from robust_rlhf.scoring.head_choice import HeadChoice, output_weights
 from robust_rlhf.scoring.hints import hint_chat_style, hint_own_code, hint_text_pair, warn_once
 from robust_rlhf.scoring.identity import ModelIdentity
-from robust_rlhf.scoring.loading import default_device, load_classifier, load_tokenizer
+from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
 from robust_rlhf.scoring.notes import CheckpointNotes, Origin, Recipe
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.processes import from_each, is_main, join
@@ -47,6 +47,8 @@ class RewardModel(Reward):
     Each process holds the whole model: of one that ZeRO-3 or FSDP has sharded, all processes together take a copy.
 
     Args:
+        batch_size: how many texts are read at once. On a GPU, more if they have under 512 tokens each. A batch that
+            does not fit in memory is read in halves.
         max_length: the most tokens to read. The default is the model's context.
         overlong: what a longer text gets: the score of its end, or a missing score. `overlong_count` counts them.
         style, append_eos, text_pair, reasoning: see `TextEncoder`. `from_pretrained` restores those used in training.
@@ -103,16 +105,29 @@ class RewardModel(Reward):
         dtype: str | torch.dtype = "auto",
         revision: str | None = None,
         trust_remote_code: bool = False,
+        device_map: str | dict[str, Any] | None = None,
+        load_in_4bit: bool = False,
+        quantization_config: Any = None,
         **options: Any,
     ) -> "RewardModel":
-        """Load a checkpoint or a LoRA adapter. `options` are those of the constructor."""
+        """Load a checkpoint or a LoRA adapter. `options` are those of the constructor.
+
+        Args:
+            device_map: as in `transformers`. "auto" spreads a model that is too large for one GPU over all of them.
+            load_in_4bit: quantise the base as TRL's `--load_in_4bit` does. A QLoRA adapter was trained over that.
+            quantization_config: any other quantisation, as in `transformers`.
+        """
         name = str(name_or_path)
         tokenizer = load_tokenizer(name, revision, trust_remote_code)
-        model = load_classifier(name, tokenizer, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
+        loading = {"dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
+        placed = placement(device, device_map, quantization_config or (four_bits(dtype) if load_in_4bit else None))
+        model = load_classifier(name, tokenizer, **loading, **placed)
         if not trust_remote_code:
             hint_own_code(name, model)
         notes = CheckpointNotes.find(name, revision)
-        return cls.with_notes(model.to(device or default_device()), tokenizer, name, notes, **options)
+        return cls.with_notes(
+            model if placed else model.to(device or default_device()), tokenizer, name, notes, **options
+        )
 
     @classmethod
     def with_notes(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.outputs import is_empty
@@ -23,8 +23,12 @@ _OUR_FILES = re.compile(
 
 def save_checkpoint(folder: str | Path, model: Any, tokenizer: Any, head: Head | None, notes: CheckpointNotes) -> None:
     """Any adapter is merged. `head`, if given, takes the place of the model's own, however many outputs that has."""
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ConfigError(
+            "Part of this model is offloaded, so it cannot be saved. Load it with more GPUs, or on the CPU."
+        )
     if isinstance(model, PeftModel):
-        model = copy.deepcopy(model).merge_and_unload()
+        model = _merged(copy.deepcopy(model))
     name, layer = head_layer(model)
     weights = model.state_dict()
     if head is not None:
@@ -39,6 +43,16 @@ def save_checkpoint(folder: str | Path, model: Any, tokenizer: Any, head: Head |
             config.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         notes.save(draft)
+
+
+def _merged(model: Any) -> Any:
+    """A quantised base is saved at full size. Rounded to four bits again, the merged weights would lose the adapter."""
+    if getattr(model, "is_quantized", False):
+        config, weights = model.active_peft_config, get_peft_model_state_dict(model, adapter_name=model.active_adapter)
+        with torch.random.fork_rng(devices=[]):
+            model = get_peft_model(model.unload().cpu().dequantize(), config)
+        set_peft_model_state_dict(model, weights)
+    return model.merge_and_unload()
 
 
 def check_destination(folder: str | Path, sources: Sequence[str]) -> None:

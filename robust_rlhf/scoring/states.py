@@ -1,16 +1,23 @@
 """Token ids through a reward model, in batches that change no row's result."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robust_rlhf.scoring.batching import length_groups, prefix_groups, rope_groups
+from robust_rlhf.errors import ModelError
+from robust_rlhf.scoring.architectures import is_encoder
+from robust_rlhf.scoring.batching import joined, length_groups, padded_size, prefix_groups, rope_groups
 from robust_rlhf.scoring.forward import ScoringPath
-from robust_rlhf.scoring.head import batch_outputs, evaluating, head_inputs
-from robust_rlhf.scoring.packing import obstacle, say_once, shares_prefixes
+from robust_rlhf.scoring.head import batch_outputs, head_inputs
+from robust_rlhf.scoring.modes import evaluating
+from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
 from robust_rlhf.scoring.processes import map_work
+
+# A GPU is idle on a few short texts, so there a batch grows to this many tokens for each text of `batch_size`.
+_GPU_TOKENS = 512
 
 
 def compute_states(
@@ -25,23 +32,50 @@ def compute_states(
 ) -> Tensor:
     """The head's input for each row, or the model's outputs if `path` has no linear head. On the CPU."""
     pack = pack and path.linear_head and path.batched
-    if pack and (reason := obstacle(model, max(map(len, rows)))):
+    if reason := pack and why_packing_unsupported(model, max(map(len, rows))):
         say_once(f"Scoring in batches of similar length: {reason}.")
+    by_prefix = pack and not reason and not is_encoder(model)
+    size, tokens = (batch_size, _batch_tokens(model.device, batch_size)) if path.batched else (1, 0)
     batches = [
         [alike[place] for place in batch]
         for alike in rope_groups(model.config, map(len, rows))
-        for batch in _batches(model, [rows[row] for row in alike], batch_size if path.batched else 1, pack)
+        for batch in _batches([rows[row] for row in alike], size, tokens, by_prefix)
     ]
     outputs = head_inputs if path.linear_head else batch_outputs
-
-    def read(batch: list[int]) -> Tensor:
-        return outputs(model, [rows[row] for row in batch], separator, pack).cpu()
-
+    read = _WithinMemory(lambda batch: outputs(model, [rows[row] for row in batch], separator, pack).cpu(), rows)
     with evaluating(model):
         states = torch.cat(map_work(read, batches, "Scoring", sharded=sharded))
     return states[torch.tensor([row for batch in batches for row in batch]).argsort()]
 
 
-def _batches(model: Any, rows: Sequence[Sequence[int]], size: int, pack: bool) -> list[list[int]]:
+class _WithinMemory:
+    """Reads a batch in halves if it does not fit, and from then on does not try one that large."""
+
+    def __init__(self, read: Callable[[list[int]], Tensor], rows: Sequence[Sequence[int]]) -> None:
+        self._read, self._lengths, self._too_many = read, [len(row) for row in rows], math.inf
+
+    def __call__(self, batch: list[int]) -> Tensor:
+        tokens = padded_size(batch, self._lengths)
+        if len(batch) == 1 or tokens < self._too_many:
+            try:
+                return self._read(batch)
+            except torch.OutOfMemoryError as error:
+                if len(batch) == 1:
+                    raise ModelError(
+                        f"One text of {tokens:,} tokens does not fit in the device's memory. Lower max_length, or load "
+                        'the model with device_map="auto" or in 4 bits.'
+                    ) from error
+            # Only here, past the handler, are the failed pass's tensors free.
+            self._too_many = tokens
+            say_once("Scoring ran out of memory, and goes on in smaller batches.")
+        return torch.cat([self(batch[: len(batch) // 2]), self(batch[len(batch) // 2 :])])
+
+
+def _batch_tokens(device: torch.device, batch_size: int) -> int:
+    return 0 if device.type == "cpu" else batch_size * _GPU_TOKENS
+
+
+def _batches(rows: Sequence[Sequence[int]], size: int, tokens: int, by_prefix: bool) -> list[list[int]]:
     lengths = [len(row) for row in rows]
-    return prefix_groups(rows, size) if pack and shares_prefixes(model, max(lengths)) else length_groups(lengths, size)
+    groups = prefix_groups(rows, size) if by_prefix else length_groups(lengths, size, on_gpu=tokens > 0)
+    return joined(groups, lengths, tokens)

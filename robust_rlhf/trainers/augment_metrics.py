@@ -12,6 +12,7 @@ from robust_rlhf.memorization.history import pair_losses
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.trainers.collator import PairRows
 from robust_rlhf.trainers.monitor import Monitor, Phase
+from robust_rlhf.trainers.pair_metrics import fetched
 
 
 class SourceMetrics(Monitor):
@@ -50,7 +51,7 @@ class SourceMetrics(Monitor):
     def _add_up(self) -> None:
         batches, self._batches = self._batches, []
         ties = np.array([tie for _, flags, _ in batches for tie in flags], dtype=bool)
-        margins = np.array([margin for _, _, values in batches for margin in values.tolist()])
+        margins = np.array(fetched([values for _, _, values in batches]))
         table = pd.DataFrame(
             {
                 "pairs": 1.0,

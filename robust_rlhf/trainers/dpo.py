@@ -39,6 +39,8 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
     offset need the plain sigmoid loss. Every other loss runs TRL's code, and is still watched.
     """
 
+    reads_answers_apart = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(**completed(by_name(DPOTrainer, args, kwargs), DPOConfig))
         if dpo_hides_its_forward(self):
@@ -68,6 +70,11 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         inputs = {name: value for name, value in inputs.items() if name != PAIRS_KEY}
         with completions_only(self, model, inputs) as (forward, cut):
             return super().compute_ref_log_probs(forward, cut)
+
+    @property
+    def loss_is_a_mean_over_pairs(self) -> bool:
+        ours = type(self).compute_loss is RobustDPOTrainer.compute_loss
+        return ours and self._is_plain_sigmoid and not (self.aux_loss_enabled or dpo_hides_its_forward(self))
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -107,6 +114,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
             per_pair |= {f"logps/{side}": own, f"rewards/{side}": self.beta * (own - inputs[reference])}
         per_pair["rewards/margins"] = margins
         self.record_batch(pairs, per_pair, {"rewards/accuracies": margins}, _token_counts(inputs))
+        loss = loss * pairs.batches
         return (loss, result[1]) if return_outputs else loss
 
     def batch_margins(self, inputs: dict[str, Any]) -> Tensor:

@@ -34,7 +34,15 @@ from robust_rlhf.trainers.reward import RobustRewardTrainer
 from robust_rlhf.trainers.summary import training_result
 from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
 
-__all__ = ["DatasetMixtureConfig", "GRPOConfig", "ModelConfig", "ScriptArguments", "get_dataset", "ignore_bias_buffers"]
+__all__ = [
+    "DatasetMixtureConfig",
+    "GRPOConfig",
+    "ModelConfig",
+    "ScriptArguments",
+    "get_dataset",
+    "get_quantization_config",
+    "ignore_bias_buffers",
+]
 
 
 def defaults_for(command: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from datasets import Dataset
 from scipy.special import expit
 
 from robust_rlhf.data.splits import pair_key
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.memorization.history import HISTORY_FILE, WITNESSES, PairHistory
 from robust_rlhf.scoring.notes import Origin
 from robust_rlhf.stats.accuracy import wins
@@ -44,11 +45,17 @@ class MemorizationCallback(PairMonitor):
     Args:
         window: how many of the latest seen and unseen pairs the logged gap compares.
         final_pass: score every pair once more after training. It costs about a third of an epoch.
+        final_sample: score only this many in that pass, spread evenly over the order in which they were met.
         seen_sample: how many seen pairs to score again at each evaluation, to set beside the held-out ones.
     """
 
-    def __init__(self, *, window: int = 512, final_pass: bool = True, seen_sample: int = 128) -> None:
+    def __init__(
+        self, *, window: int = 512, final_pass: bool = True, seen_sample: int = 128, final_sample: int | None = None
+    ) -> None:
         super().__init__()
+        if final_sample is not None and final_sample < 0:
+            raise ConfigError(f"The final pass scores 0 pairs or more, not {final_sample}.")
+        self.final_sample = final_sample
         self.window, self.final_pass, self.seen_sample = window, final_pass, seen_sample
         self._start()
 
@@ -97,7 +104,8 @@ class MemorizationCallback(PairMonitor):
             if (step := best_step(self.trainer)) is not None:
                 # The model that is kept has not seen what came after its checkpoint.
                 self.history.rewind(step)
-            final = self._rescore(len(self.history) if self.final_pass else 0)
+            count = len(self.history) if self.final_sample is None else self.final_sample
+            final = self._rescore(count if self.final_pass else 0)
             self.history.record_final(final["pair_id"], final["margin"])
             self._save(Path(self.trainer.args.output_dir))
             values = {f"final_{k}": v for k, v in _gap(final.query("not tie")["margin"], self._held_out()).items()}

@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.trainers.collator import PairRows
 from robust_rlhf.trainers.console import print_headlines_only
+from robust_rlhf.trainers.pair_metrics import fetched
 from robust_rlhf.trainers.resuming import make_resumable
 
 logger = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class PairMonitor(Monitor):
             pair_id=pd.Series([row["pair_id"] for row in rows], dtype=object),
             tie=pd.Series([bool(row.get("tie")) for row in rows], dtype=bool),
             step=pd.Series([step for pairs, _, step in waiting for _ in pairs.rows], dtype=int),
-            margin=pd.Series([margin for _, margins, _ in waiting for margin in margins.tolist()], dtype=float),
+            margin=pd.Series(fetched([margins for _, margins, _ in waiting]), dtype=float),
         )
         # Batch by batch, as one process would have met them.
         table.index = pd.Index([batch for batch, (pairs, _, _) in enumerate(waiting) for _ in pairs.rows], dtype=int)

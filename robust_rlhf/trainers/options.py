@@ -14,6 +14,7 @@ class PairOptions(AugmentOptions):
     watch_memorization: bool = option(
         True, "Record every pair's margin, and log the gap between seen and unseen pairs."
     )
+    watch_final_pairs: int | None = option(None, "How many seen pairs to score again after training, if not all.")
     watch_shortcuts: bool = option(True, "Log the model's reliance on each surface feature.")
     watch_columns: list[str] | None = option(None, "Metadata to watch too, such as `model` or `annotator`.")
     watch_probes: list[str] | None = option(None, "Biases to probe during reward training, within 5%% of the time.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 Weighted = tuple[Tensor, Tensor]
 
 _EXTREMES = {"min_reward": min, "max_reward": max}
+_MAX_WAITING = 1000
 
 
 class PairMetrics:
@@ -21,23 +22,38 @@ class PairMetrics:
         self._sums: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
         self._extremes: dict[str, float] = {}
+        self._waiting: list[tuple[list[str], Tensor]] = []
 
     def add(self, batch: Mapping[str, Weighted], accelerator: Any) -> None:
         """Every process must call it, with the same names."""
         own = torch.stack([_summary(values.detach().float(), weights.float()) for values, weights in batch.values()])
-        for summaries in accelerator.gather(own[None]).tolist():
-            for name, (total, weight, lowest, highest) in zip(batch, summaries, strict=True):
-                if weight and (extreme := _EXTREMES.get(name)):
-                    self._extremes[name] = extreme(lowest, highest, self._extremes.get(name, lowest))
-                elif weight:
-                    self._sums[name] += total
-                    self._weights[name] += weight
+        self._waiting.append((list(batch) * accelerator.num_processes, accelerator.gather(own)))
+        if len(self._waiting) >= _MAX_WAITING:
+            self._add_up()
 
     def pop_mean(self, name: str) -> float | None:
+        self._add_up()
         return self._sums.pop(name) / self._weights.pop(name) if name in self._sums else None
 
     def values(self) -> dict[str, float]:
+        self._add_up()
         return {name: total / self._weights[name] for name, total in self._sums.items()} | self._extremes
+
+    def _add_up(self) -> None:
+        """The figures stay on the device until here, since fetching one waits for all its queued work."""
+        waiting, self._waiting = self._waiting, []
+        names = [name for own, _ in waiting for name in own]
+        for name, (total, weight, lowest, highest) in zip(names, fetched([own for _, own in waiting]), strict=True):
+            if weight and (extreme := _EXTREMES.get(name)):
+                self._extremes[name] = extreme(lowest, highest, self._extremes.get(name, lowest))
+            elif weight:
+                self._sums[name] += total
+                self._weights[name] += weight
+
+
+def fetched(parts: Sequence[Tensor]) -> list[Any]:
+    """The rows of all `parts`, in one copy to the host."""
+    return torch.cat(list(parts)).tolist() if parts else []
 
 
 def _summary(values: Tensor, weights: Tensor) -> Tensor:

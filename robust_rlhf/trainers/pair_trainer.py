@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.progress import track
-from robust_rlhf.scoring.head import evaluating
+from robust_rlhf.scoring.modes import evaluating
 from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.augment_sources import parse_sources
@@ -25,17 +27,17 @@ from robust_rlhf.trainers.monitor import Monitor, PairMonitor
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_forms import as_dataset, in_trl_form, require_usable_weights
 from robust_rlhf.trainers.pair_metrics import PairMetrics
+from robust_rlhf.trainers.planned_steps import PlannedSteps
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN, REQUIRED_COLUMN, Pairs
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.stopping import MemorizationStop
 from robust_rlhf.trainers.summary import end_with_summary
-from robust_rlhf.trainers.trl_private import TrlHooks
 
 logger = logging.getLogger(__name__)
 
 
-class PairTrainer(TrlHooks):
+class PairTrainer(PlannedSteps):
     """A mixin that stands before a TRL trainer of pairs.
 
     Attributes:
@@ -59,7 +61,7 @@ class PairTrainer(TrlHooks):
         self.data_collator: Any = PairCollator(self.data_collator, shown)
         monitors = [callback for callback in self.callback_handler.callbacks if isinstance(callback, Monitor)]
         if self.options.watch_memorization and not any(isinstance(m, MemorizationCallback) for m in monitors):
-            monitors.append(MemorizationCallback())
+            monitors.append(MemorizationCallback(final_sample=self.options.watch_final_pairs))
         if self.options.watch_shortcuts and not any(isinstance(m, ShortcutCallback) for m in monitors):
             monitors.append(
                 ShortcutCallback(columns=self.options.watch_columns or (), probes=self.options.watch_probes or ())
@@ -88,10 +90,6 @@ class PairTrainer(TrlHooks):
             raise ConfigError("Name all the sources in one place: `augment`, or one AugmentingCollator.")
         self.injector = injector
         self.data_collator.collator = injector.collator or self.data_collator.collator
-
-    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        inputs = self.injector.injected(self, inputs) if self.injector else inputs
-        return super().training_step(model, inputs, *args, **kwargs)
 
     def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
         """Add token ids, and drop the pairs that are too long."""
@@ -158,7 +156,7 @@ class PairTrainer(TrlHooks):
             * pairs.column("pair_weight", 1, device)
             * torch.where(tie, self.options.tie_weight, 1.0),
         )
-        if not losses.isfinite().all():
+        if not (self._surely_finite(pairs) or losses.isfinite().all()):
             ids = [row["pair_id"] for row, finite in zip(pairs.rows, losses.isfinite(), strict=True) if not finite]
             raise TrainingError(
                 f"The loss is not finite at step {self.state.global_step + 1}, for the pairs with pair_id {ids}. "
@@ -167,9 +165,16 @@ class PairTrainer(TrlHooks):
         if self.injector and self.model.training:
             self.injector.metrics.observe(pairs, margins)
         real = self._unrepeated_rows(pairs.originals)
-        for monitor in self.pair_monitors:
-            monitor.observe(PairRows(pairs.rows[:real]), margins[:real].detach(), self.model.training)
+        size = real // pairs.batches
+        for monitor, batch in product(self.pair_monitors, range(pairs.batches)):
+            own = slice(batch * size, (batch + 1) * size)
+            monitor.observe(PairRows(pairs.rows[own]), margins[own].detach(), self.model.training)
         return losses
+
+    def _surely_finite(self, pairs: PairRows) -> bool:
+        """TRL has just brought a mean of the rewards to the host, so there is no need to wait for the device again."""
+        shifts = [pairs.values(name, 0) for name in (REQUIRED_COLUMN, OFFSET_COLUMN, "margin")]
+        return bool(np.isfinite(self.last_metric("mean_reward", "rewards/margins")) and np.isfinite(shifts).all())
 
     def leave_ties_out_of(self, metric: str, pairs: PairRows, margins: Tensor) -> None:
         """`record_batch` for a subclass's own loss, with an accuracy and no other value for each pair."""
@@ -194,7 +199,7 @@ class PairTrainer(TrlHooks):
         original = row < self._unrepeated_rows(pairs.originals)
         counted = (original | (row >= pairs.originals)) * (1 - pairs.column(FILLER, 0, device))
         batch = {
-            name: (torch.tensor(mean, device=device), (tokens or {}).get(name, counted).sum())
+            name: (torch.full((), mean, device=device), (tokens or {}).get(name, counted).sum())
             for name, mean in self.take_batch_metrics().items()
         }
         batch |= {name: (values.to(device), counted) for name, values in per_pair.items()}

@@ -81,6 +81,10 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
                 pairs = preparation.with_token_ids(pairs, encoder, args.dataset_num_proc)
         return self.stock_prepare(pairs, tokenizer, args, name)
 
+    @property
+    def loss_is_a_mean_over_pairs(self) -> bool:
+        return type(self).compute_loss is RobustRewardTrainer.compute_loss
+
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -102,6 +106,7 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
                 "max_reward": torch.maximum(chosen, rejected),
             }
             self.record_batch(pairs, per_pair, {"accuracy": chosen - rejected})
+            loss = loss * pairs.batches
         return (loss, outputs) if return_outputs else loss
 
     def batch_margins(self, inputs: dict[str, Any]) -> Tensor:

@@ -1,18 +1,23 @@
-"""Runs a trainer's padded batches packed, wherever that gives the same loss and gradients."""
+"""Runs a trainer's padded batches packed, or else in groups of similar length, with the same loss and gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from robust_rlhf.flags import option
-from robust_rlhf.scoring.batching import length_groups
-from robust_rlhf.scoring.packing import Packing, backbone_of, obstacle, say_once
-from robust_rlhf.trainers.trl_private import DPOForward
+from robust_rlhf.scoring.architectures import backbone_of, is_encoder, looks_ahead
+from robust_rlhf.scoring.batching import length_groups, longrope_thresholds
+from robust_rlhf.scoring.layout import BatchPlan, to_device
+from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
+from robust_rlhf.scoring.packing import Packing
+from robust_rlhf.trainers.collator import PAIRS_KEY
+from robust_rlhf.trainers.trl_private import DPOForward, standing_in
 
 Batch = dict[str, Any]
 _PLAIN = {"input_ids", "attention_mask", "use_cache", "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
@@ -23,19 +28,22 @@ class SpeedOptions:
     skip_padding: bool = option(
         True, "Compute no padding, and a pair's shared prompt once, where that gives the same result."
     )
+    token_budget: int | None = option(
+        None,
+        "Accumulated batches run as one up to this many tokens. The default is the longest pair's; 0 turns it off.",
+    )
 
 
 def classify(trainer: Any, model: Any, inputs: Batch) -> Any:
     """`model(**inputs)` for a reward model: packed, or else in groups of similar length, or else as it is."""
-    mask = inputs["attention_mask"]
-    # On a GPU more passes cost more than padding, and sharded weights need the same passes on every process.
-    alone_on_cpu = mask.device.type == "cpu" and trainer.accelerator.num_processes == 1
-    grouped = alone_on_cpu and _wanted(trainer) and inputs.keys() <= _PLAIN and bool(mask[:, 0].all())
-    instead = "groups of similar length" if grouped else "padded batches"
-    if packing := _packing(trainer, trainer.model, inputs, instead):
-        with packing.applied(trainer.model):
+    way = _way(trainer, trainer.model, inputs)
+    if isinstance(way, Packing):
+        with way.applied(trainer.model):
             return model(**inputs)
-    return _in_length_groups(model, inputs) if grouped else model(**inputs)
+    if way is None:
+        return model(**inputs)
+    logits = [model(**part, use_cache=False).logits for _, part in way.parts()]
+    return SequenceClassifierOutput(logits=way.in_order(logits))
 
 
 @contextmanager
@@ -45,64 +53,103 @@ def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[tuple[
     The output layer and TRL's loss then work on the completions alone.
     """
     bare = trainer.accelerator.unwrap_model(model)
-    packing = _packing(trainer, bare, inputs, "padded batches")
-    if packing is None:
+    if (way := _way(trainer, bare, inputs)) is None:
         yield DPOForward(model), inputs
         return
-    completion, lengths = inputs["completion_mask"], inputs["attention_mask"].sum(dim=1)
-    # The last token of the prompt predicts the first of the completion.
-    starts = (torch.where(completion.any(dim=1), completion.long().argmax(dim=1), lengths) - 1).clamp(min=0)
-    wanted = starts[:, None] + torch.arange(max(2, int((lengths - starts).max())), device=starts.device)
-    positions = wanted.clamp(max=completion.shape[1] - 1)
+    plan, device = BatchPlan.of(inputs), inputs["input_ids"].device
+    wanted = plan.answer_starts[:, None] + np.arange(plan.answer_width)
+    positions = wanted.clip(max=plan.ids.shape[1] - 1)
+    index = to_device(positions, device)
     cut = {
-        "input_ids": inputs["input_ids"].gather(1, positions),
-        "completion_mask": completion.gather(1, positions) * (wanted == positions),
+        "input_ids": inputs["input_ids"].gather(1, index),
+        "completion_mask": inputs["completion_mask"].gather(1, index) * to_device(wanted == positions, device),
     }
-    with packing.applied(bare, positions=positions):
+    with way.applied(bare, positions=positions):
         yield DPOForward(model, backbone_of(bare)), inputs | cut
 
 
-def _wanted(trainer: Any) -> bool:
-    return getattr(trainer.args, "skip_padding", True)
+def can_pack(trainer: Any, batch: Batch) -> bool:
+    inputs = {name: value for name, value in batch.items() if name not in (PAIRS_KEY, "margin")}
+    return not _why_padded(trainer, inputs) and not why_packing_unsupported(trainer.model, inputs["input_ids"].shape[1])
 
 
-def _packing(trainer: Any, model: Any, inputs: Batch, instead: str) -> Packing | None:
-    if not _wanted(trainer):
+def shares_prompts(model: Any) -> bool:
+    """In training. With dropout, each side of a pair is due its own noise, so the prompt is not shared."""
+    rates = (m.p if isinstance(m, nn.Dropout) else vars(m).get("dropout") for m in model.modules())
+    drops = getattr(model.config.get_text_config(), "attention_dropout", 0) or any(
+        isinstance(rate, float) and rate for rate in rates
+    )
+    return not (drops or is_encoder(model))
+
+
+class _LengthGroups:
+    """A batch as several passes, each with little padding."""
+
+    def __init__(self, inputs: Batch) -> None:
+        self._inputs, self._lengths = inputs, BatchPlan.of(inputs).lengths
+        self._device = inputs["input_ids"].device
+        self._groups = length_groups(self._lengths, on_gpu=self._device.type != "cpu")
+
+    def parts(self) -> Iterator[tuple[list[int], Batch]]:
+        for rows in self._groups:
+            index, width = to_device(np.array(rows), self._device), self._lengths[rows[0]]
+            yield rows, {name: self._inputs[name][index, :width] for name in ("input_ids", "attention_mask")}
+
+    def in_order(self, results: list[Tensor]) -> Tensor:
+        return torch.cat(results)[to_device(np.concatenate(self._groups).argsort(), results[0].device)]
+
+    def applied(self, model: Any, *, positions: np.ndarray) -> AbstractContextManager[None]:
+        """In the block, `model`'s head gets the states at `positions` of each row."""
+        backbone = backbone_of(model)
+        forward = backbone.forward
+
+        def in_groups(*args: Any, **kwargs: Any) -> Any:
+            found = []
+            for rows, part in self.parts():
+                outputs = forward(**kwargs | part)
+                states = outputs.last_hidden_state
+                index = to_device(positions[rows].clip(max=states.shape[1] - 1), states.device)
+                found.append(states.take_along_dim(index[..., None], dim=1))
+            outputs.last_hidden_state = self.in_order(found)
+            return outputs
+
+        return standing_in(backbone, forward=in_groups)
+
+
+def _way(trainer: Any, model: Any, inputs: Batch) -> Packing | _LengthGroups | None:
+    if not getattr(trainer.args, "skip_padding", True):
         return None
-    reason = _trainer_obstacle(trainer, inputs) or obstacle(model, inputs["input_ids"].shape[1])
-    packing = None if reason else Packing.of(model, inputs["input_ids"], inputs["attention_mask"], not _drops(model))
-    if packing is None:
-        say_once(f"Training on {instead}: {reason or 'the collator pads on the left'}.")
-    return packing
+    if not (reason := _why_padded(trainer, inputs)):
+        if not (reason := why_packing_unsupported(model, inputs["input_ids"].shape[1])):
+            return Packing(inputs, decoder=not is_encoder(model), share=not model.training or shares_prompts(model))
+        if _can_group(trainer, model, inputs):
+            say_once(f"Training on groups of similar length: {reason}.")
+            return _LengthGroups(inputs)
+    say_once(f"Training on padded batches: {reason}.")
+    return None
 
 
-def _trainer_obstacle(trainer: Any, inputs: Batch) -> str | None:
+def _can_group(trainer: Any, model: Any, inputs: Batch) -> bool:
+    """Sharded weights need the same passes on every process, and DDP one pass of the whole model for each gradient."""
+    is_dpo, accelerator = "completion_mask" in inputs, trainer.accelerator
+    is_whole = accelerator.num_processes == 1 or (is_dpo and accelerator.distributed_type.startswith("MULTI_"))
+    adds_tokens = any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+    routes = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return is_whole and not (
+        longrope_thresholds(model.config) or (is_dpo and (adds_tokens or routes or looks_ahead(model)))
+    )
+
+
+def _why_padded(trainer: Any, inputs: Batch) -> str | None:
     args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
+    if not inputs.keys() <= _PLAIN:
+        return "the batch holds more than token ids"
     obstacles = {
-        "the batch holds more than token ids": not inputs.keys() <= _PLAIN,
         "torch_compile would compile each packed batch anew": args.torch_compile,
         "NEFTune's noise depends on the padded length": args.neftune_noise_alpha,
         "the router's auxiliary loss counts each copy of a token": getattr(trainer, "aux_loss_enabled", False),
         "one process drives several GPUs (use accelerate launch)": args.n_gpu > 1,
         "tensors or sequences are split over processes": parallelism and parallelism.non_data_parallel_size > 1,
+        "the collator pads on the left": not BatchPlan.of(inputs).right_padded,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
-
-
-def _drops(model: Any) -> bool:
-    """With dropout, each side of a pair is due its own noise, so the prompt is not shared."""
-    return model.training and bool(
-        getattr(model.config, "attention_dropout", 0)
-        or any(module.p for module in model.modules() if isinstance(module, nn.Dropout))
-    )
-
-
-def _in_length_groups(model: Any, inputs: Batch) -> SequenceClassifierOutput:
-    lengths = inputs["attention_mask"].sum(dim=1).tolist()
-    groups = length_groups(lengths)
-    logits: list[Tensor] = []
-    for rows in groups:
-        part = {name: inputs[name][rows, : lengths[rows[0]]] for name in ("input_ids", "attention_mask")}
-        logits.append(model(**part, use_cache=False).logits)
-    order = torch.tensor([row for rows in groups for row in rows]).argsort()
-    return SequenceClassifierOutput(logits=torch.cat(logits)[order])

@@ -49,6 +49,11 @@ class TrlHooks(_AnyTrainer):
         if not metrics[name]:
             del metrics[name]
 
+    def last_metric(self, *names: str) -> float:
+        """What TRL has just noted under the first of these names that it uses, or NaN."""
+        noted = self._metrics["train" if self.model.training else "eval"]
+        return next((noted[name][-1] for name in names if noted.get(name)), float("nan"))
+
     def take_batch_metrics(self) -> dict[str, float]:
         """Take back what TRL has just noted of a batch. Its running count of tokens stays."""
         noted = self._metrics["train" if self.model.training else "eval"]

@@ -1,16 +1,21 @@
 import logging
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from robust_rlhf import RewardModel, RobustRLHFError
+from robust_rlhf.scoring import states, varlen
+from robust_rlhf.scoring.architectures import DECODERS, ENCODERS, is_encoder
 from robust_rlhf.scoring.batching import pad, prefix_groups
 from robust_rlhf.scoring.decoding import continue_rows
-from robust_rlhf.scoring.packing import DECODERS, ENCODERS, Packing, obstacle, say_once
+from robust_rlhf.scoring.layout import BatchPlan
+from robust_rlhf.scoring.packability import packing_for, say_once, why_packing_unsupported
+from robust_rlhf.scoring.packing import Packing
 from tests import tiny
 
 PROMPT = list(range(10, 22))
@@ -28,6 +33,40 @@ def small(kind, **options):
     return tiny.classifier(kind, **sizes | options)
 
 
+def recent(kind, **options):
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(tiny.recent_config(kind, num_labels=1, **options))
+    model.config.get_text_config().pad_token_id = 0
+    return model.eval()
+
+
+def plain_varlen(query, key, value, query_ends, key_ends, max_q, max_k, *, scale, window_size, enable_gqa, shift=0):
+    """What torch documents of its kernel, row by row: the mask is aligned to the lower right."""
+    plain_varlen.calls.append((len(query), key.shape[1]))
+    assert query_ends.dtype == key_ends.dtype == torch.int32
+    assert (max_q, max_k) == (query_ends.diff().max(), key_ends.diff().max())
+    rows, (left, right) = [], window_size
+    for q, k, v in zip(
+        query.split(query_ends.diff().tolist()), *(x.split(key_ends.diff().tolist()) for x in (key, value)), strict=True
+    ):
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k)) + shift
+        hidden = ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+        rows.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v))
+    return torch.cat(rows)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """torch's kernel needs a GPU. The calls of the plain one are listed as (queries, key heads)."""
+    varlen.is_exact.cache_clear()
+    plain_varlen.calls = []
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
+    yield plain_varlen.calls
+    varlen.is_exact.cache_clear()
+
+
 def results(model, inputs):
     """The logits, and the gradient of a loss that weighs each row differently."""
     model.zero_grad()
@@ -38,7 +77,7 @@ def results(model, inputs):
 
 def assert_same_as_padded(model, rows, **options):
     inputs, found = pad(rows, 0, CPU), []
-    packing = Packing(**inputs, decoder=model.config.model_type in DECODERS, **options)
+    packing = Packing(inputs, decoder=not is_encoder(model), **options)
     for models in ([], [model]):
         with packing.applied(*models):
             logits, loss = results(model, inputs)
@@ -52,7 +91,7 @@ def assert_same_as_padded(model, rows, **options):
 @pytest.mark.parametrize("kind", sorted(DECODERS | ENCODERS))
 def test_every_listed_architecture_gives_the_padded_logits_and_gradients(kind):
     model = small(kind)
-    assert obstacle(model, 32) is None
+    assert why_packing_unsupported(model, 32) is None
     for by_row in (True, False):
         packing = assert_same_as_padded(model, ROWS, by_row=by_row)
     distinct = {tuple(row[:end]) for row in ROWS for end in range(1, len(row) + 1)}
@@ -77,6 +116,104 @@ def test_an_adapter_under_activation_checkpointing_is_exact(kind, reentrant):
     assert_same_as_padded(model, ROWS)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mistral", {"sliding_window": 4, "num_key_value_heads": 1}),
+        ("llama", {"attn_implementation": "eager"}),
+        ("bert", {"attn_implementation": "eager"}),
+        ("gemma2", {"sliding_window": 4, "num_key_value_heads": 1, "head_dim": 16, "attn_logit_softcapping": 0.1}),
+        ("gemma3", {}),
+        ("gpt_oss", {}),
+        ("olmo3", {}),
+        ("arcee", {"num_key_value_heads": 1}),
+    ],
+)
+def test_windows_soft_caps_sinks_and_unlisted_families_pass_the_trial_and_are_exact(kind, options):
+    model = recent(kind, **options)
+    assert why_packing_unsupported(model, 32) is None
+    for by_row in (True, False):
+        assert assert_same_as_padded(model, ROWS, by_row=by_row).attention.calls
+
+
+def test_a_layer_that_mixes_tokens_outside_attention_fails_the_trial():
+    model = small("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(dim=1))
+    assert "texts meet outside attention" in why_packing_unsupported(model)
+
+
+def test_a_window_that_is_only_in_the_mask_limits_the_width():
+    model = small("qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=0)
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert why_packing_unsupported(model, 20) is None
+    assert "sliding window of 20" in why_packing_unsupported(model, 21)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("mistral", {"sliding_window": 4}), ("bert", {})])
+def test_one_variable_length_call_a_layer_gives_the_padded_logits_and_gradients(kernel, kind, options):
+    model = small(kind, **options)
+    # The check on first use then falls inside a checkpointed layer.
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    assert_same_as_padded(model, ROWS, by_row=False)
+    kernel.clear()
+    packing = assert_same_as_padded(model.eval(), ROWS, by_row=False)
+    assert kernel == [(packing.size, 2 if kind == "bert" else 1)] * 2
+
+
+def test_a_wrong_kernel_is_found_on_first_use_and_not_used(kernel, monkeypatch, caplog):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", partial(plain_varlen, shift=1))
+    packing = assert_same_as_padded(small("llama"), ROWS, by_row=False)
+    assert caplog.text.count("variable-length kernel is off by") == 1
+    assert packing.size not in [queries for queries, _ in kernel]
+
+
+def test_torchs_own_kernel_takes_our_arguments():
+    layout, meta = BatchPlan(pad(ROWS, 0, CPU)).layout(True), torch.device("meta")
+    query, key = (torch.empty(len(layout.sources), heads, 16, device=meta, dtype=torch.bfloat16) for heads in (4, 2))
+    assert varlen.VarlenAttention(layout, True, meta)(query, key, key, 0.25, 8).shape == query.shape
+
+
+def test_a_plan_is_used_only_while_its_batch_is_unchanged():
+    batch = pad(ROWS, 0, CPU)
+    (plan := BatchPlan(batch)).stand_for(batch)
+    assert BatchPlan.of(dict(batch)) is plan
+    assert BatchPlan.of(batch | {"attention_mask": batch["attention_mask"].clone()}) is not plan
+    batch["input_ids"][0, 0] = 99
+    assert BatchPlan.of(batch) is not plan
+
+
+def test_scoring_halves_a_batch_that_does_not_fit_and_tries_no_larger_one_again():
+    model, tried = small("llama"), []
+    rows = [[*range(start, start + 10)] for start in range(10, 42)]
+    reward = RewardModel(model, tiny.tokenizer(), skip_padding=False)
+    expected = reward.states_of_ids(rows)
+
+    def small_device(module, inputs):
+        tried.append(inputs[0].numel())
+        if inputs[0].numel() > 40:
+            raise torch.OutOfMemoryError
+
+    model.model.embed_tokens.register_forward_pre_hook(small_device)
+    torch.testing.assert_close(reward.states_of_ids(rows), expected, atol=1e-5, rtol=1e-4)
+    assert tried == [160, 80, *[40] * 8]
+    with pytest.raises(RobustRLHFError, match="One text of 50 tokens"):
+        reward.states_of_ids([[5] * 50])
+
+
+def test_a_gpu_gets_few_large_batches_of_short_texts():
+    rows = [[7] * (10 + number) for number in range(256)]
+    on_cpu, on_gpu = (
+        states._batches(rows, 16, states._batch_tokens(torch.device(kind), 16), False) for kind in ("cpu", "cuda")
+    )
+    assert len(on_gpu) <= 7 < 16 <= len(on_cpu)
+    assert sorted(row for batch in on_gpu for row in batch) == list(range(256))
+    assert max(len(batch) * max(len(rows[row]) for row in batch) for batch in on_gpu) <= 16 * 512
+
+
 def test_rows_with_little_to_save_are_left_as_they_are():
     rows = [[3, *range(10, 60)], [3, *range(70, 117)]]
     assert assert_same_as_padded(small("llama"), rows).size == 2 * 51
@@ -85,15 +222,16 @@ def test_rows_with_little_to_save_are_left_as_they_are():
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("mistral", {"sliding_window": 4}, "sliding window"),
-        ("llama", {"attn_implementation": "eager"}, "back end is eager"),
-        ("deberta-v2", {}, "deberta-v2 models"),
+        ("qwen3_5_text", {}, "linear_attention layers"),
+        ("modernbert", {}, "in a trial, packing changed"),
+        ("deberta-v2", {}, "trial of this deberta-v2 model failed"),
+        ("stablelm", {"num_key_value_heads": 1}, "do not hand a pack on"),
     ],
 )
 def test_what_cannot_be_packed_is_scored_exactly_and_said_once(kind, options, reason, caplog):
     say_once.cache_clear()
     caplog.set_level(logging.INFO, "robust_rlhf")
-    model = tiny.classifier(kind, **options | ({"num_key_value_heads": 1} if kind == "mistral" else {}))
+    model = recent(kind, **options)
     reward = RewardModel(model, tiny.tokenizer())
     alone = torch.cat([model(torch.tensor([row])).logits[0] for row in ROWS]).detach()
     for _ in range(2):
@@ -102,19 +240,21 @@ def test_what_cannot_be_packed_is_scored_exactly_and_said_once(kind, options, re
 
 
 def test_a_batch_padded_on_the_left_is_not_packed():
-    assert Packing.of(small("llama"), **pad(ROWS, 0, CPU, side="left")) is None
+    assert packing_for(small("llama"), pad(ROWS, 0, CPU, side="left")) is None
 
 
 def test_attention_that_ignores_the_packing_is_an_error():
     model, inputs = small("llama"), pad(ROWS, 0, CPU)
-    packing = Packing.of(model, **inputs)
-    model.set_attn_implementation("eager")
+    packing = packing_for(model, inputs)
+    for layer in model.model.layers:
+        layer.self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
     with pytest.raises(RobustRLHFError, match="skip_padding"), packing.applied(model):
         model(**inputs)
 
 
 def test_scoring_reads_each_prompt_once():
     model, read = small("llama"), []
+    assert why_packing_unsupported(model) is None
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
     rows = [[*range(start, start + 40), answer, 2] for answer in range(300, 306) for start in (10, 60, 110)]
     packed = RewardModel(model, tiny.tokenizer(), batch_size=8).states_of_ids(rows)

@@ -13,6 +13,7 @@ import peft
 import torch
 import transformers
 import trl
+from accelerate.state import AcceleratorState, DistributedType, PartialState
 
 import robust_rlhf
 from robust_rlhf import DriftCallback, RewardModel, RobustRLHFError, load_pairs, shape
@@ -30,6 +31,8 @@ WATCH = {"num_prompts": 6, "pushback_questions": 2, "max_new_tokens": 6, "batch_
 
 def arguments(kind, folder, batch=4, **options):
     steps = {"logging_steps": 1, "save_strategy": "steps", "save_steps": 2, "optim": "sgd", "learning_rate": 0.05}
+    # torch cannot load an optimizer that has no state into FSDP.
+    steps |= {"optim_args": "momentum=0.5"}
     sizes = {f"per_device_{part}_batch_size": batch // PROCESSES for part in ("train", "eval")}
     return tiny.args(kind, folder, **steps | sizes | options)
 
@@ -151,6 +154,14 @@ def search(folder, inputs):
     assert main(["augment", "reform", *flags.split(), "--generator_args", json.dumps(generator)]) == 0
 
 
+def whole_loop(folder, inputs):
+    flags = f"--model_name_or_path {inputs}/classifier --policy_name_or_path {inputs}/policy --output_dir {folder}"
+    flags += f" --dataset_name {inputs}/biased.jsonl --per_device_train_batch_size {32 // PROCESSES} --optim sgd"
+    flags += " --learning_rate 0.1 --num_prompts 4 --best_of 2 --max_new_tokens 4 --audit_questions 3"
+    flags += " --discover false --cross_fit false --repairs offset --watch_shortcuts false --watch_memorization false"
+    assert main(["run", *flags.split()]) == 0
+
+
 def guards(folder, inputs):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -186,7 +197,22 @@ def run(folder, inputs, names):
             (folder / f"{name}.json").write_text(json.dumps(found))
 
 
+def allow_fsdp_on_cpus():
+    """torch's FSDP runs on CPUs, but accelerate turns it on only where it finds an accelerator."""
+    start = AcceleratorState.__init__
+
+    def started(self, *args, fsdp_plugin=None, **kwargs):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin and self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = started
+
+
 if __name__ == "__main__":
+    if os.environ.get("ACCELERATE_USE_FSDP"):
+        allow_fsdp_on_cpus()
     if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
         import deepspeed
 

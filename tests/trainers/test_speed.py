@@ -1,4 +1,6 @@
 import logging
+from collections import Counter
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -7,7 +9,7 @@ import trl
 from datasets import Dataset
 
 from robust_rlhf import RobustDPOConfig, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer
-from robust_rlhf.scoring.packing import say_once
+from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
 from tests import tiny
 
 KINDS = {
@@ -21,21 +23,35 @@ def pairs():
     return Dataset.from_list(rows)
 
 
-def trained(kind, stock, folder, lora=False, backend="sdpa", **options):
-    """The trainer, and how many tokens its model read in training."""
+def trained(kind, stock, folder, lora=False, leaks=False, **options):
+    """The trainer, and how many tokens its model read in each pass."""
     theirs, ours, config, build, task = KINDS[kind]
-    options = {"per_device_train_batch_size": 6, "num_train_epochs": 1, "logging_steps": 1} | options
-    args = tiny.args(config, folder, optim="sgd", learning_rate=0.1, watch_memorization=False, **options)
+    options = {
+        "per_device_train_batch_size": 6,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "watch_memorization": False,
+    } | options
+    args = tiny.args(config, folder, optim="sgd", learning_rate=0.1, **options)
     extra = {"ref_model": tiny.policy(1)} if kind == "dpo" and not lora else {}
     extra |= {"peft_config": peft.LoraConfig(task_type=task, init_lora_weights=False)} if lora else {}
     model, read = build(), []
-    model.set_attn_implementation(backend)
+    if leaks:
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(dim=1))
+    assert bool(why_packing_unsupported(model)) == leaks
     model.get_input_embeddings().register_forward_hook(lambda module, ids, output: read.append(ids[0].numel()))
     trainer = (theirs if stock else ours)(
         model, args=args, train_dataset=pairs(), processing_class=tiny.tokenizer(), **extra
     )
     trainer.train()
-    return trainer, sum(read)
+    return trainer, read
+
+
+def assert_same_training(stock, ours, names=None):
+    for theirs, own in zip(stock.state.log_history[:-1], ours.state.log_history, strict=False):
+        theirs = {name: theirs[name] for name in names or theirs}
+        assert {name: own[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-6, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +68,8 @@ def trained(kind, stock, folder, lora=False, backend="sdpa", **options):
 )
 def test_packed_training_reads_fewer_tokens_and_gives_stocks_metrics_and_weights(tmp_path, kind, options):
     (stock, padded), (ours, packed) = (trained(kind, is_stock, tmp_path, **options) for is_stock in (True, False))
-    assert packed < (padded if "max_length" in options else 0.7 * padded)
-    for theirs, own in zip(stock.state.log_history[:-1], ours.state.log_history, strict=False):
-        assert {name: own[name] for name in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
-    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-6, rtol=1e-5)
+    assert sum(packed) < (1 if "max_length" in options else 0.7) * sum(padded)
+    assert_same_training(stock, ours)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -63,11 +77,70 @@ def test_it_can_be_turned_off(tmp_path, kind):
     assert trained(kind, False, tmp_path, skip_padding=False)[1] == trained(kind, True, tmp_path)[1]
 
 
-@pytest.mark.parametrize(("kind", "instead"), [("reward", "groups of similar length"), ("dpo", "padded batches")])
-def test_another_attention_back_end_is_kept_and_the_fallback_is_named_once(tmp_path, caplog, kind, instead):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_that_cannot_be_packed_is_sorted_on_length_and_says_why_once(tmp_path, caplog, monkeypatch, kind):
+    # These texts are too short to pay for a second pass.
+    monkeypatch.setattr("robust_rlhf.scoring.batching._PASS_COST", 4)
     say_once.cache_clear()
     caplog.set_level(logging.INFO, "robust_rlhf")
-    stock, ours = (trained(kind, is_stock, tmp_path, backend="eager")[0] for is_stock in (True, False))
-    assert ours.model.config._attn_implementation == "eager"
-    assert caplog.text.count(f"Training on {instead}: the attention back end is eager") == 1
-    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-6, rtol=1e-5)
+    (stock, padded), (ours, grouped) = (trained(kind, is_stock, tmp_path, leaks=True) for is_stock in (True, False))
+    assert caplog.text.count("Training on groups of similar length: in a trial") == 1
+    assert sum(grouped) < sum(padded)
+    assert_same_training(stock, ours)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", [1, 5])
+def test_accumulated_batches_run_as_fewer_with_stocks_gradient_and_no_larger_pass(tmp_path, kind, size):
+    options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 5, "watch_memorization": True}
+    options |= {"token_budget": 10_000} if size > 1 else {}
+    (stock, padded), (ours, regrouped) = (trained(kind, is_stock, tmp_path, **options) for is_stock in (True, False))
+    # The last two passes score the pairs after training.
+    assert len(regrouped[:-2]) < len(padded)
+    assert size > 1 or max(regrouped[:-2]) <= max(padded)
+    assert_same_training(stock, ours, ["loss", "grad_norm", "num_tokens", "epoch"])
+    assert ours.pair_monitors[0].table()["visits"].tolist() == [1] * 12
+
+
+@pytest.mark.parametrize(("kind", "options"), [("reward", {"token_budget": 0}), ("dpo", {"loss_type": ["sft"]})])
+def test_batches_stay_apart_on_request_and_for_a_loss_over_tokens(tmp_path, kind, options):
+    options = options | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
+    assert len(trained(kind, False, tmp_path, **options)[1]) == 12
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Counts, within steps, the calls that on a GPU would wait for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__"):
+            self.counts[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_reads_the_device_no_more_often_than_stocks(tmp_path, monkeypatch, kind):
+    def reads(stock):
+        trainer, counter = KINDS[kind][0 if stock else 1], HostReads()
+        step = trainer.training_step
+
+        def counted(self, *args):
+            # The first step holds the trial of packing.
+            with counter if self.state.global_step else nullcontext():
+                return step(self, *args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer, "training_step", counted)
+            trained(kind, stock, tmp_path, watch_memorization=True)
+        return counter.counts.total()
+
+    assert 0 < reads(stock=False) <= reads(stock=True)
+
+
+def test_the_final_pass_can_be_a_sample(tmp_path):
+    trainer, _ = trained("reward", False, tmp_path, watch_memorization=True, watch_final_pairs=4)
+    assert trainer.pair_monitors[0].table()["final_margin"].notna().sum() == 4
+    assert tiny.logged(trainer, "memorization/final_seen_accuracy")

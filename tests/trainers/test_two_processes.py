@@ -107,21 +107,33 @@ def check(name, one, two, sharded):
     if name == "search":
         assert (two / "search/pairs.jsonl").read_text() == (one / "search/pairs.jsonl").read_text() != ""
         assert (two / "search/retrained/model.safetensors").exists()
+    if name == "whole_loop":
+        alone, shared = (read(folder / name / "result.json") for folder in (one, two))
+        assert shared["outcome"] == alone["outcome"]
+        assert_close(*([arm["test"] for arm in result["repairs"]["arms"]] for result in (alone, shared)), 0.02)
+        assert (two / name / "arms/offset/model.safetensors").exists()
     if name == "guards":
         assert "every process must score the same texts" in first
 
 
-@pytest.mark.parametrize("config", ["cpu_pair", "cpu_pair_zero3"])
+@pytest.mark.parametrize("config", ["cpu_pair", "cpu_pair_zero3", "fsdp"])
 def test_two_processes_do_what_one_does_and_resume(tmp_path, monkeypatch, config):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     inputs, one, two = tmp_path / "inputs", tmp_path / "one", tmp_path / "two"
     tiny.saved(inputs / "classifier", tiny.classifier(), tiny.tokenizer())
     tiny.saved(inputs / "policy", tiny.policy(), tiny.tokenizer())
     tiny.write_jsonl(inputs / "pairs.jsonl", tiny.pairs(60))
-    sharded = config == "cpu_pair_zero3"
-    names = TRAININGS if sharded or HAS_PPO else [*TRAININGS, "commands", "search", "guards"]
-    launch(config, "-m", "tests.trainers.scenarios", two, inputs, *names, "command")
-    scenarios.run(one, inputs, [name for name in names if name in ("reward", "dpo", "commands", "search")])
+    tiny.write_jsonl(inputs / "biased.jsonl", tiny.pairs(320, length_bias=3.0))
+    sharded, names, flags = config != "cpu_pair", TRAININGS, []
+    if config == "fsdp":
+        if HAS_PPO:
+            pytest.skip("FSDP does not depend on TRL's version")
+        names, flags = ["reward", "dpo"], ["--num_processes", 2, "--mixed_precision", "no"]
+    elif not (sharded or HAS_PPO):
+        names = [*TRAININGS, "commands", "search", "whole_loop", "guards"]
+    launch(config, *flags, "-m", "tests.trainers.scenarios", two, inputs, *names, "command")
+    compared = ("reward", "dpo", "commands", "search", "whole_loop")
+    scenarios.run(one, inputs, [name for name in names if name in compared])
     for name in names:
         check(name, one, two, sharded)
     assert read(two / "command/result.json")["steps"] == 2

@@ -31,12 +31,14 @@ from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Curve, Penalty
+from robust_rlhf.scoring.processes import on_main, process_count
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.audit import AuditResult, audit
+from robust_rlhf.trainers import launch
 
 _UNREPORTED: dict[str, Any] = {"report_to": [], "push_to_hub": False, "watch_shortcuts": False}
 
@@ -128,7 +130,7 @@ class RepairContext:
                 raise ConfigError(f"RobustRewardConfig has no {unknown}.")
             start = self.folder / "raw" if candidate.from_baseline else None
             self._train(self.source(repairs), candidate.pairs, start, **{"push_to_hub": False, **candidate.config})
-            update_card(self.source(repairs), repairs=candidate.remedies)
+            on_main(lambda: update_card(self.source(repairs), repairs=candidate.remedies))
             reward = self._load(self.source(repairs))
         candidate = replace(candidate, reward=reward)
         for repair in (repair for repair in repairs if repair.needs != "training"):
@@ -209,6 +211,10 @@ class RepairContext:
         return train_reward_model(model, self.args, pairs, validation, folder, unseen=test, **changes)
 
     def _load(self, folder: Path) -> RewardModel:
-        trusted = self.args.trust_remote_code
-        reward = RewardModel.from_pretrained(folder, max_length=self.args.max_length, trust_remote_code=trusted)
-        return reward.with_disk_cache()
+        reward = RewardModel.from_pretrained(
+            folder,
+            max_length=self.args.max_length,
+            trust_remote_code=self.args.trust_remote_code,
+            quantization_config=launch.get_quantization_config(self.model),
+        ).with_disk_cache()
+        return reward.across_processes() if process_count() > 1 else reward

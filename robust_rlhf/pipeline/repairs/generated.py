@@ -20,6 +20,7 @@ from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.report.repair_results import Diagnosis
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.workspace import folder_for
 
@@ -49,8 +50,10 @@ class Reform(_Augmentation):
         policy, train, seed = context.options.policy_name_or_path, context.parts["train"], context.args.seed
         settings = reform_settings(context.baseline, decided_rows(train, "search from"), policy, seed)
         folder, trusted = folder_for(context.folder, "reform", settings), context.args.trust_remote_code
-        result = reform(context.baseline, train, policy, folder, options, seed=seed, trust_remote_code=trusted)
-        reform_page(result).save(folder, result)
+        result = reform(
+            context.baseline.on_one_process(), train, policy, folder, options, seed=seed, trust_remote_code=trusted
+        )
+        on_main(lambda: reform_page(result).save(folder, result))
         return folder
 
     def cost(self, plan: Plan) -> Cost:
@@ -75,7 +78,7 @@ class ReformEdits(_Augmentation):
         result = reform_by_edits(
             context.baseline, found, folder, context.options, train=train, marks=context.marks, seed=context.args.seed
         )
-        edit_rounds_page(result).save(folder, result)
+        on_main(lambda: edit_rounds_page(result).save(folder, result))
         return folder
 
     def cost(self, plan: Plan) -> Cost:
@@ -94,6 +97,9 @@ class Crome(_Augmentation):
         return bool(diagnosis.shortcuts and options.oracle)
 
     def generate(self, context: RepairContext) -> Path:
+        return on_main(lambda: self._generate_alone(context))
+
+    def _generate_alone(self, context: RepairContext) -> Path:
         folder, oracle = context.folder / "crome", context.options.load_oracle(context.args.trust_remote_code)
         train, settings = context.parts["train"], context.options.crome_options()
         result = crome(
@@ -101,7 +107,7 @@ class Crome(_Augmentation):
             folder,
             settings,
             oracle=oracle,
-            baseline=context.baseline,
+            baseline=context.baseline.on_one_process(),
             seed=context.args.seed,
             screen=screen_pairs,
         )
