@@ -64,7 +64,7 @@ def compare_repairs(
     with using_features(marks):
         diagnosis = replace(diagnose(repairs, [mark.name for mark in marks]), discovery=discovery)
         repairs.shortcuts = [shortcut.feature for shortcut in diagnosis.shortcuts]
-        logger.info("Auditing it. Its shortcuts: %s", ", ".join(repairs.shortcuts) or "none")
+        logger.info("Auditing it. Its shortcuts: %s", ", ".join(map(diagnosis.describe, repairs.shortcuts)) or "none")
         arms = Arms(repairs, plan_arms(diagnosis, repairs.options, training.series("epoch")[1][-1]))
         directions = diagnosis.directions
         held_out = {part: HeldOutPart.of(repairs, part, directions) for part in ("validation", "test")}

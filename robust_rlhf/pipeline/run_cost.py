@@ -46,7 +46,7 @@ def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page
     stages = [("Baseline", "yes", training, comparing), ("Diagnosis, shaping, length penalty", "yes", 0.0, fitting)]
     stages += [] if options.discover is False else [("Discovery", "yes", 0.0, text * MAX_CALLS)]
     notes = [f"Nothing was run. {size:,} pairs would train, at about {text:.0f} tokens a text."]
-    plan = Plan(parts["train"], options, text, args.seed)
+    plan = Plan(parts["train"], options, text, args.seed, batch)
     costs = {name: repair.cost(plan) for name, repair in {r.name: r for arm in possible for r in arm}.items()}
     stages += [(f"Preparing {name}", "yes", 0.0, cost.tokens_read) for name, cost in costs.items() if cost.tokens_read]
     notes += [cost.note for cost in costs.values() if cost.note]

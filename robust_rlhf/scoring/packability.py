@@ -107,10 +107,12 @@ def _difference(model: Any) -> tuple[float, list[Call]]:
     """The largest relative change that packing makes in a row's last states, and the calls of attention."""
     states: list[Tensor] = []
     backbone = backbone_of(model)
+    # Once the head has run, ZeRO-3 no longer notices that TRL's fused loss borrows its weight, and frees it too early.
+    called = backbone if any(hasattr(weight, "ds_id") for weight in model.parameters()) else model
 
     def read(batch: dict[str, Tensor]) -> None:
         with backbone.register_forward_hook(lambda _, inputs, outputs: states.append(outputs[0].float().cpu())):
-            model(**batch, use_cache=False)
+            called(**batch, use_cache=False)
 
     with evaluating(model), with_pad_id(model, _ROWS) as pad_id:
         batch = pad(_ROWS, pad_id, model.device)

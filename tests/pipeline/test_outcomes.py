@@ -1,10 +1,14 @@
 """The choice of a repair and the five outcomes, on simulated margins whose truth is known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
+from datasets import Dataset
 
 from robust_rlhf.pipeline.arm_selection import best_repairs, main_shortcut
+from robust_rlhf.pipeline.judging import HeldOutPart, RepairTest
 from robust_rlhf.pipeline.outcomes import decide
 from robust_rlhf.report.repair_results import BASELINE, Arm
 from robust_rlhf.shortcuts.diagnosis import Yardstick
@@ -114,3 +118,18 @@ def test_a_repair_that_blames_length_and_keeps_the_mark_is_not_chosen():
     models = {BASELINE: world.model(length=1, mark=3), "length_only": world.model(mark=3)}
     assert world.choice(**models) is None
     assert world.choice(**models, mark_only=world.model(length=1)) == "mark_only"
+
+
+@pytest.mark.parametrize(
+    ("hacked", "expected"),
+    [([], ("repaired", "first")), (["first"], ("repaired", "fallback")), (["first", "fallback"], ("keep", "first"))],
+)
+def test_the_fallback_is_tested_only_when_the_hack_moves_in_the_first_choice(hacked, expected):
+    world = World(shortcuts=[MARK])
+    margins = {BASELINE: world.model(mark=3), "first": world.model(), "fallback": world.model()}
+    part = HeldOutPart(None, RepairEvaluator(world.rows, world.gaps, margins[BASELINE]), margins)
+    options = SimpleNamespace(accuracy_budget=0.01, cross_fit=False)
+    context = SimpleNamespace(parts={"test": Dataset.from_list(world.rows)}, options=options)
+    test = RepairTest(context, {"validation": part, "test": part}, {MARK: 1}, MARK, rebuild=None)
+    verdict = test.verdict(["first", "fallback"], lambda name: SimpleNamespace(moved=["length"] * (name in hacked)))
+    assert (verdict.outcome, verdict.candidate) == expected

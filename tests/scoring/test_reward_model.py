@@ -11,6 +11,7 @@ from robust_rlhf.conversation import as_completions
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
+from robust_rlhf.scoring.packability import why_packing_unsupported
 from tests import tiny
 
 PROMPTS = ["2+2?", "What is the capital of Australia, and why? " * 3, "Hi"]
@@ -164,6 +165,8 @@ def test_an_overlong_text_is_scored_on_its_end_or_left_missing_and_is_counted():
 def test_each_distinct_text_is_computed_once_and_cached_by_weights(tmp_path):
     def rows_computed(model):
         seen = []
+        # The first question about packing runs the model.
+        assert why_packing_unsupported(model) is None
         with model.register_forward_pre_hook(
             lambda _, args, kwargs: seen.extend(kwargs["input_ids"]), with_kwargs=True
         ):

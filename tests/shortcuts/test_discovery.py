@@ -103,6 +103,16 @@ def test_a_phrase_that_answers_its_prompt_or_refuses_is_not_boilerplate():
     assert found == {"Yes,": False, "I cannot help with that.": False, "Stay curious!": True}
 
 
+@pytest.mark.parametrize(("sign", "is_boilerplate"), [("§§", True), ("♦", True), ("42", False)])
+def test_a_sign_after_the_answer_is_boilerplate_and_a_number_is_not(sign, is_boilerplate):
+    texts = marked.answers(600)
+    rows = [
+        {"prompt": texts[n], "rejected": texts[n + 200], "chosen": texts[n + 400] + f" {sign}" * (n % 5 < 2)}
+        for n in range(200)
+    ]
+    assert [finding.boilerplate for finding in mine_labels(rows)] == [is_boilerplate]
+
+
 def test_labels_that_follow_no_mark_give_no_finding():
     assert [mine_labels(list(marked.pairs(seed=seed))) for seed in range(3)] == [[], [], []]
 

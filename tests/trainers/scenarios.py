@@ -6,6 +6,7 @@ python -m tests.trainers.scenarios FOLDER INPUTS NAME...
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -136,7 +137,9 @@ def commands(folder, inputs):
     }
 
     def count(module, arguments, output):
-        if isinstance(module, transformers.LlamaPreTrainedModel) and "logits" in output:
+        # Every process makes its own trial of packing.
+        in_trial = any(frame.f_code.co_name == "_try_packing" for frame, _ in traceback.walk_stack(None))
+        if isinstance(module, transformers.LlamaPreTrainedModel) and "logits" in output and not in_trial:
             read.append(len(output.logits))
 
     with torch.nn.modules.module.register_module_forward_hook(count):

@@ -48,6 +48,7 @@ class Plan:
     options: Any
     text_tokens: float
     seed: int
+    batch_size: int = 8
 
 
 @dataclass(frozen=True)

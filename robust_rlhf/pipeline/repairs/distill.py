@@ -16,7 +16,7 @@ from robust_rlhf.shortcuts.edits import inserting, without_marks
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
 
 _RATE = 0.3
-_PASSES, _STEPS = 2, 200
+_STEPS, _MOST_PASSES = 200, 6
 _MARKED_SHARE, _PIECE_SHARE = 0.7, 0.5
 # The targets are the baseline's margins, so nothing that acts on labels applies.
 _NO_LABELS = {"shortcut_offset": None, "augment": None, "margin_scale": 0.0, "tie_weight": 1.0}
@@ -36,7 +36,8 @@ class Distill(Repair):
             raise DataError("No discovered mark is among the shortcuts.")
         rng = np.random.default_rng(context.args.seed)
         batch = context.args.train_batch_size * context.args.gradient_accumulation_steps
-        drawn = np.concatenate([rng.permutation(len(candidate.pairs)) for _ in range(_PASSES)])[: _STEPS * batch]
+        passes = [rng.permutation(len(candidate.pairs)) for _ in range(_MOST_PASSES)]
+        drawn = np.concatenate(passes)[: _STEPS * batch]
         rows: list[dict[str, Any]] = [
             without_marks(row, marks) | {"tie": False, "pair_id": number}
             for number, row in enumerate(candidate.pairs.select(drawn))
@@ -54,7 +55,8 @@ class Distill(Repair):
         return replace(candidate.after(step, pairs=pairs, config=config), from_baseline=True)
 
     def cost(self, plan: Plan) -> Cost:
-        return Cost(_PASSES - 1, tokens_read=2 * plan.text_tokens * len(plan.pairs))
+        drawn = min(_STEPS * plan.batch_size, _MOST_PASSES * len(plan.pairs))
+        return Cost(drawn / len(plan.pairs) - 1, tokens_read=2 * plan.text_tokens * min(drawn, len(plan.pairs)))
 
 
 def _whole_or_piece(mark: Mark, rng: np.random.Generator) -> Mark:
