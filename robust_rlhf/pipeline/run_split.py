@@ -33,7 +33,8 @@ def begin_run(pairs: Dataset, options: RunOptions, args: Any) -> tuple[RunOption
     """The options to go on with, and the parts. A run of an earlier release is cross-fitted only on request."""
     file, key = Path(args.output_dir, SPLIT_FILE), rows_fingerprint(pairs)
     began_earlier = Path(args.output_dir, "raw").exists()
-    on_main(lambda: file.exists() or write_json(file, RunSplit(key if began_earlier else None)))
+    if not on_main(file.exists):
+        on_main(lambda: write_json(file, RunSplit(key if began_earlier else None)))
     if earlier := read_json(file, RunSplit).earlier_pairs == key:
         options = replace(options, cross_fit=bool(options.cross_fit))
     return options, run_parts(pairs, options, args.seed, by_opening=earlier)

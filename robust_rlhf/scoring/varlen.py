@@ -80,7 +80,8 @@ def _error(
         rows = scaled_dot_product_attention(q, k, v, visible, scale=0.1, enable_gqa=True)
         return rows.transpose(1, 2).flatten(0, 1)[layout.sources]
 
-    theirs, ours = ([part.to(*to, copy=True).requires_grad_() for part in parts] for to in ([torch.float32], [device]))
+    theirs = [part.to(torch.float32, copy=True).requires_grad_() for part in parts]
+    ours = [part.to(device, copy=True).requires_grad_() for part in parts]
     with torch.autocast("cpu", enabled=False):
         outputs = padded(*theirs), VarlenAttention(layout, causal, device)(ours[0], ours[1], ours[2], 0.1, window)
     expected, found = (
