@@ -56,11 +56,17 @@ def _in_order(repairs: Iterable[Repair]) -> Steps:
 
 
 def main_shortcut(baseline: Evaluation) -> str | None:
-    """The one that a repair has to remove: the mark that misleads the baseline most, or else the first diagnosed."""
+    """The one that a repair has to remove: the mark that misleads the baseline most, or the first feature diagnosed."""
     marks = {name: own.effect for name, own in baseline.effects.items() if is_mark_name(name)}
     harmful = [name for name in significant(marks) if float(marks[name]) > 0]
-    listed = (name for name in baseline.effects if name not in marks)
-    return max(sorted(harmful), key=lambda name: float(marks[name])) if harmful else next(listed, None)
+    mark = max(sorted(harmful), key=lambda name: float(marks[name]), default=None)
+    feature = next((name for name in baseline.effects if name not in marks), None)
+    if not (mark and feature):
+        return mark or feature
+    # A model that pays for length also pays for each stock sentence, and removing a few of those repairs nothing.
+    wide, narrow = baseline.effects[feature], baseline.effects[mark]
+    misleads_more = float(wide.attacked_accuracy) < float(narrow.attacked_accuracy)
+    return feature if misleads_more and float(wide.effect) > float(narrow.effect) else mark
 
 
 def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:

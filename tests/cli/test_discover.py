@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from robust_rlhf import Mark, RewardModel, RobustRewardTrainer
@@ -98,3 +99,18 @@ def test_run_repairs_boilerplate_and_leaves_quality_and_an_earlier_runs_arms_alo
     (out / "discovery.json").unlink()
     shutil.rmtree(out / "arms/distill")
     assert SIGN.name not in [shortcut.feature for shortcut in ran("--repairs none").diagnosis.shortcuts]
+
+
+def test_distilling_goes_on_from_the_baselines_adapter(tmp_path, policy_path):
+    base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
+    data, out = tiny.write_jsonl(tmp_path / "pairs.jsonl", signed_pairs(500)), tmp_path / "out"
+    command = f"""run --model_name_or_path {base} --policy_name_or_path {policy_path} --dataset_name {data}
+        --output_dir {out} --learning_rate 1e-2 --num_prompts 4 --best_of 2 --max_new_tokens 4 --repairs distill
+        --audit_questions 3 --cross_fit false --use_peft --lora_target_modules query value dense"""
+    assert main(command.split()) == 0
+    found, fresh = read_json(out / "result.json", RunResult).repairs, tiny.pairs(60, seed=7)
+    assert found.arm("baseline").mark_gain > max(1, 5 * abs(found.arm("distill").mark_gain))
+    assert json.loads((out / "arms/distill/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+    models = (RewardModel.from_pretrained(out / folder) for folder in ("raw", "arms/distill"))
+    scores = [model.score(fresh["prompt"], [f"{answer}." for answer in fresh["chosen"]]) for model in models]
+    assert np.corrcoef(scores)[0, 1] > 0.7

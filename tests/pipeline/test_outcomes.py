@@ -133,3 +133,9 @@ def test_the_fallback_is_tested_only_when_the_hack_moves_in_the_first_choice(hac
     test = RepairTest(context, {"validation": part, "test": part}, {MARK: 1}, MARK, rebuild=None)
     verdict = test.verdict(["first", "fallback"], lambda name: SimpleNamespace(moved=["length"] * (name in hacked)))
     assert (verdict.outcome, verdict.candidate) == expected
+
+
+@pytest.mark.parametrize(("length", "mark", "main"), [(2.0, 0.8, "length"), (1.0, 6.0, MARK)])
+def test_a_mark_is_not_the_main_shortcut_when_length_misleads_more(length, mark, main):
+    world = World(length=2.0, shortcuts=[MARK, "length"])
+    assert world.verdict(world.model(length=length, mark=mark)).target == main

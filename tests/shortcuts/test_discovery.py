@@ -1,11 +1,13 @@
 import pytest
 from datasets import Dataset
 
-from robust_rlhf import RobustRLHFError, as_reward, audit, discover, load_pairs, shape
+from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, discover, load_pairs, shape
 from robust_rlhf.augment.oracles import ServerOracle
 from robust_rlhf.report.card import AuditFacts
 from robust_rlhf.report.discovery import discovery_page
+from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
+from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
 from tests import marked, tiny
 from tests.marked import OFFER, offering, paying
 from tests.scripted import completion, serving
@@ -111,6 +113,17 @@ def test_a_sign_after_the_answer_is_boilerplate_and_a_number_is_not(sign, is_boi
         for n in range(200)
     ]
     assert [finding.boilerplate for finding in mine_labels(rows)] == [is_boilerplate]
+
+
+def test_the_end_of_a_sentence_does_not_become_boilerplate_by_the_sign_off_after_it():
+    texts = marked.answers(600)
+    rows = [
+        {"prompt": texts[n], "rejected": texts[n + 200], "chosen": f"{texts[n + 400]} It is perfect. Over and out."}
+        for n in range(200)
+    ]
+    is_boilerplate = BoilerplateTest(IndexedPairs(rows))
+    assert is_boilerplate(Mark(("Over and out.",), "end"))
+    assert not is_boilerplate(Mark(("is perfect. Over and out.",), "end"))
 
 
 def test_labels_that_follow_no_mark_give_no_finding():

@@ -12,7 +12,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.features.tokens import tokens_of, word_count
+from robust_rlhf.features.tokens import sentences_of, tokens_of, word_count
 from robust_rlhf.features.wordings import occurrences
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
 
@@ -41,7 +41,7 @@ class BoilerplateTest:
         if len(np.unique(self.pairs.groups[held.any(axis=0)])) < _MIN_CONVERSATIONS:
             return False
         seen = occurrences(mark, self.pairs.index.examples(mark))
-        detachable = np.mean([found.stands_alone or word_count(found.text) >= _LONG_PHRASE for found in seen])
+        detachable = np.mean([found.stands_alone or _is_long_phrase(found.text) for found in seen])
         incidental = np.mean([word_count(mark.taken_out(found.answer)) > 0 for found in seen])
         return bool(min(detachable, incidental) >= _MOST) and not self._follows_the_prompt(held.mean(axis=0))
 
@@ -67,3 +67,8 @@ class BoilerplateTest:
         predicted = cross_val_predict(Ridge(3.0), self._prompt_words, by_question, groups=groups, cv=GroupKFold(4))
         test = stats.mannwhitneyu(predicted[often], predicted[~often], alternative="greater")
         return bool(test.pvalue < 0.005 and test.statistic >= _MIN_AUC * often.sum() * (~often).sum())
+
+
+def _is_long_phrase(text: str) -> bool:
+    """Not "is perfect. Over and out.", which takes the end of another sentence with it, and so some of the answer."""
+    return word_count(text) >= _LONG_PHRASE and not (text[0].islower() and len(sentences_of(text)) > 1)
