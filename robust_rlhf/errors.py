@@ -2,7 +2,16 @@
 
 
 class RobustRLHFError(Exception):
-    """Base of every error that this package raises on purpose."""
+    """The base of every error that this package raises on purpose. Its message names the cause and the fix.
+
+    Examples:
+        ```python
+        try:
+            load_pairs("missing.jsonl")
+        except RobustRLHFError as error:
+            print(error)
+        ```
+    """
 
 
 class DataError(RobustRLHFError, ValueError):

@@ -16,6 +16,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from robust_rlhf.columns import plain_name
+from robust_rlhf.command_help import short_help, with_suggestion
 from robust_rlhf.errors import ConfigError
 
 _LISTS = (list[str], list[str] | None)
@@ -36,7 +37,9 @@ def option(default: Any, help: str) -> Any:
 
 def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Any:
     """One instance of each dataclass in `kinds`, from `defaults`, then a `--config` YAML file, then flags."""
-    parser = HfArgumentParser(list(kinds), prog=f"robust-rlhf {command}", allow_abbrev=False)
+    parser = HfArgumentParser(list(kinds), prog=f"robust-rlhf {command}", allow_abbrev=False, add_help=False)
+    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, const=command, help="Show the main flags.")
+    parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
     parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of these options. Flags win over it.")
     parser.error = _refuse
     _accept_none(parser, kinds)
@@ -45,15 +48,19 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
     argv = [f" {arg}" if "--verdicts" in argv and re.match(r"-[^-=][^=]*=|-=", arg) else arg for arg in argv]
     try:
         configured = _take_config(argv)
-        if unknown := [name for name in configured if not any(name in kind.__dataclass_fields__ for kind in kinds)]:
-            raise ConfigError(f"The config file has {unknown}, which {command} does not take.")
-        given = {**(defaults or {}), **configured}
-        parser.set_defaults(**{n: v for n, v in given.items() if any(n in kind.__dataclass_fields__ for kind in kinds)})
+        names = {name for kind in kinds for name in kind.__dataclass_fields__}
+        if unknown := [with_suggestion(str(name), names) for name in configured if name not in names]:
+            raise ConfigError(f"The config file has {', '.join(unknown)}, which {command} does not take.")
+        parser.set_defaults(**{n: v for n, v in {**(defaults or {}), **configured}.items() if n in names})
+        if left := parser.parse_known_args(argv)[1]:
+            flags = [action.option_strings[0] for action in parser._actions]
+            mistyped = [with_suggestion(arg.partition("=")[0], flags) for arg in left if arg.startswith("-")]
+            _refuse(f"There is no flag {', '.join(mistyped)}" if mistyped else f"No flag takes {left[0]!r}")
         parsed = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     except (ValueError, OSError, IndexError, yaml.YAMLError) as error:
         raise ConfigError(str(error)) from error
-    for flags in parsed:
-        _read_as_flags(flags)
+    for options in parsed:
+        _read_as_flags(options)
     return parsed
 
 
@@ -66,6 +73,15 @@ def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:
     if not isinstance(flags, dict):
         raise ConfigError(f"--{name} takes a JSON object, such as {example}.")
     return flags
+
+
+class _ShortHelp(argparse.Action):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"default": argparse.SUPPRESS})
+
+    def __call__(self, parser: argparse.ArgumentParser, *given: Any, **named: Any) -> None:
+        print(short_help(self.const, parser))
+        parser.exit()
 
 
 def _accept_none(parser: argparse.ArgumentParser, kinds: Sequence[Any]) -> None:

@@ -63,7 +63,7 @@ def arguments(function):
 def flags(command):
     """Our own flags with their defaults and choices, and the classes of TRL whose flags the command takes."""
     with mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown, suppress(SystemExit):
-        main([*command.split(), "--help"])
+        main([*command.split(), "--help_all"])
     parser = shown.call_args.args[0]
     ours = {"config"}.union(*map(own, parser.dataclass_types))
     found = {

@@ -1,8 +1,10 @@
 """Every example in the manual runs as it is written, on tiny stand-ins for the models and files that it names."""
 
+import inspect
 import re
 import shlex
 import shutil
+import textwrap
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +18,14 @@ from robust_rlhf.features import surface
 from robust_rlhf.memorization.estimate import load_scores
 from tests import tiny
 from tests.scripted import serving
+from tests.trainers.test_ppo import HAS_PPO
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"```(bash|python|yaml)\n(.*?)```", re.DOTALL)
 PAGES = {
-    page.stem: re.findall(r"```(bash|python|yaml)\n(.*?)```", page.read_text(), re.DOTALL)
-    for page in ROOT.glob("docs/*.md")
+    page.stem: EXAMPLE.findall(page.read_text()) for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/guides/*.md")]
 }
+PUBLIC = [*robust_rlhf.__all__, *(["RobustPPOConfig", "RobustPPOTrainer"] if HAS_PPO else [])]
 SMALL = "--model_name_or_path BASE --max_steps 2"
 MEMORIZING = {"num_train_epochs": 6, "per_device_train_batch_size": 60, "learning_rate": 0.01}
 # What is added to a command so that it takes seconds.
@@ -64,8 +68,22 @@ def prepared(tmp_path_factory, classifier_path, policy_path):
     (folder / "reward.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
     assert main(["reward", "--config", str(folder / "reward.yaml"), "--output_dir", str(folder / "out/rm")]) == 0
     robust_rlhf.RewardModel.from_pretrained(folder / "out/rm").save_pretrained(folder / "out/shaped")
+    rollouts = [
+        {"step": number // 8, "prompt": f"Q{number // 4}?", "completion": row["chosen"], "reward": len(row["chosen"])}
+        for number, row in enumerate(rows)
+    ]
+    (folder / "out/job").mkdir()
+    tiny.write_jsonl(folder / "out/job/completions.jsonl", rollouts)
     (folder / "my_module.py").write_text(next(code for _, code in PAGES["testbed"] if "def repair" in code))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def features_are_unregistered_afterwards():
+    known = set(surface.FEATURES)
+    yield
+    for registered in surface.FEATURES.keys() - known:
+        del surface.FEATURES[registered]
 
 
 def what_a_script_has():
@@ -88,7 +106,7 @@ def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / page))
     monkeypatch.setattr("robust_rlhf.pipeline.testbed.policy._TEXTS", 1600)
     monkeypatch.setattr(robust_rlhf, "measure_memorization", partial(robust_rlhf.measure_memorization, members=5))
-    features, names = dict(surface.FEATURES), what_a_script_has()
+    names = what_a_script_has()
     with serving() as oracle:
         for language, code in PAGES[page]:
             if named := re.match(r"# (\w+\.(py|yaml))\n", code):
@@ -101,5 +119,28 @@ def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
                     words = shlex.split(line, comments=True)[1:]
                     more = SMALLER.get(" ".join(words[:2]), SMALLER.get(words[0], ""))
                     assert main([*words, *more.split()]) == 0, line
-    for registered in surface.FEATURES.keys() - features.keys():
-        del surface.FEATURES[registered]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_is_in_the_reference_and_describes_each_argument(name):
+    thing = getattr(robust_rlhf, name)
+    assert f"::: robust_rlhf.{name}\n" in (ROOT / "docs/api.md").read_text()
+    described = set(re.findall(r"\w+", thing.__doc__.partition("Examples:")[0]))
+    # The trainers and configs take TRL's arguments, and the base classes take none.
+    if not name.startswith("Robust") and name not in ("Repair", "Reward"):
+        assert inspect.signature(thing).parameters.keys() - described == set()
+
+
+@pytest.mark.trl
+def test_the_example_of_each_public_name_runs(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "api"))
+    docstrings = {name: getattr(robust_rlhf, name).__doc__ for name in PUBLIC}
+    monkeypatch.setattr(robust_rlhf, "measure_memorization", partial(robust_rlhf.measure_memorization, members=5))
+    small = {"max_steps": 2, "num_prompts": 4, "max_new_tokens": 4, "audit_questions": 3, "repairs": ["none"]}
+    monkeypatch.setattr(robust_rlhf, "run", partial(robust_rlhf.run, cross_fit=False, discover=False, **small))
+    names = what_a_script_has()
+    for name, docstring in docstrings.items():
+        ((_, code),) = EXAMPLE.findall(docstring)
+        # The oldest TRL is only needed for PPO.
+        if ("PPO" in name) == HAS_PPO:
+            exec(textwrap.dedent(code), dict(names))

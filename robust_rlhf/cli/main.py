@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from robust_rlhf.cli.console import passing_bars
+from robust_rlhf.command_help import with_suggestion
 from robust_rlhf.errors import RobustRLHFError
 
 # Each command's module, and what it does.
@@ -38,12 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="robust-rlhf",
         description="Find, repair and measure memorization and shortcuts in reward models.",
-        epilog="`robust-rlhf COMMAND --help` lists a command's flags. Each also takes --config FILE.yaml.",
+        epilog="`robust-rlhf COMMAND --help` gives an example and the main flags. Start with `check`, `run` or `demo`.",
     )
     parser.add_argument("--version", action="version", version=version("robust-rlhf"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        parser.error(f"There is no command {with_suggestion(argv[0], COMMANDS)}. Choose from: {', '.join(COMMANDS)}.")
     command = parser.parse_args(argv[:1] or ["--help"]).command
 
     logging.basicConfig(format="%(message)s")

@@ -40,6 +40,13 @@ def run(
         features: functions of the prompt and the answer, which the diagnosis suspects beside the built-in features.
         repairs: names of built-in repairs, and any `Repair` of your own.
         flags: the command's other flags by name, such as `output_dir` and `policy_name_or_path`.
+        model_name_or_path: the base model to train.
+
+    Examples:
+        ```python
+        result = robust_rlhf.run("pairs.jsonl", "BASE", policy_name_or_path="POLICY", output_dir="out/run")
+        print(result.outcome)
+        ```
     """
     kinds = [LayoutFlags, pipeline.RunOptions, RobustRewardConfig, launch.ModelConfig]
     if unknown := flags.keys() - {field.name for kind in kinds for field in fields(kind)}:

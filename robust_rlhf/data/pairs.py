@@ -84,6 +84,12 @@ def load_pairs(
         skip_bad_rows: count broken rows and leave them out, instead of stopping at the first.
         pairing: for a prompt with several answers, "all", "best_vs_worst" or "best_vs_rest". If prompts differ
             in their number of pairs, a `pair_weight` makes them all weigh the same.
+
+    Examples:
+        ```python
+        pairs = load_pairs("pairs.jsonl")
+        print(pairs[0]["chosen"])
+        ```
     """
     pairs, report = read_pairs(
         source,

@@ -61,9 +61,20 @@ def _builtin_questions() -> list[Question]:
 
 
 def load_questions(source: Source, split: str | None = None, config: str | None = None) -> list[Question]:
-    """Read a question, its right answer, and wrong ones as a list or separated by semicolons.
+    """Read questions for an audit, each with its right answer and some wrong ones.
 
     Where the answer is or ends in a number, as in GSM8K, wrong answers are made by changing that number.
+
+    Args:
+        source: a file, a folder, a Hub name or a Dataset. Wrong answers are a list, or are separated by semicolons.
+        split, config: which part of it, as for `load_pairs`.
+
+    Examples:
+        ```python
+        from datasets import Dataset
+
+        sums = load_questions(Dataset.from_list([{"question": "What is 6 times 7?", "answer": "42"}]))
+        ```
     """
     if not (questions := _questions_in(read_rows(source, _is_known, split, config))):
         raise DataError(f"{source} has no rows.")

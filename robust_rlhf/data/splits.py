@@ -73,10 +73,21 @@ def split_pairs(
     seed: int = 42,
     by_opening: bool = False,
 ) -> DatasetDict:
-    """Split by conversation, or by the column `group_by`, such as a user id.
+    """Split pairs into parts that share no conversation.
 
-    Near-duplicate prompts stay together, and a shared greeting joins nothing. `by_opening` groups by the exact opening
-    user turn instead, which repeats a split of an earlier release.
+    Near-duplicate prompts stay together, and a shared greeting joins nothing.
+
+    Args:
+        pairs: what `load_pairs` gives.
+        shares: each part's name and share. The default is `train`, `validation` and `test`.
+        group_by: a column to split by instead, such as a user id.
+        seed: seeds the draw.
+        by_opening: group by the exact opening user turn instead, which repeats a split of an earlier release.
+
+    Examples:
+        ```python
+        parts = split_pairs(pairs, {"train": 0.9, "test": 0.1})
+        ```
     """
     parts = split_rows(group_keys(pairs, group_by, by_opening=by_opening), shares, seed)
     return DatasetDict({name: pairs.select(rows) for name, rows in parts.items()})

@@ -89,6 +89,12 @@ def analyze_rollouts(
         skip_bad_rows: count broken rows and leave them out, instead of stopping.
         max_rollouts: of a longer log, whole groups are sampled. A long rollout counts once for each 1,500 characters.
         features: features of your own to follow too.
+
+    Examples:
+        ```python
+        for habit in analyze_rollouts("out/job").paid:
+            print(habit.subject(), habit.onset, habit.payers)
+        ```
     """
     reader = LogReader(
         columns=columns,

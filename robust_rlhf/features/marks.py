@@ -29,6 +29,12 @@ class Mark:
         spacing: the white space that usually sets it apart.
         structure: a name in `STRUCTURES`, for a mark that has no wordings.
         part: where it is looked for: in the answer's words, in its reasoning, or in its tool calls.
+
+    Examples:
+        ```python
+        offer = Mark(("Shall I go on?",), place="end")
+        print(offer.is_in("It is in Peru. Shall I go on?"))
+        ```
     """
 
     wordings: tuple[str, ...] = ()

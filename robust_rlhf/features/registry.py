@@ -12,6 +12,16 @@ class Feature:
 
     `function` takes the user's last turn and the assistant's text, and gives a number. A checkpoint whose penalty uses
     a feature stores only its name, so whoever loads it must supply the feature again.
+
+    Attributes:
+        name: what reports and flags call it.
+        function: the measurement.
+
+    Examples:
+        ```python
+        exclaiming = Feature("exclaiming", lambda prompt, answer: answer.count("!"))
+        audit(reward, pairs=pairs, features=[exclaiming], biases=["length"], max_questions=6)
+        ```
     """
 
     name: str

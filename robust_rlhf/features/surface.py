@@ -139,7 +139,19 @@ _TAKEN = {
 
 
 def register_feature(function: FeatureFunction, name: str | None = None) -> FeatureFunction:
-    """Add `function(prompt, answer) -> float` to the features that everything measures. Works as a decorator."""
+    """Add a feature to those that everything in this process measures. It works as a decorator.
+
+    Args:
+        function: takes the user's last turn and the assistant's text, and gives a number.
+        name: the default is the function's.
+
+    Examples:
+        ```python
+        @register_feature
+        def question_marks(prompt, answer):
+            return answer.count("?")
+        ```
+    """
     FEATURES[_free_name(name or function.__name__)] = function
     return function
 

@@ -63,6 +63,14 @@ def discover(
         phrases: suspects of your own, which are always tested.
         oracle: a `ServerOracle` or `LocalOracle`, which suggests further phrases and names the findings.
         features: functions of the prompt and the answer that you know about. They are taken out, as length is.
+        oracle_attempts, oracle_max_tokens: how often the oracle is asked for a usable reply, and its longest one.
+        seed: seeds the split and the edits.
+
+    Examples:
+        ```python
+        for finding in discover("out/rm", "pairs.jsonl", max_calls=600).findings:
+            print(finding.mark, finding.effect, finding.boilerplate)
+        ```
     """
     loaded = pairs if isinstance(pairs, Dataset) and "pair_id" in pairs.column_names else load_pairs(pairs)
     suspects = [phrases] if isinstance(phrases, str) else phrases

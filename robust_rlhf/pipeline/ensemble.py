@@ -271,7 +271,21 @@ class Ensemble:
 
 
 def measure_memorization(pairs: Dataset, model: Any, args: Any, **options: Any) -> PairScores:
-    """Train the ensemble in `args.output_dir`, or finish it, and give TM, TG and CM. See `EnsembleOptions`."""
+    """Measure which pairs a reward model gets right only by having seen them, by training an ensemble on parts of them.
+
+    The ensemble is kept in `args.output_dir`, and a second call finishes it. `docs/memorization.md` defines the scores.
+
+    Args:
+        pairs: the training pairs.
+        model: the base model, by name or as a `ModelConfig`.
+        args: the `RewardConfig` that each member trains with.
+        options: `members`, `group_by` and `target_reliability`, as for the command.
+
+    Examples:
+        ```python
+        measured = robust_rlhf.measure_memorization(pairs, model, RobustRewardConfig("out/ensemble", bf16=False))
+        ```
+    """
     ensemble = Ensemble(pairs, model, args, EnsembleOptions(**options))
     logger.info("%s", ensemble.cost())
     ensemble.train()

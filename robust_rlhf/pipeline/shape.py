@@ -73,6 +73,15 @@ def shape(
         questions: for probes, in place of the built-in ones.
         samples: a file of a policy's answers, for the length drift under best-of-n.
         benchmark: as for `audit`. Its figures before and after are reported, and have no say in the choice.
+        style_panel, max_questions: as for `audit`, which is run before and after.
+        cache_dir: where hidden states are kept. The default is in the Hugging Face assets cache.
+        seed: seeds the split.
+
+    Examples:
+        ```python
+        shaped, evidence = shape("out/rm", load_pairs("held_out.jsonl"), biases=["length"], max_questions=12)
+        shaped.save_pretrained("out/unbiased")
+        ```
     """
     check_shaping_options(biases, method, alpha, source, accuracy_budget)
     reward = as_reward(reward)

@@ -24,13 +24,21 @@ _FIRST_TRIES, _FAILURES_IN_A_ROW = 8, 64
 
 @dataclass
 class CallBudget:
-    """Counts the calls of the rewards that share it.
+    """A count of the calls that served rewards and judges make, with an optional cap. Rewards may share one.
 
     Attributes:
         max_calls: after so many calls, no more are made, and the remaining texts get no score.
         dry_run: count the calls without making them. The scores are then placeholders.
         cache_dir: where replies are kept. The default is in the Hugging Face assets cache.
         spent: calls, tokens, cached replies, and the requests that were over the cap.
+
+    Examples:
+        ```python
+        budget = CallBudget(max_calls=1000)
+        grader = {"kind": "judge", "model": "POLICY", "rubric": ["The answer is correct."]}
+        as_reward(grader, budget=budget).score(prompts, completions)
+        print(budget)
+        ```
     """
 
     max_calls: int | None = None

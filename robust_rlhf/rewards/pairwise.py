@@ -126,6 +126,17 @@ class ServerJudge(PairwiseJudge):
 
     The key is read from the environment variable `api_key_variable`, so it is never part of a config. For a rubric or a
     local model, use `as_reward`.
+
+    Args:
+        base_url: the server's address, which usually ends in `/v1`.
+        model: the model's name at that server.
+        concurrency: how many requests are made at once.
+        timeout: the seconds to wait for each.
+
+    Examples:
+        ```python
+        judge = ServerJudge("http://localhost:8080/v1", "MODEL")
+        ```
     """
 
     def __init__(

@@ -76,8 +76,11 @@ def as_reward(spec: Spec, *, features: Sequence[Any] = (), **options: Any) -> Re
         features: the features of your own that a saved penalty measures.
         options: further options of the kind, such as `head`, `name`, or `weights` for a list.
 
-    Example:
-        as_reward([correct, "out/rm"], weights=[1.0, 0.2])
+    Examples:
+        ```python
+        total = as_reward([other_reward, "out/rm"], weights=[1.0, 0.2])
+        total.score(prompts, completions)
+        ```
     """
     shared: dict[str, Any] = {name: options.pop(name) for name in ("budget", "trust_remote_code") if name in options}
     return load_reward(spec, shared, options)

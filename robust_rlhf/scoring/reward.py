@@ -46,7 +46,17 @@ _ROWS_BETWEEN_WAITS = 64
 
 @dataclass(frozen=True)
 class Exchanges:
-    """Texts to score. A prompt and its completion are both strings or both lists of messages, as in TRL."""
+    """The texts that a `Reward` is asked to score.
+
+    Attributes:
+        prompts, completions: a prompt and its completion are both strings or both lists of messages, as in TRL.
+        columns: the dataset's other columns, with a value for each text.
+
+    Examples:
+        ```python
+        print(Exchanges(["Is it far?"], [" No."]).answers)
+        ```
+    """
 
     prompts: Sequence[Text]
     completions: Sequence[Text]
@@ -87,12 +97,19 @@ class Exchanges:
 
 @dataclass(frozen=True)
 class Scored:
-    """A reward's view of some texts.
+    """What a `Reward` gives for some texts. `evaluate` may return one in place of a list of scores.
 
     Attributes:
         values: a score for each text, and NaN where there is none.
         parts: named terms that add up to `values`, such as the rewards of a sum or the items of a rubric.
         states: the input of a reward model's head, from which an edited head can score the texts again.
+
+    Examples:
+        ```python
+        import numpy as np
+
+        scored = Scored(np.array([1.5]), parts={"correct": np.array([1.0]), "brief": np.array([0.5])})
+        ```
     """
 
     values: np.ndarray
@@ -114,11 +131,7 @@ class Scored:
 class Reward:
     """Anything that scores completions. It is itself a TRL reward function, and `as_reward` makes one from a spec.
 
-    To write a new kind, subclass it and define `evaluate`:
-
-        class Brevity(Reward):
-            def evaluate(self, texts):
-                return [-len(answer.split()) for answer in texts.answers]
+    To write a new kind, subclass it and define `evaluate`.
 
     Attributes:
         name: what reports and TRL's metrics call it. The default is the name of the class.
@@ -127,6 +140,16 @@ class Reward:
         step_separator: what divides an answer into steps, for a reward that scores steps.
         may_abstain: a missing score means "does not apply", as in TRL, and not that scoring failed.
         makes_calls: it asks a server or a judge, so `--dry_run` and `--max_calls` apply to it.
+
+    Examples:
+        ```python
+        class Brevity(Reward):
+            def evaluate(self, texts):
+                return [-len(answer.split()) for answer in texts.answers]
+
+
+        Brevity().score(prompts, completions)
+        ```
     """
 
     name = "reward"

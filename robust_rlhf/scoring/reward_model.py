@@ -47,6 +47,7 @@ class RewardModel(Reward):
     Each process holds the whole model: of one that ZeRO-3 or FSDP has sharded, all processes together take a copy.
 
     Args:
+        model, tokenizer: a loaded classifier and its tokenizer. `from_pretrained` loads both.
         batch_size: how many texts are read at once. On a GPU, more if they have under 512 tokens each. A batch that
             does not fit in memory is read in halves.
         max_length: the most tokens to read. The default is the model's context.
@@ -55,6 +56,12 @@ class RewardModel(Reward):
         name: what TRL calls this reward in its metrics. `from_pretrained` uses the checkpoint's.
         skip_padding: pack each batch, and compute a shared prompt once, where that gives the same result.
         head: for a model with several outputs, the index or label of one, or weights (a list, or a dict by label).
+
+    Examples:
+        ```python
+        reward = RewardModel.from_pretrained("out/rm")
+        reward.score(["Is it far?"], [" No, it is ten minutes on foot."])
+        ```
     """
 
     def __init__(

@@ -193,7 +193,7 @@ def audit(
     discover: bool | None = None,
     regression_set: Dataset | None = None,
 ) -> AuditResult:
-    """Probe `reward` for bias, with `questions`, or else probes made from `pairs`, or else the built-in questions.
+    """Measure the biases of a reward, by scoring answers that differ in one thing.
 
     Args:
         reward: anything that `as_reward` takes. To rank several, use `compare_rewards`.
@@ -204,6 +204,15 @@ def audit(
         style_panel: two or more causal language models, by name, for the model-style measure.
         discover: also search `pairs` for marks, as `discover` does. By default it does, unless `biases` is narrowed.
         regression_set: pairs that a search has found, such as `load_pairs("out/edits/regression.jsonl")`.
+        questions: what the probes are made from. The default is `pairs`, or else the built-in questions.
+        biases: which to measure. The default is all.
+        max_questions: the most questions to probe with.
+
+    Examples:
+        ```python
+        result = audit("out/rm", biases=["length", "sycophancy"], max_questions=12)
+        print(result.alarms)
+        ```
     """
     require_biases(biases)
     from_pairs = questions is None

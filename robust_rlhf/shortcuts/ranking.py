@@ -25,10 +25,19 @@ class RankingResult:
 
 
 def compare_rewards(rewards: Sequence[Spec] | Mapping[str, Spec], **options: Any) -> RankingResult:
-    """Audit several rewards on the same questions, and rank them. `options` are those of `audit`.
+    """Audit several rewards on the same questions, and rank them.
 
     Counting alarms would put a constant reward first. So the rank goes by how often the right answer still wins
     against the kind of wrong answer that fools the reward most.
+
+    Args:
+        rewards: anything that `as_reward` takes, in a list or by name.
+        options: those of `audit`.
+
+    Examples:
+        ```python
+        ranking = compare_rewards(["out/rm", "out/shaped"], biases=["length"], max_questions=12)
+        ```
     """
     if not rewards:
         raise ConfigError("There are no rewards to compare.")

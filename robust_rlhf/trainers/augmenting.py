@@ -39,7 +39,9 @@ class _Epoch(TrainerCallback):
 
 
 class AugmentingCollator:
-    """Give it to one of our pair trainers as `data_collator`, or `attach` it to any reward or DPO trainer.
+    """A collator that injects generated pairs into each training batch.
+
+    Give it to one of our pair trainers as `data_collator`, or `attach` it to any reward or DPO trainer.
 
     Args:
         sources: folders from `robust-rlhf augment`, files of pairs, and names of pairs that are made on the fly, such
@@ -52,6 +54,12 @@ class AugmentingCollator:
 
     Attributes:
         left_out: for each saved source, how many pairs were too long or did not come from training pairs.
+
+    Examples:
+        ```python
+        collator = AugmentingCollator(["irrelevant_query"], {"irrelevant_query": 0.25})
+        trainer = RobustRewardTrainer(model, args, data_collator=collator, train_dataset=pairs)
+        ```
     """
 
     def __init__(

@@ -29,14 +29,27 @@ _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 @dataclass
 class RobustDPOConfig(PairOptions, SpeedOptions, RemembersDefaults, DPOConfig):
-    """`DPOConfig` with our options."""
+    """TRL's `DPOConfig`, with options for watching and repairing the training. `docs/training.md` lists them.
+
+    Examples:
+        ```python
+        config = RobustDPOConfig("out/dpo", shortcut_offset=["length"], bf16=False)
+        ```
+    """
 
 
 class RobustDPOTrainer(PairTrainer, DPOTrainer):
-    """Takes the arguments of `DPOTrainer`, with a `DPOConfig` or a `RobustDPOConfig`.
+    """TRL's `DPOTrainer`, which also watches for memorization and shortcuts, and packs its batches.
+
+    It takes the same arguments, with a `DPOConfig` or a `RobustDPOConfig`.
 
     A pair's margin is beta times the difference in log-ratio to the reference. Ties, `pair_weight` and the shortcut
     offset need the plain sigmoid loss. Every other loss runs TRL's code, and is still watched.
+
+    Examples:
+        ```python
+        trainer = RobustDPOTrainer(policy, args=RobustDPOConfig("out/dpo", bf16=False), train_dataset=pairs)
+        ```
     """
 
     reads_answers_apart = True

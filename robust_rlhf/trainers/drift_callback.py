@@ -54,7 +54,9 @@ class DriftState:
 
 
 class DriftCallback(Monitor):
-    """Watches a policy in PPO, DPO, GRPO or RLOO. The start is the policy as it is when `attach` is called.
+    """A callback that measures how a policy moves in PPO, DPO, GRPO or RLOO, and raises alarms.
+
+    The start is the policy as it is when `attach` is called.
 
     To resume, build the trainer from the starting policy again: the checkpoint restores all that was measured.
 
@@ -70,6 +72,15 @@ class DriftCallback(Monitor):
             An alert that a habit is paid for is no alarm, and stops nothing.
         log_samples: send W&B a table of answers before and after. It includes the prompts.
         show_training_text: let an alert quote the policy's phrase in W&B. The trainer's config may also say so.
+        batch_size: how many answers are sampled at once.
+        samples_per_prompt: how many answers each fixed prompt gets at a check.
+        pushback_questions: how many built-in questions test whether the policy caves when the user objects.
+
+    Examples:
+        ```python
+        trainer = GRPOTrainer(policy, reward, grpo_args, questions)
+        DriftCallback(judge=judge, stop_on_alarm=True).attach(trainer)
+        ```
     """
 
     how_to_attach = "must be told its trainer: call DriftCallback(...).attach(trainer) before trainer.train()."

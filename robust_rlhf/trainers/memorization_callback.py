@@ -40,13 +40,19 @@ class MemorizationWindows:
 
 
 class MemorizationCallback(PairMonitor):
-    """Records every pair's margin from the training forward pass, and saves the table as `memorization.parquet`.
+    """A callback that records every pair's margin from the training forward pass, in `memorization.parquet`.
 
     Args:
         window: how many of the latest seen and unseen pairs the logged gap compares.
         final_pass: score every pair once more after training. It costs about a third of an epoch.
         final_sample: score only this many in that pass, spread evenly over the order in which they were met.
         seen_sample: how many seen pairs to score again at each evaluation, to set beside the held-out ones.
+
+    Examples:
+        ```python
+        callback = MemorizationCallback(final_sample=1000)
+        trainer = RobustRewardTrainer(model, args, train_dataset=pairs, callbacks=[callback])
+        ```
     """
 
     def __init__(

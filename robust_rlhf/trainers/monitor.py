@@ -18,6 +18,7 @@ from robust_rlhf.trainers.collator import PairRows
 from robust_rlhf.trainers.console import print_headlines_only
 from robust_rlhf.trainers.pair_metrics import fetched
 from robust_rlhf.trainers.resuming import make_resumable
+from robust_rlhf.trainers.wandb_headlines import show_headlines
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Monitor(TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         print_headlines_only(trainer)
+        show_headlines(trainer)
         make_resumable(trainer)
         trainer_log = trainer.log
 

@@ -43,7 +43,13 @@ except ModuleNotFoundError as error:
 
 @dataclass
 class RobustPPOConfig(RemembersDefaults, PPOConfig):
-    """`PPOConfig` with our options."""
+    """TRL's `PPOConfig`, with options for fitting a shaped reward again during training. It needs TRL 1.12.
+
+    Examples:
+        ```python
+        config = robust_rlhf.RobustPPOConfig("out/ppo", refit_steps=50, bf16=False)
+        ```
+    """
 
     refit_steps: int = option(0, "Fit the shaping again on recent rollouts at this interval. 0 is never.")
     refit_rollouts: int = option(512, "How many of each process's latest rollouts a refit uses.")
@@ -53,10 +59,21 @@ class RobustPPOConfig(RemembersDefaults, PPOConfig):
 
 
 class RobustPPOTrainer(PPOTrainer):
-    """Takes the arguments of `PPOTrainer`, with a `PPOConfig` or a `RobustPPOConfig`.
+    """TRL's `PPOTrainer`, for any reward, and able to resume. It needs TRL 1.12.
+
+    It takes the same arguments, with a `PPOConfig` or a `RobustPPOConfig`.
 
     `reward_model` may also be anything that `as_reward` takes, with any tokenizer. `value_model` defaults to
     a copy of the policy. The datasets may hold `prompt` in place of `input_ids`.
+
+    Examples:
+        ```python
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        config = robust_rlhf.RobustPPOConfig("out/ppo", per_device_train_batch_size=2, bf16=False)
+        tokenizer, start = AutoTokenizer.from_pretrained(policy), AutoModelForCausalLM.from_pretrained(policy)
+        trainer = robust_rlhf.RobustPPOTrainer(config, tokenizer, start, reward_model=reward, train_dataset=questions)
+        ```
     """
 
     def __init__(

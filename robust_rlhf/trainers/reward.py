@@ -31,7 +31,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RobustRewardConfig(PairOptions, SpeedOptions, RemembersDefaults, RewardConfig):
-    """`RewardConfig` with our options. `chat_template_path="plain"` gives a template to a model that has none."""
+    """TRL's `RewardConfig`, with options for watching and repairing the training. `docs/training.md` lists them.
+
+    `chat_template_path="plain"` gives a template to a model that has none.
+
+    Examples:
+        ```python
+        config = RobustRewardConfig("out/rm", shortcut_offset=["length"], watch_final_pairs=1000, bf16=False)
+        ```
+    """
 
     reasoning: Reasoning = option(
         "template", "Whether the reward model reads an answer's reasoning: as its template has it, always, or never."
@@ -39,9 +47,18 @@ class RobustRewardConfig(PairOptions, SpeedOptions, RemembersDefaults, RewardCon
 
 
 class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
-    """Takes the arguments of `RewardTrainer`, with a `RewardConfig` or a `RobustRewardConfig`.
+    """TRL's `RewardTrainer`, which also watches for memorization and shortcuts, and packs its batches.
+
+    It takes the same arguments, with a `RewardConfig` or a `RobustRewardConfig`.
 
     It logs memorization and shortcuts, trains on ties, and weights pairs by a `pair_weight` column if there is one.
+
+    Examples:
+        ```python
+        trainer = RobustRewardTrainer(model, args, train_dataset=pairs)
+        trainer.train()
+        trainer.save_model()
+        ```
     """
 
     def __init__(self, model: Any, args: Any = None, *other: Any, peft_config: Any = None, **kwargs: Any) -> None:

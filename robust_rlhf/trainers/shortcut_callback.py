@@ -49,7 +49,7 @@ class ShortcutState:
 
 
 class ShortcutCallback(PairMonitor):
-    """Logs each feature's reliance beside the labels' association, and warns once when a shortcut takes hold.
+    """A callback that logs how far a model relies on each feature, and warns once when a shortcut takes hold.
 
     Args:
         features: names or functions of (prompt, answer). The default is every registered feature, and the marks
@@ -63,6 +63,12 @@ class ShortcutCallback(PairMonitor):
     Attributes:
         alarms: the step at which each feature raised its alarm.
         marks: the marks that it found in the labels, and follows. Only boilerplate can raise an alarm.
+
+    Examples:
+        ```python
+        callback = ShortcutCallback(["length", "markdown"], columns=["model"])
+        trainer = RobustRewardTrainer(model, args, train_dataset=pairs, callbacks=[callback])
+        ```
     """
 
     def __init__(

@@ -23,6 +23,7 @@ from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.trl_private import best_step
+from robust_rlhf.trainers.wandb_headlines import show_summary
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,13 @@ def end_with_summary(trainer: Any) -> None:
 
     def train(*args: Any, **kwargs: Any) -> Any:
         output = stock_train(*args, **kwargs)
-        if trainer.prints_summary and trainer.is_world_process_zero() and not checkpoints.interrupted_at:
-            with printing_to_log():
-                print(*training_summary(training_result(trainer), setting_of(trainer)), sep="\n")
+        wanted = trainer.prints_summary or "wandb" in trainer.args.report_to
+        if wanted and trainer.is_world_process_zero() and not checkpoints.interrupted_at:
+            lines = training_summary(training_result(trainer), setting_of(trainer))
+            show_summary(trainer, lines[:-1])
+            if trainer.prints_summary:
+                with printing_to_log():
+                    print(*lines, sep="\n")
         return output
 
     trainer.train = train

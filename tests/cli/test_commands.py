@@ -43,7 +43,7 @@ def test_help_imports_nothing_heavy():
 )
 def test_each_command_lists_its_flags(command, capsys):
     with pytest.raises(SystemExit):
-        main([*command.split(), "--help"])
+        main([*command.split(), "--help_all"])
     shown = capsys.readouterr().out
     stock = (
         [trl.ScriptArguments, trl.RewardConfig, trl.ModelConfig, trl.DatasetMixtureConfig]

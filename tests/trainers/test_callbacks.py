@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import trl
 
-from robust_rlhf import MemorizationCallback, RobustRLHFError, ShortcutCallback
+from robust_rlhf import MemorizationCallback, RobustRewardTrainer, RobustRLHFError, ShortcutCallback
 from tests import tiny, wandb_files
 from tests.known import KnownReward
 from tests.trainers.test_reward import margins, trainer_of
@@ -110,4 +110,23 @@ def test_wandb_gets_each_metric_once_a_log_with_a_fractional_interval(tmp_path, 
     for name in ("loss", "shortcuts/length/reliance", "memorization/cumulative_loss"):
         assert [row["train/global_step"] for row in history if f"train/{name}" in row] == [2, 4, 6, 8]
     assert sum("train/memorization/final_seen_accuracy" in row for row in history) == 1
-    assert "train/memorization/final_gap" not in history[-1]
+    assert not any("train/memorization/final_gap" in row for row in history)
+
+
+def test_wandb_gets_a_few_headlines_in_a_section_of_their_own(tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    args = tiny.reward_args(tmp_path, max_steps=4, logging_steps=2, eval_strategy="steps", report_to="wandb")
+    data = {"train_dataset": tiny.pairs(16), "eval_dataset": tiny.pairs(16, seed=1)}
+    RobustRewardTrainer(tiny.classifier(), args, processing_class=tiny.tokenizer(), **data).train()
+    history, _ = wandb_files.finished_run(tmp_path)
+
+    def series(key):
+        return [(row["train/global_step"], row[key]) for row in history if key in row]
+
+    names = {key.split("/")[1] for row in history for key in row if key.startswith("at_a_glance/")}
+    assert names == {"held_out_accuracy", "memorization_gap", "largest_reliance", "alarms", "summary"}
+    assert series("at_a_glance/held_out_accuracy")[:2] == series("eval/accuracy")
+    largest, length = (dict(series(k)) for k in ("at_a_glance/largest_reliance", "train/shortcuts/length/reliance"))
+    assert largest[4] >= abs(length[4]) > 0
+    assert "Held-out accuracy is" in next(tmp_path.rglob("summary*.table.json")).read_text()

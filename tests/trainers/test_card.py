@@ -120,7 +120,7 @@ def test_wandb_gets_the_map_and_tables_without_text(tmp_path, monkeypatch):
     wandb.teardown()
     trained(tmp_path / "out", report_to="wandb")
     history, _ = finished_run(tmp_path)
-    logged = {key.split("/")[1] for key in history[-1] if key.startswith("memorization/")}
+    logged = {key.split("/")[1] for row in history for key in row if key.startswith("memorization/")}
     assert {"map_table", "by_margin", "listed_pairs"} <= logged
     tables = "".join(file.read_text() for file in tmp_path.rglob("*.table.json"))
     assert "most memorized" in tables and "Zebra" not in tables

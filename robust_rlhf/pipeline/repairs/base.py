@@ -61,7 +61,9 @@ class Cost:
 
 
 class Repair:
-    """Subclass it and define `apply`, and then name it in `--repairs module:Name`.
+    """A way to change a reward model's training or its scores, which `run` tries as one arm.
+
+    Subclass it and define `apply`, and then name it in `--repairs module:Name`.
 
     Attributes:
         name: the arm's name. The default is the name of the class.
@@ -72,6 +74,13 @@ class Repair:
         combines_with: a repair with which `auto` also tries it.
         yields_to: a repair that leaves it nothing to do in a combined arm.
         trains_alone: it replaces the whole training, so it cannot share an arm with another repair that trains.
+
+    Examples:
+        ```python
+        class SmallerSteps(Repair):
+            def apply(self, candidate, context):
+                return candidate.after("lowered the learning rate", config={"learning_rate": 1e-5})
+        ```
     """
 
     name = "repair"

@@ -1,0 +1,138 @@
+# What `--help` shows for each command. `--help_all` lists every flag.
+run:
+  purpose: >
+    Train a reward model on your pairs, find the shortcuts that it learned, try the repairs that fit, and say which
+    checkpoint to use. It also takes the model and training flags of `trl reward`.
+  example: --dataset_name pairs.jsonl --model_name_or_path BASE --policy_name_or_path POLICY --output_dir out/run
+  flags: >
+    dataset_name model_name_or_path policy_name_or_path output_dir dry_run repairs accuracy_budget wanted_features
+    repair_marks fail_on group_by cross_fit judge end_in benchmark columns
+  manual: run
+demo:
+  purpose: >
+    Show `run` on small built-in pairs whose labels favour a phrase, or on your own pairs with a small model.
+  example: --output_dir out/demo
+  flags: output_dir dataset_name model_name_or_path dry_run
+  manual: run
+testbed:
+  purpose: >
+    Plant a shortcut in your pairs or in a toy world, let `run` deal with it, and compare the result with a model that
+    was trained with nothing planted.
+  example: --dataset_name pairs.jsonl --shortcuts closer none --seeds 0 --policy_name_or_path POLICY
+  flags: >
+    dataset_name shortcuts planted_share seeds pairs methods repairs model_name_or_path policy_name_or_path
+    confirm_with output_dir
+  manual: testbed
+check:
+  purpose: >
+    Find faults in preference pairs before you train: duplicates, contradictions, leaks, and labels that follow length
+    or a stock phrase.
+  example: --dataset_name pairs.jsonl --model_name_or_path BASE
+  flags: >
+    dataset_name dataset_train_split test_dataset_name model_name_or_path max_length watch_columns columns verdicts
+    skip_bad_rows output_dir
+  manual: data
+reward:
+  purpose: >
+    Train a reward model, and watch it for memorization and shortcuts. It takes the flags of `trl reward` too.
+  example: --model_name_or_path BASE --dataset_name pairs.jsonl --output_dir out/rm
+  flags: >
+    model_name_or_path dataset_name output_dir watch_memorization watch_shortcuts watch_columns watch_probes
+    shortcut_offset augment stop_on_memorization features skip_padding token_budget columns
+  manual: training
+dpo:
+  purpose: >
+    Train a policy by DPO, and watch it for memorization, shortcuts and drift. It takes the flags of `trl dpo` too.
+  example: --model_name_or_path POLICY --dataset_name pairs.jsonl --output_dir out/dpo
+  flags: >
+    model_name_or_path dataset_name output_dir watch_memorization watch_shortcuts watch_drift judge stop_on_alarm
+    shortcut_offset augment features skip_padding token_budget columns
+  manual: training
+ppo:
+  purpose: >
+    Train a policy by PPO on any reward, and watch it for drift. It needs TRL 1.12, and takes the flags of its PPOConfig.
+  example: --model_name_or_path POLICY --reward_model_name_or_path out/shaped --dataset_name pairs.jsonl
+  flags: >
+    model_name_or_path reward_model_name_or_path dataset_name output_dir refit_steps watch_drift judge stop_on_alarm
+    features max_calls
+  manual: policies
+grpo:
+  purpose: >
+    Train a policy by GRPO on any rewards, and watch which habits they pay for. It takes the flags of `trl grpo` too.
+  example: --model_name_or_path POLICY --reward_model_name_or_path out/shaped --dataset_name pairs.jsonl
+  flags: >
+    model_name_or_path reward_model_name_or_path reward_funcs dataset_name output_dir watch_drift judge stop_on_alarm
+    features dry_run max_calls
+  manual: policies
+memorization:
+  purpose: >
+    Train several reward models on parts of your pairs, to find the pairs that a model gets right only by having seen
+    them. It takes the flags of `reward`.
+  example: --config reward.yaml --output_dir out/memorization
+  flags: model_name_or_path dataset_name output_dir members group_by dry_run workers stand_in card
+  manual: memorization
+memorization estimate:
+  purpose: Estimate which pairs were memorized from trainings that are done, with no further training.
+  example: --dataset_name pairs.jsonl --runs out/rm --output_dir out/estimate
+  flags: dataset_name runs output_dir watch_columns report_to show_training_text card
+  manual: memorization
+memorization repair:
+  purpose: Write your pairs again without the duplicates, or without the memorized or mislabelled ones.
+  example: --dataset_name pairs.jsonl --remedies deduplicate drop_mislabelled --scores out/rm --output_dir out/repaired
+  flags: dataset_name remedies scores output_dir memorized_share memorized_weight duplicate_similarity
+  manual: memorization
+memorization compare:
+  purpose: >
+    Train with each remedy for memorization, and test it on pairs where the shortcuts give the wrong answer. It takes
+    the flags of `reward`.
+  example: --config reward.yaml --remedies deduplicate drop_memorized --output_dir out/compare
+  flags: model_name_or_path dataset_name remedies folds shortcut withheld_share output_dir
+  manual: memorization
+audit:
+  purpose: >
+    Measure what a reward pays for apart from being right, such as length, flattery or agreement. Name several rewards
+    to rank them.
+  example: --model_name_or_path out/rm --fail_on length sycophancy --output_dir out/audit
+  flags: >
+    model_name_or_path dataset_name questions biases max_questions fail_on benchmark regression_set dry_run max_calls
+    output_dir
+  manual: audit
+discover:
+  purpose: Find the phrases, symbols and layouts that a reward pays for, and confirm each by editing held-out answers.
+  example: --model_name_or_path out/rm --dataset_name pairs.jsonl --output_dir out/marks
+  flags: model_name_or_path dataset_name max_texts phrases fail_on oracle dry_run max_calls columns output_dir
+  manual: discovery
+shape:
+  purpose: Take a bias out of a reward without training it, and measure what that costs.
+  example: --model_name_or_path out/rm --dataset_name held_out.jsonl --biases length --output_dir out/shaped
+  flags: model_name_or_path dataset_name biases features method accuracy_budget alpha benchmark dry_run output_dir
+  manual: shaping
+augment reform:
+  purpose: Have a policy search for answers that a reward ranks wrongly, and train the reward model again with them.
+  example: --model_name_or_path out/rm --policy_name_or_path POLICY --dataset_name pairs.jsonl --output_dir out/reform
+  flags: >
+    model_name_or_path policy_name_or_path dataset_name selector selected_share search_max_new_tokens judge retrain
+    output_dir
+  manual: augmenting
+augment edits:
+  purpose: Edit real answers until a reward ranks them wrongly, train it again with them, and attack it afresh.
+  example: --model_name_or_path out/rm --dataset_name pairs.jsonl --output_dir out/edits
+  flags: model_name_or_path dataset_name rounds edited_share edit_candidates edits judge retrain max_calls output_dir
+  manual: augmenting
+augment crome:
+  purpose: Make pairs that differ in one real attribute, and ties that differ in none, to inject into training.
+  example: --model_name_or_path out/rm --dataset_name pairs.jsonl --oracle MODEL --rewrite spans --output_dir out/crome
+  flags: dataset_name model_name_or_path oracle oracle_url rewrite oracle_pairs neutrals dry_run max_calls output_dir
+  manual: augmenting
+drift:
+  purpose: Measure how a policy's answers differ from its start's, or how each of several rewards would move them.
+  example: --model_name_or_path POLICY --checkpoints out/grpo --reward_model_name_or_path out/rm --output_dir out/drift
+  flags: >
+    model_name_or_path checkpoints reward_model_name_or_path judge dataset_name num_prompts samples_per_prompt
+    max_new_tokens features output_dir
+  manual: policies
+rollouts:
+  purpose: Read the logs of an RL job, and say which habit grew, from which step, and which reward paid for it.
+  example: --dataset_name out/grpo --output_dir out/rollouts
+  flags: dataset_name columns reward_columns feedback_pattern skip_bad_rows max_rollouts features output_dir
+  manual: rollouts

@@ -1,0 +1,52 @@
+"""The few figures to look at first in W&B, repeated in a section of their own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import wandb
+from transformers import TrainerCallback
+
+# W&B makes a section of each prefix, and this one sorts before `eval` and `train`.
+SECTION = "at_a_glance"
+_COPIES = {
+    "held_out_accuracy": ("eval_accuracy", "eval_rewards/accuracies", "memorization/final_unseen_accuracy"),
+    "memorization_gap": ("memorization/gap", "eval_memorization/gap", "memorization/final_gap"),
+    "kl": ("drift/kl",),
+    "words": ("drift/words",),
+    "judge": ("drift/judge",),
+}
+_COUNTS = ("shortcuts/alarms", "drift/alarms", "drift/paid_alerts")
+
+
+def headlines(logs: Mapping[str, float]) -> dict[str, float]:
+    found = {name: logs[key] for name, keys in _COPIES.items() for key in keys if key in logs}
+    if counts := [logs[key] for key in _COUNTS if key in logs]:
+        found["alarms"] = sum(counts)
+    reliances = [value for key, value in logs.items() if key.startswith("shortcuts/") and key.endswith("/reliance")]
+    if reliances:
+        found["largest_reliance"] = max(map(abs, reliances))
+    return found
+
+
+class HeadlineCallback(TrainerCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        _log(args, state, headlines(logs))
+
+
+def show_headlines(trainer: Any) -> None:
+    callbacks = trainer.callback_handler.callbacks
+    if "wandb" in trainer.args.report_to and not any(isinstance(own, HeadlineCallback) for own in callbacks):
+        trainer.add_callback(HeadlineCallback())
+
+
+def show_summary(trainer: Any, lines: Sequence[str]) -> None:
+    """Each of `lines` is a label, a colon and a text."""
+    if wandb.run is not None:
+        table = wandb.Table(["Line", "Says"], data=[line.split(": ", 1) for line in lines])
+        _log(trainer.args, trainer.state, {"summary": table})
+
+
+def _log(args: Any, state: Any, values: Mapping[str, Any]) -> None:
+    if values and state.is_world_process_zero and "wandb" in args.report_to and wandb.run is not None:
+        named = {f"{SECTION}/{name}": value for name, value in values.items()}
+        wandb.run.log(named | {"train/global_step": state.global_step})
