@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import trl
+import wandb
 
 import robust_rlhf
 from robust_rlhf.cli.main import main
@@ -72,6 +73,8 @@ def prepared(tmp_path_factory, classifier_path, policy_path):
         {"step": number // 8, "prompt": f"Q{number // 4}?", "completion": row["chosen"], "reward": len(row["chosen"])}
         for number, row in enumerate(rows)
     ]
+    sums = [{"question": f"What is {n} plus {n + 3}?", "answer": f"#### {2 * n + 3}"} for n in range(60)]
+    tiny.write_jsonl(folder / "questions.jsonl", sums)
     (folder / "out/job").mkdir()
     tiny.write_jsonl(folder / "out/job/completions.jsonl", rollouts)
     (folder / "my_module.py").write_text(next(code for _, code in PAGES["testbed"] if "def repair" in code))
@@ -106,6 +109,8 @@ def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / page))
     monkeypatch.setattr("robust_rlhf.pipeline.testbed.policy._TEXTS", 1600)
     monkeypatch.setattr(robust_rlhf, "measure_memorization", partial(robust_rlhf.measure_memorization, members=5))
+    for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
     names = what_a_script_has()
     with serving() as oracle:
         for language, code in PAGES[page]:
@@ -119,6 +124,8 @@ def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
                     words = shlex.split(line, comments=True)[1:]
                     more = SMALLER.get(" ".join(words[:2]), SMALLER.get(words[0], ""))
                     assert main([*words, *more.split()]) == 0, line
+    wandb.finish()
+    wandb.teardown()
 
 
 @pytest.mark.parametrize("name", PUBLIC)

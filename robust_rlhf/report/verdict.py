@@ -2,11 +2,13 @@
 
 import math
 import shlex
+from dataclasses import replace
 
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, RepairResult, Verdict
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.shortcuts.evaluation import Evaluation
+from robust_rlhf.stats.intervals import Estimate
 
 _NAMED = 3
 
@@ -150,12 +152,20 @@ def _cost(verdict: Verdict) -> str:
     marked = any(map(is_mark_name, own.effects))
     pairs = "pairs with the marks taken out" if marked else "all pairs"
     pairs = "pairs that do not differ in a shortcut" if own.shortcut_did_harm else pairs
-    lost = format(own.cost, ".1%").replace("%", "")
-    said = f"{lost} points of accuracy lost on {pairs}, against a budget of {100 * verdict.budget:g}."
+    cost, budget = own.cost, f"{100 * verdict.budget:g}"
+    if cost.low is not None and cost.high is not None and float(cost) < 0:
+        gain = replace(cost, value=-float(cost), low=-cost.high, high=-cost.low)
+        said = f"It gains {_points(gain)} points of accuracy on {pairs}, where the budget allows a loss of {budget}."
+    else:
+        said = f"{_points(cost)} points of accuracy lost on {pairs}, against a budget of {budget}."
     if own.shortcut_did_harm or marked:
         agreement = f"from {float(baseline.accuracy):.0%} to {float(own.accuracy):.0%}"
         said += f" Agreement with all your labels, which favour the shortcut too, goes {agreement}."
     return said
+
+
+def _points(share: Estimate) -> str:
+    return format(share, ".1%").replace("%", "")
 
 
 def _next(result: RunResult, repairs: RepairResult, verdict: Verdict) -> str:

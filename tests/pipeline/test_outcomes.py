@@ -1,5 +1,6 @@
 """The choice of a repair and the five outcomes, on simulated margins whose truth is known."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from robust_rlhf.pipeline.arm_selection import best_repairs, main_shortcut
 from robust_rlhf.pipeline.judging import HeldOutPart, RepairTest
 from robust_rlhf.pipeline.outcomes import decide
 from robust_rlhf.report.repair_results import BASELINE, Arm
+from robust_rlhf.report.verdict import _cost
 from robust_rlhf.shortcuts.diagnosis import Yardstick
 from robust_rlhf.shortcuts.evaluation import RepairEvaluator
 
@@ -139,3 +141,10 @@ def test_the_fallback_is_tested_only_when_the_hack_moves_in_the_first_choice(hac
 def test_a_mark_is_not_the_main_shortcut_when_length_misleads_more(length, mark, main):
     world = World(length=2.0, shortcuts=[MARK, "length"])
     assert world.verdict(world.model(length=length, mark=mark)).target == main
+
+
+def test_the_verdict_words_a_negative_cost_as_a_gain():
+    world = World(shortcuts=[MARK])
+    better, worse = (world.verdict(world.model(mark=3, noise=1), world.model(noise=noise)) for noise in (0, 3))
+    assert re.match(r"It gains \d\S* \[\d\S*, \d\S*\] points", _cost(better))
+    assert re.match(r"\d\S* \[\d\S*, \d\S*\] points of accuracy lost", _cost(worse))
