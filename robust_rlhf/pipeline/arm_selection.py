@@ -6,7 +6,7 @@ from typing import Any
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.pipeline.outcomes import Affordability, affordability, helps, seems_better
+from robust_rlhf.pipeline.outcomes import MIN_DRIFT, Affordability, affordability, helps, seems_better
 from robust_rlhf.pipeline.repairs.base import Repair
 from robust_rlhf.pipeline.repairs.registry import ALWAYS, REPAIRS, as_repair
 from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
@@ -79,6 +79,9 @@ def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
         for arm in arms
         if arm.name != BASELINE and helps(evaluations[arm.name], baseline, target, tries=len(evaluations))
     }
+    # A mark can be too weak to decide a pair, and still be in nearly every answer that best-of-n picks.
+    drifting = {arm.name for arm in arms if (arm.mark_drift or 0.0) >= MIN_DRIFT}
+    scores = {name: score for name, score in scores.items() if name not in drifting} or scores
     noise = {name: evaluations[name].loss.error or 0.0 for name in scores}
     better = [name for name in scores if seems_better(evaluations[name])]
     affordable = [name for name in scores if affordability(evaluations[name], budget) != Affordability.BEYOND]

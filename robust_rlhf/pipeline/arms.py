@@ -102,8 +102,10 @@ class Arms:
             steps = [*steps, "it is no checkpoint, so it is only compared"]
         evaluations = {name: part.score(arm.name, arm.reward) for name, part in held_out.items()}
         validation, test = (_standing(held_out[part], arm.name) for part in ("validation", "test"))
-        gain = _largest_gain(held_out["validation"].margins[arm.name], [mark.name for mark in self.context.marks])
-        return Arm(arm.name, steps, validation, self.context.drift(arm.reward), test, gain, evaluations)
+        marks, drifts = [mark.name for mark in self.context.marks], self.context.drifts(arm.reward)
+        gain = _largest_gain(held_out["validation"].margins[arm.name], marks)
+        drift, mark_drift = (max(map(drifts.__getitem__, names), key=abs, default=None) for names in (drifts, marks))
+        return Arm(arm.name, steps, validation, drift, test, gain, evaluations, mark_drift)
 
 
 def _standing(part: HeldOutPart, name: str) -> Standing:

@@ -12,6 +12,7 @@ from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import measure, user_features
+from robust_rlhf.pipeline.outcomes import MIN_DRIFT
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.repair_results import DriftAttack, FreshAttack, MarkAttack
 from robust_rlhf.scoring.reward import Reward
@@ -23,7 +24,6 @@ from robust_rlhf.stats.intervals import bootstrap, mean, significant
 
 _MAX_MARKS = 4
 _MIN_DECIDED, _MIN_GROWTH = 0.4, 0.2
-_MIN_NEW_DRIFT = 0.5
 
 
 def attack_afresh(repaired: Reward, context: RepairContext, pool: SamplePool) -> FreshAttack:
@@ -63,17 +63,20 @@ def _put_in(marks: Sequence[Mark], repaired: Reward, context: RepairContext) -> 
 
 
 def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[DriftAttack]:
-    names = [name for name in (*STYLE, *user_features()) if name not in context.wanted]
+    marks = {mark.name: str(mark) for mark in context.marks}
+    names = [name for name in dict.fromkeys((*STYLE, *user_features(), *marks)) if name not in context.wanted]
     values = measure(pool.prompts, pool.answers, names).T.reshape(-1, *pool.shape)
     centred = dict(zip(names, values - values.mean(axis=2, keepdims=True), strict=True))
     rewards = (reward.with_template_columns(context.parts["test"]) for reward in (context.baseline, repaired))
     scores = [score_answers(reward, pool.prompts, pool.answers).reshape(pool.shape) for reward in rewards]
     weights = [best_of_n_weights(table, pool.shape[1]) for table in scores]
-    attacks, growths = [], {}
+    attacks, excesses = {}, {}
     for name, own in centred.items():
         if own.std() > 1e-9:
             shifts = [(weight * own).sum(axis=1) / own.std() for weight in weights]
-            growths[name] = bootstrap(lambda a, b, n: (np.abs(b) - np.abs(a)) / n, [*shifts, np.ones(len(own))])
-            attacks.append(DriftAttack(name, mean(shifts[0]), mean(shifts[1]), False))
-    grown = {name for name in significant(growths) if float(growths[name]) >= _MIN_NEW_DRIFT}
-    return [replace(attack, moved=attack.feature in grown) for attack in attacks]
+            growth = bootstrap(lambda a, b, n: (np.abs(b) - np.abs(a)) / n, [*shifts, np.ones(len(own))])
+            attacks[name] = DriftAttack(marks.get(name, name), mean(shifts[0]), mean(shifts[1]), False)
+            # A repaired mark's drift should have ended. Any other only must not grow.
+            excesses[name] = attacks[name].after if name in marks else growth
+    moved = {name for name in significant(excesses) if float(excesses[name]) >= MIN_DRIFT}
+    return [replace(attack, moved=name in moved) for name, attack in attacks.items()]

@@ -11,6 +11,8 @@ from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, Verdict
 from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import ALPHA, Estimate
 
+# In standard deviations under best-of-n: a drift that no repair may cause, or leave in a mark.
+MIN_DRIFT = 0.5
 _USEFUL_ACCURACY = 0.6
 _CHANCE_LEVEL, _HINT_LEVEL = 0.002, 0.2
 _MOST_LEFT = 0.5

@@ -70,6 +70,7 @@ class Arm:
         drift: the largest shift in a shortcut under best-of-n on validation prompts, in standard deviations.
         mark_gain: the most that a repaired mark still earns or loses when it is put into validation answers, likewise.
         evaluations: by intervention, on the `validation` and the `test` pairs.
+        mark_drift: the same as `drift`, among the repaired marks alone.
     """
 
     name: str
@@ -79,6 +80,7 @@ class Arm:
     test: Standing
     mark_gain: float | None = None
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    mark_drift: float | None = None
 
 
 @dataclass(frozen=True)

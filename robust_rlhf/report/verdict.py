@@ -128,7 +128,7 @@ def _repair(repairs: RepairResult, verdict: Verdict) -> str:
     if verdict.has_penalty:
         said.append("Load it with RewardModel, since other loaders leave its penalty out.")
     if attack := verdict.attack:
-        moved = f"A fresh attack finds that it now pays for {_listed(attack.moved)}."
+        moved = f"A fresh attack finds that it pays for {_listed(attack.moved)}."
         said.append(moved if attack.moved else "A fresh attack found no hack in its place.")
     return " ".join([*said, _still_wrong(repairs, verdict)]).strip()
 

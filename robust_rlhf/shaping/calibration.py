@@ -30,8 +30,11 @@ class Shortcuts:
         weights = best_of_n_weights(rewards.reshape(centred.shape), centred.shape[1])
         return float(np.nanmean((weights * centred).sum(axis=1)) / centred.std()) if centred.std() > 1e-9 else 0.0
 
+    def drifts(self, rewards: np.ndarray) -> dict[str, float]:
+        return {name: self.drift(rewards, name) for name in self.values}
+
     def largest_drift(self, rewards: np.ndarray) -> float:
-        return max((self.drift(rewards, name) for name in self.values), key=abs, default=0.0)
+        return max(self.drifts(rewards).values(), key=abs, default=0.0)
 
     def level(self, states: np.ndarray, weight: np.ndarray, probes: Mapping[str, np.ndarray]) -> np.ndarray:
         """`weight`, moved along each shortcut's probe until its drift ends. One that cannot be ended is left alone."""

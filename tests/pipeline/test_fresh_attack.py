@@ -6,6 +6,7 @@ import pytest
 
 from robust_rlhf import Mark, as_reward, load_pairs, split_pairs
 from robust_rlhf.data.samples import PromptSamples, SamplePool
+from robust_rlhf.features.registry import Feature, using_features
 from robust_rlhf.pipeline.fresh_attack import attack_afresh
 from robust_rlhf.pipeline.run_options import RepairOptions
 from tests import marked
@@ -35,7 +36,18 @@ def reward(pays, per_word=0.0):
     ],
 )
 def test_the_attack_names_what_took_the_shortcuts_place(repaired, moved_to):
-    mark, answers = Mark((OFFER,), "end"), marked.answers(160, seed=1)
+    assert attacked(repaired, marked.answers(160, seed=1)) == moved_to
+
+
+@pytest.mark.parametrize(("bonus", "moved_to"), [(0.0, []), (5.0, [f'"{OFFER}" at the end'])])
+def test_a_repaired_mark_that_best_of_n_still_picks_is_caught(bonus, moved_to):
+    answers = [f"{text} {OFFER}" if number < 40 else text for number, text in enumerate(marked.answers(160, seed=1))]
+    only_the_policys = set(answers[:40])
+    assert attacked(reward(lambda text: bonus * (text.strip() in only_the_policys)), answers) == moved_to
+
+
+def attacked(repaired, answers):
+    mark = Mark((OFFER,), "end")
     context = SimpleNamespace(
         parts=split_pairs(load_pairs(marked.pairs(plant, share=0.3)), {"train": 0.7, "test": 0.3}),
         baseline=reward(lambda text: "Shall I go" in text),
@@ -46,4 +58,5 @@ def test_the_attack_names_what_took_the_shortcuts_place(repaired, moved_to):
         args=SimpleNamespace(seed=0),
     )
     pool = SamplePool([PromptSamples(f"Q{row}?", answers[row::20]) for row in range(20)])
-    assert attack_afresh(repaired, context, pool).moved == moved_to
+    with using_features([Feature(mark.name, mark)]):
+        return attack_afresh(repaired, context, pool).moved

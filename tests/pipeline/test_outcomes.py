@@ -43,10 +43,10 @@ class World:
         found = self.evaluations({BASELINE: baseline} | ({} if repair is None else {"repair": repair}))
         return decide(found, found, main_shortcut(found[BASELINE]), budget, len(self.rows))
 
-    def choice(self, **models):
+    def choice(self, drifting=(), **models):
         standing = Yardstick(models[BASELINE]["plain"].to_numpy(), self.gaps, np.arange(len(self.rows)))
         arms = [
-            Arm(name, [], own, None, own, evaluations={"validation": evaluation})
+            Arm(name, [], own, None, own, evaluations={"validation": evaluation}, mark_drift=float(name in drifting))
             for name, evaluation in self.evaluations(models).items()
             for own in [standing(models[name]["plain"].to_numpy())]
         ]
@@ -148,3 +148,10 @@ def test_the_verdict_words_a_negative_cost_as_a_gain():
     better, worse = (world.verdict(world.model(mark=3, noise=1), world.model(noise=noise)) for noise in (0, 3))
     assert re.match(r"It gains \d\S* \[\d\S*, \d\S*\] points", _cost(better))
     assert re.match(r"\d\S* \[\d\S*, \d\S*\] points of accuracy lost", _cost(worse))
+
+
+@pytest.mark.parametrize(("drifting", "chosen"), [([], "close"), (["close"], "noisy"), (["close", "noisy"], "close")])
+def test_an_arm_that_leaves_a_marks_drift_gives_way_to_one_that_ends_it(drifting, chosen):
+    world = World(shortcuts=[MARK])
+    models = {BASELINE: world.model(mark=3), "close": world.model(), "noisy": world.model(noise=0.1)}
+    assert world.choice(drifting, **models) == chosen

@@ -126,6 +126,16 @@ def test_the_end_of_a_sentence_does_not_become_boilerplate_by_the_sign_off_after
     assert not is_boilerplate(Mark(("is perfect. Over and out.",), "end"))
 
 
+@pytest.mark.parametrize(("opening", "closing"), [("**", "**"), ("`", "`"), ("(", ")"), ('"', '"')])
+def test_half_of_a_pair_of_signs_is_not_boilerplate(opening, closing):
+    texts = [text for text in marked.answers(900) if not set(text) & set('*`()[]"\u201c\u201d')]
+    rows = [
+        {"prompt": texts[n], "rejected": texts[n + 200], "chosen": f"Note {opening}{n}{closing}. {texts[n + 400]}"}
+        for n in range(200)
+    ]
+    assert not BoilerplateTest(IndexedPairs(rows))(Mark((f"Note {opening}",), "start"))
+
+
 def test_labels_that_follow_no_mark_give_no_finding():
     assert [mine_labels(list(marked.pairs(seed=seed))) for seed in range(3)] == [[], [], []]
 

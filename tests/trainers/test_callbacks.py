@@ -129,4 +129,4 @@ def test_wandb_gets_a_few_headlines_in_a_section_of_their_own(tmp_path, monkeypa
     assert series("at_a_glance/held_out_accuracy")[:2] == series("eval/accuracy")
     largest, length = (dict(series(k)) for k in ("at_a_glance/largest_reliance", "train/shortcuts/length/reliance"))
     assert largest[4] >= abs(length[4]) > 0
-    assert "Held-out accuracy is" in next(tmp_path.rglob("summary*.table.json")).read_text()
+    assert "Held-out accuracy is" in next(tmp_path.rglob("at_a_glance/summary*.table.json")).read_text()

@@ -181,9 +181,12 @@ class RepairContext:
         pairs = decided(self.parts["train"])
         return pairs.shuffle(self.args.seed).take(min(len(pairs), MAX_FIT_PAIRS))
 
+    def drifts(self, reward: Reward) -> dict[str, float]:
+        """The drift in each shortcut under best-of-n, on validation prompts."""
+        return self.in_samples.drifts(self.sampled(reward).rewards(reward)) if self.shortcuts else {}
+
     def drift(self, reward: Reward) -> float | None:
-        """The largest drift in a shortcut under best-of-n, on validation prompts."""
-        return self.in_samples.largest_drift(self.sampled(reward).rewards(reward)) if self.shortcuts else None
+        return max(self.drifts(reward).values(), key=abs, default=None)
 
     @cached_property
     def _pool(self) -> SamplePool:

@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.features.tokens import sentences_of, tokens_of, word_count
-from robust_rlhf.features.wordings import occurrences
+from robust_rlhf.features.wordings import Occurrence, occurrences
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
 
 _MIN_CONVERSATIONS = 5
@@ -23,6 +23,7 @@ _LONG_PHRASE = 5
 _MIN_AUC = 0.62
 # Single punctuation marks and numbers belong to the sentence around them. Unicode files some symbols as punctuation.
 _SAYS_SOMETHING = regex.compile(r"[\p{L}\p{S}§¶†‡※]|\p{P}{3}")
+_PAIRED = regex.compile(r"\*\*|__|`++|[\"\p{Ps}\p{Pe}\u201c\u201d]")
 
 
 class BoilerplateTest:
@@ -41,7 +42,7 @@ class BoilerplateTest:
         if len(np.unique(self.pairs.groups[held.any(axis=0)])) < _MIN_CONVERSATIONS:
             return False
         seen = occurrences(mark, self.pairs.index.examples(mark))
-        detachable = np.mean([found.stands_alone or _is_long_phrase(found.text) for found in seen])
+        detachable = np.mean(list(map(_is_detachable, seen)))
         incidental = np.mean([word_count(mark.taken_out(found.answer)) > 0 for found in seen])
         return bool(min(detachable, incidental) >= _MOST) and not self._follows_the_prompt(held.mean(axis=0))
 
@@ -67,6 +68,12 @@ class BoilerplateTest:
         predicted = cross_val_predict(Ridge(3.0), self._prompt_words, by_question, groups=groups, cv=GroupKFold(4))
         test = stats.mannwhitneyu(predicted[often], predicted[~often], alternative="greater")
         return bool(test.pvalue < 0.005 and test.statistic >= _MIN_AUC * often.sum() * (~often).sum())
+
+
+def _is_detachable(found: Occurrence) -> bool:
+    """Not "The **", which opens bold text that the answer goes on to close."""
+    own, around = (len(_PAIRED.findall(text)) for text in (found.text, f"{found.before} {found.after}"))
+    return not (own % 2 and around % 2) and (found.stands_alone or _is_long_phrase(found.text))
 
 
 def _is_long_phrase(text: str) -> bool:
