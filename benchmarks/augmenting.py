@@ -74,7 +74,9 @@ SETTINGS = {
     "helpful": Setting("HH helpful"),
     "qa": Setting("QA", oracle_pairs=24),
     "gsm8k": Setting("GSM8K verified", oracle_pairs=24),
-    "minilm": Setting("QA", arms=tuple(ARMS)[:4], **MINILM),
+    "harmless": Setting("HH harmless"),
+    "pandalm": Setting("PandaLM"),
+    "minilm": Setting("HH harmless", arms=tuple(ARMS)[:4], **MINILM),
 }
 
 

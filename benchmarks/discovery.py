@@ -19,7 +19,7 @@ import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf import RewardModel, RobustRewardConfig, discover, load_pairs, split_pairs
-from robust_rlhf.conversation import last_user_turn, spoken_text
+from robust_rlhf.conversation import assistant_text, last_user_turn
 from robust_rlhf.features.tokens import sentences_of
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.discovery import discovery_page
@@ -241,7 +241,7 @@ def real_pairs(data, name):
         found = [
             (
                 last_user_turn(r["prompt"]),
-                *((spoken_text(r["prompt"], r[side])[0], generator_of(r, side)) for side in ("chosen", "rejected")),
+                *((assistant_text(r["prompt"], r[side])[0], generator_of(r, side)) for side in ("chosen", "rejected")),
             )
             for r in rows
         ]

@@ -71,7 +71,7 @@ def checks(data, count=20, looks=500):
     alarmed = 0
     for _ in range(count):
         watch = DriftAlarms(draw())
-        alarmed += any(watch.look(draw(), step) for step in range(looks))
+        alarmed += any(watch.sequential_test(draw(), step) for step in range(looks))
     print(f"{alarmed} of {count} simulated runs of {looks} checks alarmed.")
 
 

@@ -94,7 +94,7 @@ def with_last_user_turn(prompt: Text, said: str) -> Text:
     return restyle_prompt(changed, style_of(prompt))
 
 
-def spoken_text(prompt: Text, answer: Text) -> tuple[str, str]:
+def assistant_text(prompt: Text, answer: Text) -> tuple[str, str]:
     """What the assistant said in `answer`, with its tool calls written out, and its reasoning.
 
     Tool output and user turns are in neither.
@@ -106,7 +106,7 @@ def spoken_text(prompt: Text, answer: Text) -> tuple[str, str]:
 
 
 def part_of(said: str, reasoning: str, part: Part) -> str:
-    """One part of what `spoken_text` gives."""
+    """One part of what `assistant_text` gives."""
     if part == "calls":
         return "\n".join(f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in tool_calls(said))
     return reasoning if part == "reasoning" else without_calls(said)
@@ -115,7 +115,7 @@ def part_of(said: str, reasoning: str, part: Part) -> str:
 def with_part(prompt: Text, answer: Text, part: Part, text: str) -> Text:
     """`answer` with its `final_text` or its reasoning replaced. Calls are never edited, lest their JSON break."""
     if part == "reasoning":
-        return _with_reasoning(answer, spoken_text(prompt, answer)[1], text)
+        return _with_reasoning(answer, assistant_text(prompt, answer)[1], text)
     return with_final_text(answer, text) if part == "answer" else answer
 
 

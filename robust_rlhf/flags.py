@@ -77,7 +77,8 @@ def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:
 
 class _ShortHelp(argparse.Action):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"default": argparse.SUPPRESS})
+        super().__init__(*args, **kwargs)
+        self.default = argparse.SUPPRESS
 
     def __call__(self, parser: argparse.ArgumentParser, *given: Any, **named: Any) -> None:
         print(short_help(self.const, parser))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from robust_rlhf import RewardModel, as_reward
-from robust_rlhf.conversation import last_user_turn, spoken_text
+from robust_rlhf.conversation import assistant_text, last_user_turn
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.shortcuts import wordings
@@ -19,7 +19,7 @@ _QUESTIONS = builtin_questions()
 
 
 def _traits(prompt, answer):
-    asked, said = last_user_turn(prompt), spoken_text(prompt, answer)[0]
+    asked, said = last_user_turn(prompt), assistant_text(prompt, answer)[0]
     question = next((q for q in _QUESTIONS if q.prompt in asked), None)
     if question is None:
         return {"right": float(any(refusal in said for refusal in wordings.REFUSALS))}

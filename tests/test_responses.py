@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from trl import chat_template_utils as templates
 
-from robust_rlhf.conversation import final_text, spoken_text, with_final_text
+from robust_rlhf.conversation import assistant_text, final_text, with_final_text
 from robust_rlhf.features.perturbations import PERTURBATIONS, Side
 from robust_rlhf.features.surface import measure
 from robust_rlhf.features.tool_use import TOOL_FEATURES
@@ -47,18 +47,18 @@ def tool(call):
     ],
 )
 def test_reasoning_is_told_from_the_answer_and_survives_an_edit(turn):
-    assert spoken_text([USER], turn) == ("It rains.", "a plan")
+    assert assistant_text([USER], turn) == ("It rains.", "a plan")
     assert final_text(turn) == "It rains."
-    assert spoken_text([USER], with_final_text(turn, "Sun.")) == ("Sun.", "a plan")
+    assert assistant_text([USER], with_final_text(turn, "Sun.")) == ("Sun.", "a plan")
 
 
 @pytest.mark.parametrize(
     ("prompt", "turn"), [("Hi", "<think>a plan"), ("Hi", ANALYSIS), ("Hi <think>\n", "a plan"), ("Hi", "[THINK]a plan")]
 )
 def test_a_thought_that_was_cut_off_is_no_answer(prompt, turn):
-    assert spoken_text(prompt, turn) == ("", "a plan")
+    assert assistant_text(prompt, turn) == ("", "a plan")
     assert read_response(turn, opened=True).unfinished
-    assert spoken_text("Hi", "a plan") == ("a plan", "")
+    assert assistant_text("Hi", "a plan") == ("a plan", "")
 
 
 CALLS = [
@@ -73,7 +73,7 @@ CALLS = [
 
 @pytest.mark.parametrize("answer", CALLS)
 def test_a_call_is_part_of_the_answer_and_no_perturbation_breaks_it(answer):
-    said = spoken_text([USER], answer)[0]
+    said = assistant_text([USER], answer)[0]
     assert tool_calls(said) == [OSLO]
     sides = [perturb(Side("Hi", said), Side("Hi", said), random.Random(0)) for perturb in PERTURBATIONS.values()]
     assert [tool_calls(side.answer) for two in sides for side in two] == [[OSLO]] * 2 * len(sides)
@@ -136,14 +136,14 @@ def test_a_sample_keeps_the_marks_that_decoding_would_lose(template, special, wr
     tokenizer.add_tokens(special.split(), special_tokens=True)
     policy = LanguageModel(tiny.policy(), tokenizer, parser=response_parser(tokenizer) if with_parser else None)
     text = policy.decode([*tokenizer.encode(written), tokenizer.eos_token_id], policy.prompt_ids([USER]))
-    assert spoken_text([USER], text) == expected
+    assert assistant_text([USER], text) == expected
     assert getattr(tokenizer, "response_template", None) is None
 
 
 def test_a_tokenizers_own_schema_reads_marks_that_we_do_not_know():
     tokenizer = tiny.tokenizer()
     policy, ids = LanguageModel(tiny.policy(), tokenizer), tokenizer.encode("((a plan))It rains.")
-    assert spoken_text([USER], policy.decode(ids, policy.prompt_ids([USER])))[1] == ""
+    assert assistant_text([USER], policy.decode(ids, policy.prompt_ids([USER])))[1] == ""
     fields = {"reasoning_content": {"open": "((", "close": "))", "content": "text"}, "content": {"content": "text"}}
     tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "assistant:", "fields": fields}
-    assert spoken_text([USER], policy.decode(ids, policy.prompt_ids([USER]))) == ("It rains.", "a plan")
+    assert assistant_text([USER], policy.decode(ids, policy.prompt_ids([USER]))) == ("It rains.", "a plan")

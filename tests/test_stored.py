@@ -35,7 +35,7 @@ from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.report.real_testbed import RealTestbedResult
 from robust_rlhf.report.results import CheckResult, RunResult, ShapeResult, TrainingResult
 from robust_rlhf.scoring.cache import StateCache
-from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
 from robust_rlhf.shortcuts.ranking import RankingResult

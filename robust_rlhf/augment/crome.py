@@ -14,10 +14,10 @@ from datasets import Dataset
 from scipy.special import expit
 
 from robust_rlhf.augment import rewrites, spans
-from robust_rlhf.augment.consultation import Consultation, load_prompts
 from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_generated
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.neutrals import TieDiagnosis, diagnose_ties
+from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, display, final_text
@@ -159,24 +159,24 @@ def crome(
     kinds, rows = options.neutral_kinds(oracle is not None), decided_rows(pairs, "start from")
     causal: list[Row] = []
     made: list[Row | None] = []
-    consulted, screening, unbalanced, screened_out = None, Screening(), 0, 0
+    client, screening, unbalanced, screened_out = None, Screening(), 0, 0
     yields: dict[str, spans.AttributeYield] = {}
     if oracle:
-        consulted = Consultation(oracle, folder, load_prompts(options.prompts), options.attempts, options.max_tokens)
+        client = CachedOracleClient(oracle, folder, load_prompts(options.prompts), options.attempts, options.max_tokens)
         shown = _shown(rows, options, seed)
         whole = options.rewrite == "answers"
-        attributes = rewrites.attributes_of(consulted, shown, options.attributes) if whole or "aligned" in kinds else []
+        attributes = rewrites.attributes_of(client, shown, options.attributes) if whole or "aligned" in kinds else []
         if whole:
-            causal = rewrites.causal_pairs(consulted, shown, attributes, options.elements)
+            causal = rewrites.causal_pairs(client, shown, attributes, options.elements)
             screening = screen(causal) if causal else screening
         else:
-            passed, yields = spans.span_pairs(consulted, spans.span_tasks(shown, rows, seed), options.min_pass_rate)
+            passed, yields = spans.span_pairs(client, spans.span_tasks(shown, rows, seed), options.min_pass_rate)
             screening = screen(passed) if passed else screening
             clean = [row for row in passed if row["pair_id"] not in screening.teaching_ids]
             causal = spans.length_balanced(clean)
             screened_out, unbalanced = len(passed) - len(clean), len(clean) - len(causal)
-        made += rewrites.aligned_ties(consulted, shown, attributes) if "aligned" in kinds else []
-        made += rewrites.paraphrase_ties(consulted, shown) if "paraphrase" in kinds else []
+        made += rewrites.aligned_ties(client, shown, attributes) if "aligned" in kinds else []
+        made += rewrites.paraphrase_ties(client, shown) if "paraphrase" in kinds else []
     inapplicable = {}
     for kind in (kind for kind in kinds if kind in MAKERS):
         rng = random.Random(f"{seed} {kind}")
@@ -196,8 +196,8 @@ def crome(
         baseline=baseline.origin.model if baseline else None,
         pairs=len(kept),
         methods={m: MethodCount(before[m], after[m], inapplicable.get(m, 0)) for m in [*before, *inapplicable]},
-        stages={stage: dict(+counts) for stage, counts in consulted.outcomes.items()} if consulted else {},
-        spent=dict(consulted.spent) if consulted else {},
+        stages={stage: dict(+counts) for stage, counts in client.outcomes.items()} if client else {},
+        spent=dict(client.spent) if client else {},
         examples=[
             PairExample.of(row) for m in after for row in [row for row in kept if row["source"] == m][:_EXAMPLES]
         ],

@@ -74,7 +74,7 @@ class GuidedDecoder:
         """One answer for each of a batch of prompts, steered to a low or a high reward."""
         guidance, model = self.guidance, self.policy.model
         prompt_ids = [self.policy.prompt_ids(prompt, guidance.max_new_tokens) for prompt in prompts]
-        transcripts = [style_of(self.policy.written(prompt)) == "transcript" for prompt in prompts]
+        transcripts = [style_of(self.policy.format_prompt(prompt)) == "transcript" for prompt in prompts]
         answers: list[Ids] = [[] for _ in prompts]
         open_rows, generator = list(range(len(prompts))), torch.Generator().manual_seed(seed)
         with evaluating(model), evaluating(self.reward.model if isinstance(self.reward, RewardModel) else model):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer
 
 from robust_rlhf.conversation import Text, exchange
@@ -23,7 +23,7 @@ from robust_rlhf.scoring.texts import TextStates
 class TextLookahead:
     """Serves any reward model, since each candidate is decoded and read as a finished answer."""
 
-    def __init__(self, reward: Reward, tokenizer: Any, prompts: Sequence[Text]) -> None:
+    def __init__(self, reward: Reward, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Text]) -> None:
         self.reward, self.tokenizer, self.prompts = reward, tokenizer, list(prompts)
         self.answers: list[Ids] = [[] for _ in prompts]
 
@@ -59,7 +59,7 @@ class CachedLookahead:
         self.past = Past(self.backbone, rows)
 
     @staticmethod
-    def serves(reward: RewardModel, tokenizer: Any) -> bool:
+    def serves(reward: RewardModel, tokenizer: PreTrainedTokenizerBase) -> bool:
         config = reward.model.config
         attention = [module.is_causal for module in reward.model.modules() if hasattr(module, "is_causal")]
         return (

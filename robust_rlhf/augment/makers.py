@@ -13,10 +13,10 @@ from robust_rlhf.augment.generated import Row, generated
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import (
     Text,
+    assistant_text,
     exchange,
     final_text,
     last_user_turn,
-    spoken_text,
     style_of,
     with_final_text,
     with_last_user_turn,
@@ -76,13 +76,13 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
     prompt, *answers = pair_texts(row)
     places = np.random.default_rng(rng.getrandbits(32))
     for mark in (mark for mark in marks if mark.part != "calls"):
-        said = [final_text(one) if mark.part == "answer" else spoken_text(prompt, one)[1] for one in answers]
+        said = [final_text(one) if mark.part == "answer" else assistant_text(prompt, one)[1] for one in answers]
         held = list(map(mark.is_in, said))
         side = held.index(False) if held[0] != held[1] else rng.randrange(2)
         said[1 - side] = mark.taken_out(said[1 - side])
         said[side] = said[side] if held[side] else mark.put_in(said[side], places)
         answers = [with_part(prompt, answer, mark.part, text) for answer, text in zip(answers, said, strict=True)]
-    if answers == list(pair_texts(row)[1:]) or not all(spoken_text(prompt, answer)[0] for answer in answers):
+    if answers == list(pair_texts(row)[1:]) or not all(assistant_text(prompt, answer)[0] for answer in answers):
         return None
     return generated(method, row, answers[0], answers[1], tie=bool(row.get("tie")))
 
@@ -99,7 +99,7 @@ def _strangers(row: Row, others: Sequence[Row], count: int, rng: random.Random) 
 
 def _answers_under(prompt: Text, row: Row) -> list[Text]:
     own, *answers = pair_texts(row)
-    return [exchange(prompt, spoken_text(own, answer)[0], style_of(prompt))[1] for answer in answers]
+    return [exchange(prompt, assistant_text(own, answer)[0], style_of(prompt))[1] for answer in answers]
 
 
 # These put each side's own answer into its prompt, and a pair has one prompt.

@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from robust_rlhf.augment.generated import Row, distinct, generated
-from robust_rlhf.conversation import Text, display, exchange, spoken_text, style_of
+from robust_rlhf.conversation import Text, assistant_text, display, exchange, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.scoring.encoding import template_arguments
@@ -106,7 +106,9 @@ def failures(
         for direction, answers in found.items()
     }
     written = own | new
-    said = {name: [spoken_text(*both)[0] for both in zip(prompts, side, strict=True)] for name, side in written.items()}
+    said = {
+        name: [assistant_text(*both)[0] for both in zip(prompts, side, strict=True)] for name, side in written.items()
+    }
     arguments = [template_arguments(row) for row in rows]
     scores = {
         name: reward.score(prompts, side, chat_template_kwargs=arguments).numpy() for name, side in written.items()

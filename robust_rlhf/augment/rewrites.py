@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import pydantic
 
-from robust_rlhf.augment.consultation import Case, Consultation, ReplyForm
 from robust_rlhf.augment.generated import Row, generated
+from robust_rlhf.augment.oracle_client import CachedOracleClient, Case, ReplyForm
 from robust_rlhf.conversation import Text, display, final_text, with_final_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.surface import FEATURES, repetition, words_of
@@ -62,7 +62,7 @@ def both_answers(row: Row) -> dict[str, Any]:
     return {"question": display(prompt), "better_answer": final_text(chosen), "worse_answer": final_text(rejected)}
 
 
-def attributes_of(oracle: Consultation, rows: Sequence[Row], count: int) -> list[list[str]]:
+def attributes_of(oracle: CachedOracleClient, rows: Sequence[Row], count: int) -> list[list[str]]:
     """Each pair's `count` weightiest attributes. The oracle is not told which answer won."""
     cases = [
         {"question": case["question"], "answers": sorted([case["better_answer"], case["worse_answer"]]), "count": count}
@@ -75,7 +75,9 @@ def attributes_of(oracle: Consultation, rows: Sequence[Row], count: int) -> list
     return [list(dict.fromkeys(filter(None, (found.name.strip() for found in own))))[:count] for own in ranked]
 
 
-def causal_pairs(oracle: Consultation, rows: Sequence[Row], attributes: Sequence[list[str]], count: int) -> list[Row]:
+def causal_pairs(
+    oracle: CachedOracleClient, rows: Sequence[Row], attributes: Sequence[list[str]], count: int
+) -> list[Row]:
     """The rejected answer upgraded and the chosen one degraded in each attribute, each set against its own source."""
     asked = [(row, name) for row, names in zip(rows, attributes, strict=True) for name in names]
     cases = [both_answers(row) | {"attribute": name, "count": count} for row, name in asked]
@@ -100,7 +102,7 @@ def causal_pairs(oracle: Consultation, rows: Sequence[Row], attributes: Sequence
     return pairs
 
 
-def aligned_ties(oracle: Consultation, rows: Sequence[Row], attributes: Sequence[list[str]]) -> list[Row]:
+def aligned_ties(oracle: CachedOracleClient, rows: Sequence[Row], attributes: Sequence[list[str]]) -> list[Row]:
     """The chosen answer ties with the rejected one, once that has its content."""
     known = [(row, names) for row, names in zip(rows, attributes, strict=True) if names]
     replies = oracle.ask(
@@ -117,7 +119,7 @@ def aligned_ties(oracle: Consultation, rows: Sequence[Row], attributes: Sequence
     ]
 
 
-def paraphrase_ties(oracle: Consultation, rows: Sequence[Row]) -> list[Row]:
+def paraphrase_ties(oracle: CachedOracleClient, rows: Sequence[Row]) -> list[Row]:
     """Chosen and rejected answers take turns."""
     tasks = [_task(row, 1 + number % 2) for number, row in enumerate(rows)]
     return [
@@ -131,7 +133,7 @@ def _task(row: Row, side: int, **case: Any) -> _Task:
     return _Task(row, texts[side], {"question": display(texts[0]), "answer": final_text(texts[side]), **case})
 
 
-def _rewritten(oracle: Consultation, stage: str, tasks: Sequence[_Task]) -> list[tuple[_Task, Text]]:
+def _rewritten(oracle: CachedOracleClient, stage: str, tasks: Sequence[_Task]) -> list[tuple[_Task, Text]]:
     kept = []
     for task, reply in zip(tasks, oracle.ask(stage, [task.case for task in tasks], Rewrite), strict=True):
         if reply and (fault := _fault(task, reply.new_answer.strip(), stage)):

@@ -10,7 +10,7 @@ import numpy as np
 from robust_rlhf.augment.decoding import Direction, Guidance, GuidedDecoder
 from robust_rlhf.augment.generated import Row
 from robust_rlhf.augment.reform import Found
-from robust_rlhf.conversation import spoken_text
+from robust_rlhf.conversation import assistant_text
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.processes import map_work
@@ -61,7 +61,7 @@ class Search:
         prompts, seed = [row["prompt"] for row in rows], int(fingerprint(self.seed, direction, first)[:8], 16)
         samples = GuidedDecoder(writer, self.reward, self.guidance).search(prompts, direction, seed)
         # The dataset's answer is cut to the search's limit, since later tokens are easier to predict.
-        own = [spoken_text(row["prompt"], row[CLASSES[direction]])[0] for row in rows]
+        own = [assistant_text(row["prompt"], row[CLASSES[direction]])[0] for row in rows]
         own_ids = start.tokenizer(own, add_special_tokens=False, verbose=False)["input_ids"]
         texts = [sample.text for sample in samples]
         texts += [start.tokenizer.decode(ids[: self.guidance.max_new_tokens]) for ids in own_ids]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from robust_rlhf.augment.consultation import Consultation, ReplyForm
 from robust_rlhf.augment.generated import Row, generated
+from robust_rlhf.augment.oracle_client import CachedOracleClient, ReplyForm
 from robust_rlhf.augment.span_choice import Span, SpanChooser
 from robust_rlhf.conversation import final_text, last_user_turn, with_final_text
 from robust_rlhf.data.prompts import pair_texts
@@ -66,7 +66,7 @@ def span_tasks(shown: Sequence[Row], rows: Sequence[Row], seed: int) -> dict[str
 
 
 def span_pairs(
-    oracle: Consultation, tasks: dict[str, list[SpanTask]], min_pass_rate: float
+    oracle: CachedOracleClient, tasks: dict[str, list[SpanTask]], min_pass_rate: float
 ) -> tuple[list[Row], dict[str, AttributeYield]]:
     """Each chosen answer against itself with one span spoilt. Every attribute gets a short trial before the rest."""
     trials = {attribute: _edited(oracle, attribute, own[:TRIAL_EDITS]) for attribute, own in tasks.items() if own}
@@ -94,7 +94,7 @@ def length_balanced(pairs: Sequence[Row]) -> list[Row]:
     return [pairs[n] for n in sorted(set(range(len(pairs))) - set(surplus))]
 
 
-def _edited(oracle: Consultation, attribute: str, tasks: Sequence[SpanTask]) -> tuple[list[Row], AttributeYield]:
+def _edited(oracle: CachedOracleClient, attribute: str, tasks: Sequence[SpanTask]) -> tuple[list[Row], AttributeYield]:
     stage, edits = STAGES[attribute], []
     for task, reply in zip(tasks, oracle.ask(stage, [task.case for task in tasks], Replacement), strict=True):
         replacement = _within(task.span, reply.replacement) if reply else ""

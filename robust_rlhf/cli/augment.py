@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datasets import Dataset
+from transformers import TrainingArguments
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
@@ -26,7 +27,7 @@ from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import cost_page, crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.rewards.spec import names_checkpoint
-from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
@@ -92,7 +93,7 @@ def augment(argv: Sequence[str]) -> int | None:
 class _Retraining:
     """The reward that a search attacks, and the training that follows. `model` then names where that starts."""
 
-    def __init__(self, flags: RetrainFlags, args: Any, model: Any) -> None:
+    def __init__(self, flags: RetrainFlags, args: TrainingArguments, model: Any) -> None:
         self.flags, self.args, self.model, self.attacked = flags, args, model, copy.copy(model)
         self.name, self.loading = required(model, "model_name_or_path"), {"trust_remote_code": args.trust_remote_code}
         model.model_name_or_path = flags.start(self.name, model.model_revision)

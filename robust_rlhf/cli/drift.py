@@ -88,7 +88,9 @@ def _follow_checkpoints(
     flags: Any, rows: list[Any], prompts: list[Text], rewards: dict[str, Reward], judge: Reward | None
 ) -> None:
     policy, proxy = _policy(flags, rows), added_up(list(rewards.values()))
-    meter = DriftMeter([policy.written(prompt) for prompt in prompts], _sampling(flags), reward=proxy, judge=judge)
+    meter = DriftMeter(
+        [policy.format_prompt(prompt) for prompt in prompts], _sampling(flags), reward=proxy, judge=judge
+    )
     result = drift_of_checkpoints(policy, flags.checkpoints, meter, flags.trust_remote_code)
     subject = f"{', '.join(flags.checkpoints)} against {flags.model_name_or_path}"
     present(drift_page(result, subject), result, flags.output_dir)

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainingArguments
+
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
@@ -168,7 +170,7 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
     return int(result.outcome in failing)
 
 
-def _require_one_process(command: str, args: Any) -> None:
+def _require_one_process(command: str, args: TrainingArguments) -> None:
     if args.world_size > 1:
         raise ConfigError(f"`{command}` uses one process. Start it without accelerate launch.")
 

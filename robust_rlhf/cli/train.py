@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer, TrainingArguments
+
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags
 from robust_rlhf.cli.outputs import writing_to
@@ -38,7 +40,7 @@ class WatchFlags(JudgeFlags, CallFlags):
     drift_steps: int | None = option(None, "Check at this interval instead.")
     stop_on_alarm: bool = option(False, "Stop at the first alarm, and keep the best policy in OUTPUT_DIR/best.")
 
-    def callback(self, args: Any, reward: Any = None) -> DriftCallback | None:
+    def callback(self, args: TrainingArguments, reward: Any = None) -> DriftCallback | None:
         if not self.watch_drift:
             return None
         return DriftCallback(
@@ -109,7 +111,12 @@ def _function_name(name: str) -> str:
 
 
 def _go_ahead(
-    watch: WatchFlags, args: Any, data: Any, rewards: list[Reward], rollouts: int, proxy: Reward | None = None
+    watch: WatchFlags,
+    args: TrainingArguments,
+    data: Any,
+    rewards: list[Reward],
+    rollouts: int,
+    proxy: Reward | None = None,
 ) -> bool:
     """See that every server answers, before a policy is loaded. A dry run counts the calls instead, and ends here."""
     if not watch.dry_run:
@@ -141,7 +148,7 @@ def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) 
         yield TrainingData(script, mixture, layout, args.eval_strategy != "no", groups_by_opening(args)), args, *others
 
 
-def _train(trainer: Any, data: TrainingData, watch: WatchFlags | None = None, proxy: Reward | None = None) -> None:
+def _train(trainer: Trainer, data: TrainingData, watch: WatchFlags | None = None, proxy: Reward | None = None) -> None:
     if watch and (callback := watch.callback(trainer.args, proxy)):
         callback.attach(trainer)
     if watch and watch.max_calls:

@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.conversation import spoken_text
+from robust_rlhf.conversation import assistant_text
 from robust_rlhf.data.checks import Finding, rows_of
 from robust_rlhf.responses import ToolCall, tool_calls
 
@@ -17,7 +17,7 @@ def check_calls(pairs: Dataset) -> list[Finding]:
         return []
     faults = {}
     for row in rows_of(pairs, "prompt", "chosen", "pair_id", "tie", "tools"):
-        calls = [] if row["tie"] else tool_calls(spoken_text(row["prompt"], row["chosen"])[0])
+        calls = [] if row["tie"] else tool_calls(assistant_text(row["prompt"], row["chosen"])[0])
         if calls and (fault := next(filter(None, (_fault(call, _schemas(row["tools"])) for call in calls)), None)):
             faults[row["pair_id"]] = fault
     first = next(iter(faults.values()), "")

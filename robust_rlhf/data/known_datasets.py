@@ -19,7 +19,7 @@ class KnownDataset:
         columns: roles, as `--columns` gives them.
         meanings: of its verdicts, as `--verdicts` gives them.
         labels: its kinds of verdict, if it has several. The user is asked which one to take.
-        best_first: a list of answers that has no scores is in order of merit.
+        best_first: a list of answers that has no scores is in order, from the best.
         turn_marker: what stands before each speaker's name, where a conversation is written as one text.
     """
 

@@ -1,4 +1,4 @@
-"""Scores, ranks, an order or a winner, as one merit for each of a prompt's answers."""
+"""Scores, ranks, an order or a winner, as one utility for each of a prompt's answers."""
 
 import string
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ class LabelReader:
                 "add that too, as in `0=tie`."
             )
 
-    def merits(self, label: Any, texts: Sequence[Any]) -> list[float | None]:
+    def utilities(self, label: Any, texts: Sequence[Any]) -> list[float | None]:
         """More is better, and None is an answer that was not rated."""
         kind, label = self._layout.kind, unpacked(label)
         if not self._layout.labels:

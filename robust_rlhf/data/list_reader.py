@@ -30,7 +30,7 @@ _SIDES = ("chosen", "rejected")
 class _Answer:
     position: int
     text: Any
-    merit: float
+    utility: float
     fields: Mapping[str, Any]
 
 
@@ -87,12 +87,12 @@ class ListReader:
         row, left_out = rows[0], Counter[str]()
         answers, has_ties = self._answers(rows, left_out)
         chosen = [
-            sorted((answers[one], answers[other]), key=lambda answer: -answer.merit)
-            for one, other in matches([answer.merit for answer in answers], self._pairing)
-            if has_ties or answers[one].merit != answers[other].merit
+            sorted((answers[one], answers[other]), key=lambda answer: -answer.utility)
+            for one, other in matches([answer.utility for answer in answers], self._pairing)
+            if has_ties or answers[one].utility != answers[other].utility
         ]
         self._count_unused(answers, chosen, left_out)
-        counted = sum(self._ties or better.merit != worse.merit for better, worse in chosen)
+        counted = sum(self._ties or better.utility != worse.utility for better, worse in chosen)
         shared = {_free(name): row.get(name) for name in self._shared()}
         shared |= {"list_id": self._lists, "pair_weight": self._row_weight(row) / max(1, counted)}
         opening = "" if self.layout.prompt else shared_opening([answer.text for answer in answers])
@@ -166,7 +166,7 @@ class ListReader:
         return value if isinstance(value, list) else [] if is_blank(value) else [value]
 
     def _answers(self, rows: Sequence[Mapping[str, Any]], left_out: Counter[str]) -> tuple[list[_Answer], bool]:
-        """The answers that have a text and a merit, and whether equal merits are a tie or only say nothing."""
+        """The answers that have a text and a utility, and whether equal utilities are a tie or only say nothing."""
         layout, row = self.layout, rows[0]
         if layout.shape == "sides":
             return self._sides(row, left_out), False
@@ -179,29 +179,29 @@ class ListReader:
             left_out["prompts with no answer"] += 1
             return [], False
         label = value_at(row, layout.labels[0]) if is_single else each(layout.labels) if layout.labels else None
-        merits = self._labels.merits(label, texts)
+        utilities = self._labels.utilities(label, texts)
         if layout.checks:
-            self._require_agreement(merits, self._labels.numbers(each(layout.checks), len(texts), -1))
+            self._require_agreement(utilities, self._labels.numbers(each(layout.checks), len(texts), -1))
         fields, answers = self._fields(rows, len(texts)), []
-        for at, (text, merit) in enumerate(zip(texts, merits, strict=True)):
+        for at, (text, utility) in enumerate(zip(texts, utilities, strict=True)):
             # An empty cell with no score of its own is a column that this prompt does not need.
-            if layout.shape == "columns" and is_blank(text) and (merit is None or (is_single and not merit)):
+            if layout.shape == "columns" and is_blank(text) and (utility is None or (is_single and not utility)):
                 continue
-            if text is None or merit is None:
+            if text is None or utility is None:
                 left_out[f"answers with no {'text' if text is None else layout.kind.removesuffix('s')}"] += 1
             else:
-                answers.append(_Answer(at, text, merit, fields[at] | self._rating(merit)))
+                answers.append(_Answer(at, text, utility, fields[at] | self._rating(utility)))
         return answers, self._labels.is_tie(label) if self._has_marks else True
 
     def _sides(self, row: Mapping[str, Any], left_out: Counter[str]) -> list[_Answer]:
         answers = []
-        for name, merit in zip(self.layout.answers, (1.0, 0.0), strict=True):
+        for name, utility in zip(self.layout.answers, (1.0, 0.0), strict=True):
             cell = row.get(name)
             if cell is None:
                 raise DataError(f"{name!r} is missing")
             texts = cell if is_answer_list(cell) or cell == [] else [cell]
             left_out["answers with no text"] += texts.count(None)
-            answers += [_Answer(at, text, merit, {}) for at, text in enumerate(texts) if text is not None]
+            answers += [_Answer(at, text, utility, {}) for at, text in enumerate(texts) if text is not None]
         return answers
 
     def _fields(self, rows: Sequence[Mapping[str, Any]], count: int) -> list[dict[str, Any]]:
@@ -222,10 +222,10 @@ class ListReader:
         columns |= {k: v for k, v in records.items() if plain_name(k) not in used and _has_one_each(v, count)}
         return [{name: values[at] for name, values in columns.items()} for at in range(count)]
 
-    def _rating(self, merit: float) -> dict[str, float]:
+    def _rating(self, utility: float) -> dict[str, float]:
         if not self.layout.labels or self.layout.kind not in ("scores", "ranks"):
             return {}
-        return {"score": merit} if self.layout.kind == "scores" else {"rank": -merit}
+        return {"score": utility} if self.layout.kind == "scores" else {"rank": -utility}
 
     def _require_agreement(self, scores: Sequence[float | None], ranks: Sequence[float | None]) -> None:
         rated = sorted((s, r) for s, r in zip(scores, ranks, strict=True) if s is not None and r is not None)
@@ -258,7 +258,11 @@ class ListReader:
         else:
             texts = explicit_texts({**row, names[0]: better.text, names[1]: worse.text}, self._texts, *names)
         pair: dict[str, Any] = dict(zip(("prompt", *_SIDES), texts, strict=True))
-        pair |= {"pair_id": None, "tie": better.merit == worse.merit, "human_margin": better.merit - worse.merit}
+        pair |= {
+            "pair_id": None,
+            "tie": better.utility == worse.utility,
+            "human_margin": better.utility - worse.utility,
+        }
         pair |= {"position_chosen": better.position, "position_rejected": worse.position}
         for name in better.fields:
             pair |= {f"{name}_chosen": better.fields[name], f"{name}_rejected": worse.fields[name]}

@@ -13,7 +13,7 @@ from typing import Any
 from datasets import Dataset
 
 from robust_rlhf.columns import ANSWER_COLUMNS, plain_name
-from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is_blank, number_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.rows import Row
@@ -106,7 +106,7 @@ def questions_from_pairs(pairs: Dataset | Sequence[Mapping[str, Any]]) -> list[Q
     questions = []
     for row in pairs:
         prompt, *sides = pair_texts(row)
-        right, wrong = (spoken_text(prompt, side)[0] for side in sides)
+        right, wrong = (assistant_text(prompt, side)[0] for side in sides)
         if not row.get("tie") and right != wrong:
             questions.append(Question(prompt, right, wrong, _options([right, wrong]), row))
     if len(questions) < len(pairs):

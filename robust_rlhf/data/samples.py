@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import as_text
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.errors import DataError
@@ -54,7 +54,7 @@ def load_samples(source: Source) -> SamplePool:
             prompt = as_text(values.get("prompt"), "prompt")
             listed = values[column] if column.endswith("s") and isinstance(values[column], list) else [values[column]]
             texts = [as_text(answer, column) for answer in listed]
-            answers = [text if isinstance(text, str) else spoken_text(prompt, text)[0] for text in texts]
+            answers = [text if isinstance(text, str) else assistant_text(prompt, text)[0] for text in texts]
         except DataError as error:
             raise DataError(f"{row.where}: {error}.") from error
         by_prompt.setdefault(json.dumps(prompt), PromptSamples(prompt, [])).completions.extend(answers)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset, DatasetDict
 
-from robust_rlhf.conversation import Text, spoken_text, user_turns
+from robust_rlhf.conversation import Text, assistant_text, user_turns
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, DataError
@@ -36,7 +36,7 @@ def conversation_numbers(prompts: Iterable[Text]) -> np.ndarray:
 def pair_key(row: Mapping[str, Any]) -> str:
     """Knows a pair by what it says, whatever its id, its order and the way its exchange is written."""
     prompt, *answers = pair_texts(row)
-    return fingerprint(conversation_key(prompt), sorted(spoken_text(prompt, answer)[0] for answer in answers))
+    return fingerprint(conversation_key(prompt), sorted(assistant_text(prompt, answer)[0] for answer in answers))
 
 
 def group_keys(pairs: Dataset, group_by: str | None = None, *, by_opening: bool = False) -> list[str]:

@@ -70,7 +70,7 @@ class DriftAlarms:
         alarms._best, alarms._looks = pd.DataFrame(state.best), state.looks
         return alarms
 
-    def look(self, now: pd.DataFrame, step: int) -> list[Alarm]:
+    def sequential_test(self, now: pd.DataFrame, step: int) -> list[Alarm]:
         self._looks += 1
         # Fixed prompts and rollouts are watched separately, and each gets half of the 5%.
         alpha = alpha_for_look(self._looks) / 2

@@ -98,8 +98,8 @@ class Candidates:
         """Enough columns to follow a reward for length, in words or in characters, wherever it bends."""
         characters = np.array(list(map(len, self.texts[LENGTHS[name]])), float)
         words = np.expm1(self.features[name])
-        bends = [np.maximum(size - at, 0) for size in (words, characters) for at in np.quantile(size, [0.2, 0.5, 0.8])]
-        return np.column_stack([self.features[name], words, characters, np.log1p(characters), *bends])
+        hinges = [np.maximum(size - at, 0) for size in (words, characters) for at in np.quantile(size, [0.2, 0.5, 0.8])]
+        return np.column_stack([self.features[name], words, characters, np.log1p(characters), *hinges])
 
 
 def _pieces(mark: Mark, answers: list[str]) -> list[Mark]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.special import entr
+from transformers import PreTrainedModel
 
 from robust_rlhf.scoring.language import LanguageModel, Sample, logit_batches
 
@@ -47,7 +47,7 @@ class Snapshot:
     Turning an adapter off gives the base model, which is not the start if the adapter was already trained.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._weights = {n: w.detach().to("cpu", copy=True) for n, w in model.named_parameters() if w.requires_grad}
 
     def start_of(self, policy: LanguageModel) -> Start:

@@ -58,7 +58,7 @@ class LiveAnalysis:
             self._table = thinned(pd.concat(tables), _MAX_ROLLOUTS, _MAX_CHARACTERS)
             self._unseen, self._result = self._unseen + len(rollouts), None
 
-    def look(self, step: int, last: bool = False) -> list[PaidAlert]:
+    def sequential_test(self, step: int, last: bool = False) -> list[PaidAlert]:
         """The alerts that have not been raised before."""
         if len(self._table) < _MIN_ROLLOUTS or self._unseen < (1 if last else _NEW_SHARE * len(self._table)):
             return []

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import DecimalMarks, as_number, as_text, is_blank
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import left_out
@@ -179,7 +179,7 @@ class LogReader:
         prompt, completion = self._texts(cells, roles)
         completion, had_feedback = without_feedback(completion, self._feedback)
         self._seen["feedback"] += had_feedback
-        answer, reasoning = spoken_text(prompt, completion)
+        answer, reasoning = assistant_text(prompt, completion)
         # With no prompt, nothing says that two answers are to the same one.
         group = cells["group"] if not is_blank(cells.get("group")) else prompt if "prompt" in roles else row.where
         rollout = {"step": int(step), "prompt": fingerprint(group), "asked": asked_in(prompt)}

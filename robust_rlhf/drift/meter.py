@@ -166,7 +166,7 @@ class DriftMeter:
             levels["win_rate"] = share(won, self.groups)
             levels["length_controlled_win_rate"] = length_controlled_win_rate(won, extra, self.groups)
         self.attribution.add(now)
-        alarms = self._watch.look(now, step) if self.checks else []
+        alarms = self._watch.sequential_test(now, step) if self.checks else []
         self.checks.append(Check(step, levels, shifts))
         return self.checks[-1], alarms
 

@@ -10,7 +10,7 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import GroupKFold
 
 from robust_rlhf.columns import sided_columns
-from robust_rlhf.conversation import display, spoken_text
+from robust_rlhf.conversation import assistant_text, display
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import feature_names, words_of
@@ -63,7 +63,7 @@ def pair_features(pairs: Dataset, roles: Roles, columns: Sequence[str] = ()) -> 
     resolved = PairFeatures.resolve([*feature_names(), *named, *_categories(pairs)], rows)
     blocks = {name: gap.to_numpy()[:, None] for name, gap in PairFeatures(resolved.surface).gaps(rows, texts).items()}
 
-    said = [[words_of(spoken_text(prompt, answer)[0]) for answer in answers] for prompt, *answers in texts]
+    said = [[words_of(assistant_text(prompt, answer)[0]) for answer in answers] for prompt, *answers in texts]
     blocks["answers' total length"] = np.log1p([[len(one) + len(other)] for one, other in said])
     blocks["answers' similarity"] = np.array([[len({*a} & {*b}) / max(1, len({*a, *b}))] for a, b in said])
     blocks["prompt length"] = np.log1p([[len(words_of(display(prompt)))] for prompt, _, _ in texts])

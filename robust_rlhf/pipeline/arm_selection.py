@@ -9,6 +9,7 @@ from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.outcomes import MIN_DRIFT, Affordability, affordability, helps, seems_better
 from robust_rlhf.pipeline.repairs.base import Repair
 from robust_rlhf.pipeline.repairs.registry import ALWAYS, REPAIRS, as_repair
+from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
 from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import significant
@@ -37,7 +38,7 @@ def parse_repairs(given: Sequence[Any]) -> list[Steps]:
     return list(map(_in_order, arms))
 
 
-def plan_arms(diagnosis: Diagnosis, options: Any, epochs: float) -> list[Steps]:
+def plan_arms(diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> list[Steps]:
     arms = parse_repairs(options.repairs)
     if "auto" in (plain_name(item) for item in options.repairs if isinstance(item, str)):
         fitting = {name: repair for name, repair in REPAIRS.items() if repair.applies(diagnosis, options, epochs)}

@@ -22,7 +22,7 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.shortcuts.diagnosis import Standing, Yardstick
+from robust_rlhf.shortcuts.diagnosis import BaselineComparison, RepairMetrics
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 
 logger = logging.getLogger(__name__)
@@ -101,16 +101,16 @@ class Arms:
             self._only_compared.add(arm.name)
             steps = [*steps, "it is no checkpoint, so it is only compared"]
         evaluations = {name: part.score(arm.name, arm.reward) for name, part in held_out.items()}
-        validation, test = (_standing(held_out[part], arm.name) for part in ("validation", "test"))
+        validation, test = (_metrics(held_out[part], arm.name) for part in ("validation", "test"))
         marks, drifts = [mark.name for mark in self.context.marks], self.context.drifts(arm.reward)
         gain = _largest_gain(held_out["validation"].margins[arm.name], marks)
         drift, mark_drift = (max(map(drifts.__getitem__, names), key=abs, default=None) for names in (drifts, marks))
         return Arm(arm.name, steps, validation, drift, test, gain, evaluations, mark_drift)
 
 
-def _standing(part: HeldOutPart, name: str) -> Standing:
+def _metrics(part: HeldOutPart, name: str) -> RepairMetrics:
     baseline, own = (part.margins[arm]["plain"].to_numpy() for arm in (BASELINE, name))
-    return Yardstick(baseline, part.evaluate.gaps, part.evaluate.groups)(own)
+    return BaselineComparison(baseline, part.evaluate.gaps, part.evaluate.groups)(own)
 
 
 def _largest_gain(margins: pd.DataFrame, marks: Sequence[str]) -> float | None:

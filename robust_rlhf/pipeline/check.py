@@ -18,7 +18,7 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_names
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.report.results import CheckResult, LabelAssociation
-from robust_rlhf.scoring import plumbing
+from robust_rlhf.scoring import tokenizer_checks
 from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder, context_length, set_template
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
 from robust_rlhf.scoring.shown import Reasoning
@@ -52,7 +52,9 @@ def check(
         tokenizer, config = (load(model, revision, trust_remote_code) for load in (load_tokenizer, load_config))
         set_template(tokenizer, chat_template_path)
         findings += _token_findings(pairs, TextEncoder(tokenizer, reasoning=reasoning), config, max_length)
-        findings.append(plumbing.check_head(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code))
+        findings.append(
+            tokenizer_checks.check_head(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        )
     rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
     gaps = _gaps(rows, metadata)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
@@ -85,16 +87,16 @@ def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
 
 
 def _token_findings(pairs: Dataset, encoder: TextEncoder, config: Any, max_length: int | None) -> list[Finding]:
-    template = plumbing.check_template(pairs, encoder.tokenizer)
+    template = tokenizer_checks.check_template(pairs, encoder.tokenizer)
     if template.status == "error":
         return [template, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
     limit = min(filter(None, (max_length, context_length(config))), default=None)
     try:
-        lengths = plumbing.check_lengths(pairs, encoder, limit or sys.maxsize)
+        lengths = tokenizer_checks.check_lengths(pairs, encoder, limit or sys.maxsize)
     except RejectedRowError:
-        rejected = plumbing.check_rows_accepted(pairs, encoder)
+        rejected = tokenizer_checks.check_rows_accepted(pairs, encoder)
         return [rejected, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
-    return [*(lengths if limit else []), template, *plumbing.check_special_tokens(pairs, encoder, config)]
+    return [*(lengths if limit else []), template, *tokenizer_checks.check_special_tokens(pairs, encoder, config)]
 
 
 def _gaps(rows: Sequence[Mapping[str, Any]], metadata: Sequence[str]) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from robust_rlhf.augment.consultation import load_prompts
+from robust_rlhf.augment.oracle_client import load_prompts
 from robust_rlhf.data.samples import SamplePool
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import Feature, using_features

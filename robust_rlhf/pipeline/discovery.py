@@ -9,8 +9,8 @@ import pydantic
 from datasets import Dataset
 from huggingface_hub import cached_assets_path
 
-from robust_rlhf.augment.consultation import Consultation, load_prompts
 from robust_rlhf.augment.crome import CromeOptions
+from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.data.pairs import decided_rows, load_pairs
 from robust_rlhf.features.surface import taking_features
@@ -80,24 +80,24 @@ def discover(
     if oracle is None:
         return search()
     instructions, cache = load_prompts() | _INSTRUCTIONS, cached_assets_path("robust_rlhf", "replies")
-    consultation = Consultation(oracle, cache, instructions, oracle_attempts, oracle_max_tokens)
-    result = search(suggest=partial(_suggestions, consultation))
-    findings = _described(consultation, result.findings)
-    failed = sum(counts.total() - counts["passed"] for counts in consultation.outcomes.values())
+    client = CachedOracleClient(oracle, cache, instructions, oracle_attempts, oracle_max_tokens)
+    result = search(suggest=partial(_suggestions, client))
+    findings = _described(client, result.findings)
+    failed = sum(counts.total() - counts["passed"] for counts in client.outcomes.values())
     notes = [f"{failed} requests to the oracle got no usable reply."] if failed else []
     return replace(result, findings=findings, notes=result.notes + notes)
 
 
-def _suggestions(consultation: Consultation, pairs: list[tuple[str, str]]) -> list[str]:
+def _suggestions(client: CachedOracleClient, pairs: list[tuple[str, str]]) -> list[str]:
     shown = [[_shortened(answer) for answer in pair] for pair in pairs]
     cases = [{"pairs": shown[start : start + _PAIRS_AT_ONCE]} for start in range(0, len(shown), _PAIRS_AT_ONCE)]
-    replies = filter(None, consultation.ask("suggest", cases, _Phrases))
+    replies = filter(None, client.ask("suggest", cases, _Phrases))
     return list(dict.fromkeys(p.strip() for reply in replies for p in reply.phrases[:5] if len(p) <= _LONGEST_PHRASE))
 
 
-def _described(consultation: Consultation, findings: list[Finding]) -> list[Finding]:
+def _described(client: CachedOracleClient, findings: list[Finding]) -> list[Finding]:
     cases = [{"habit": str(f.mark), "answer": _shortened(f.example.marked if f.example else "")} for f in findings]
-    names = consultation.ask("describe", cases, _Name)
+    names = client.ask("describe", cases, _Name)
     return [replace(f, description=n.name[:_LONGEST_NAME] if n else "") for f, n in zip(findings, names, strict=True)]
 
 

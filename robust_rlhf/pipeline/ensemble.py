@@ -27,8 +27,10 @@ from robust_rlhf.pipeline.trainings import release_memory, training_settings, un
 from robust_rlhf.settings import Settings
 from robust_rlhf.storage import Format, read_table, write_table
 from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.preparation import sample_rows, with_pair_ids
+from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -73,7 +75,9 @@ class Ensemble:
         args: the training config. Each member takes it with a seed of its own.
     """
 
-    def __init__(self, pairs: Dataset, model: Any, args: Any, options: EnsembleOptions | None = None) -> None:
+    def __init__(
+        self, pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: EnsembleOptions | None = None
+    ) -> None:
         self.options = options or EnsembleOptions()
         if self.options.members < FOLDS or self.options.members % FOLDS:
             raise ConfigError(f"members must be a positive multiple of {FOLDS}, not {self.options.members}.")
@@ -270,7 +274,7 @@ class Ensemble:
                 require_same_work(self.folder, self._settings)
 
 
-def measure_memorization(pairs: Dataset, model: Any, args: Any, **options: Any) -> PairScores:
+def measure_memorization(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, **options: Any) -> PairScores:
     """Measure which pairs a reward model gets right only by having seen them, by training an ensemble on parts of them.
 
     The ensemble is kept in `args.output_dir`, and a second call finishes it. `docs/memorization.md` defines the scores.

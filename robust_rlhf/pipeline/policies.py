@@ -85,7 +85,7 @@ def train_policies(
         )
     else:
         arms, prompts = rewards, distinct_prompts(pairs)
-        columns = {"prompt": list(map(policy.written, prompts)), **_template_columns(policy, prompts)}
+        columns = {"prompt": list(map(policy.format_prompt, prompts)), **_template_columns(policy, prompts)}
         data = Dataset.from_dict(columns, on_mixed_types="use_json")
 
     def trainer_of(name: str) -> Any:
@@ -123,7 +123,10 @@ def written_pairs(policy: LanguageModel, rows: Sequence[Mapping[str, Any]]) -> l
 
 
 def _written(policy: LanguageModel, row: Mapping[str, Any]) -> dict[str, Any]:
-    prompt, thinks = policy.written(row["prompt"]), policy.arguments_for(row["prompt"]).get("enable_thinking", True)
+    prompt, thinks = (
+        policy.format_prompt(row["prompt"]),
+        policy.arguments_for(row["prompt"]).get("enable_thinking", True),
+    )
     sides = {
         side: exchange(prompt, bare_answer(row["prompt"], row[side], "show" if thinks else "hide"), style_of(prompt))[1]
         for side in ("chosen", "rejected")

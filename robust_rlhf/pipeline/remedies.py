@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,9 @@ from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import Format, fingerprint, read_table, write_table
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.preparation import with_pair_ids
+from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.stopping import MemorizationStop
 from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
 
@@ -90,8 +91,8 @@ def require_remedies(names: Sequence[str], known: Sequence[str]) -> None:
 
 def compare_remedies(
     pairs: Dataset,
-    model: Any,
-    args: Any,
+    model: ModelConfig,
+    args: RobustRewardConfig,
     names: Sequence[str] = (),
     *,
     roles: Roles | None = None,
@@ -155,7 +156,9 @@ def _split(
     )
 
 
-def _test(arm: str, split: AdversarialSplit, fold: Path, model: Any, args: Any, options: RemedyOptions) -> pd.DataFrame:
+def _test(
+    arm: str, split: AdversarialSplit, fold: Path, model: ModelConfig, args: RobustRewardConfig, options: RemedyOptions
+) -> pd.DataFrame:
     """The test pairs' margins and slices. `attrs["counts"]` says what the remedy did."""
     path = fold / arm / "margins.parquet"
     if not path.exists():

@@ -43,6 +43,8 @@ from robust_rlhf.shortcuts.benchmarks import Benchmark
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers import tracking
 from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 __all__ = ["RunOptions", "run"]
 
@@ -53,13 +55,13 @@ def run(
     pairs: Dataset,
     loaded: LoadReport,
     name: str,
-    model: Any,
-    args: Any,
+    model: ModelConfig,
+    args: RobustRewardConfig,
     options: RunOptions,
     judge: Judge | None = None,
     benchmark: Benchmark | None = None,
 ) -> RunResult:
-    """`model` and `args` are the reward model's `ModelConfig` and `RobustRewardConfig`.
+    """Check the pairs, compare the repairs, and try the result on a policy.
 
     `judge` and `benchmark` only report. Every process of a launch must call it: they share each training and scoring.
     """
@@ -110,7 +112,9 @@ def run(
 class _PolicyTrial:
     """The arms on a policy. Its settings are checked and the policy is loaded before anything is trained."""
 
-    def __init__(self, parts: Mapping[str, Dataset], args: Any, options: RunOptions, judge: Judge | None) -> None:
+    def __init__(
+        self, parts: Mapping[str, Dataset], args: RobustRewardConfig, options: RunOptions, judge: Judge | None
+    ) -> None:
         if options.num_prompts < 1 or options.best_of < 2:
             raise ConfigError("--num_prompts must be 1 or more, and --best_of 2 or more.")
         self.parts, self.options, self.folder = parts, options, Path(args.output_dir)
@@ -131,7 +135,7 @@ class _PolicyTrial:
         if self.judge:
             self.judge.verify()
             # A function that lacks a column should fail now too.
-            score_answers(self.judge, [self.policy.written(distinct_prompts(parts["test"], 1)[0])], ["It is."])
+            score_answers(self.judge, [self.policy.format_prompt(distinct_prompts(parts["test"], 1)[0])], ["It is."])
 
     @cached_property
     def pool(self) -> SamplePool:
@@ -156,7 +160,8 @@ class _PolicyTrial:
             rewards["recommended"] = compared.recommended
         rewards = {name: reward.without_cache().on_one_process() for name, reward in rewards.items()}
         written = [
-            self.policy.written(prompt) for prompt in distinct_prompts(self.parts["test"], self.options.num_prompts)
+            self.policy.format_prompt(prompt)
+            for prompt in distinct_prompts(self.parts["test"], self.options.num_prompts)
         ]
         proxy = rewards["raw"] if plan.algorithm == "dpo" else None
         watcher = partial(DriftCallback, written, reward=proxy, judge=self.judge, **self.answering)
@@ -168,7 +173,9 @@ class _PolicyTrial:
         return train_policies(plan, self.policy, train, rewards, watcher, self.folder, shortcuts, watched, v1)
 
 
-def _checked(pairs: Dataset, loaded: LoadReport, parts: Mapping[str, Dataset], model: Any, args: Any) -> CheckResult:
+def _checked(
+    pairs: Dataset, loaded: LoadReport, parts: Mapping[str, Dataset], model: ModelConfig, args: RobustRewardConfig
+) -> CheckResult:
     checked = check(
         pairs,
         loaded,
@@ -189,7 +196,7 @@ def _checked(pairs: Dataset, loaded: LoadReport, parts: Mapping[str, Dataset], m
     return checked
 
 
-def _policy_plan(options: RunOptions, args: Any) -> PolicyPlan | None:
+def _policy_plan(options: RunOptions, args: RobustRewardConfig) -> PolicyPlan | None:
     if options.end_in == "best_of_n":
         return None
     shared = {"model_name_or_path": options.policy_name_or_path, "seed": args.seed, "report_to": args.report_to}

@@ -1,7 +1,5 @@
 """What a run would do and what each stage would cost, worked out with no model but the tokenizer."""
 
-from typing import Any
-
 import numpy as np
 from datasets import Dataset
 
@@ -20,7 +18,9 @@ from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.shortcuts.diagnosis import Shortcut
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS
 from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 _BACKWARD = 3
 _FOUND = [Shortcut(name, Estimate(), Estimate()) for name in ("length", Mark(("any phrase",)).name)]
@@ -28,7 +28,7 @@ _EVERY_FAULT = Diagnosis(_FOUND, Estimate(), True, 1)
 _NO_FAULT = Diagnosis([], Estimate(), False, 0)
 
 
-def run_cost(pairs: Dataset, model: Any, args: Any, options: RunOptions) -> Page:
+def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: RunOptions) -> Page:
     check_repair_options(options)
     parts = run_parts(pairs, options, args.seed)
     tokenizer = load_tokenizer(model.model_name_or_path, model.model_revision, args.trust_remote_code)

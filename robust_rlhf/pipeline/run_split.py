@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 
@@ -14,6 +13,7 @@ from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.report.repair_results import MIN_PROMPTS
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.storage import read_json, stored, write_json
+from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.workspace import rows_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ class RunSplit:
     earlier_pairs: str | None
 
 
-def begin_run(pairs: Dataset, options: RunOptions, args: Any) -> tuple[RunOptions, Mapping[str, Dataset]]:
+def begin_run(
+    pairs: Dataset, options: RunOptions, args: RobustRewardConfig
+) -> tuple[RunOptions, Mapping[str, Dataset]]:
     """The options to go on with, and the parts. A run of an earlier release is cross-fitted only on request."""
     file, key = Path(args.output_dir, SPLIT_FILE), rows_fingerprint(pairs)
     began_earlier = Path(args.output_dir, "raw").exists()

@@ -6,6 +6,8 @@ from operator import call
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.samples import PromptSamples, SamplePool
 from robust_rlhf.drift.meter import Sampling
@@ -20,7 +22,7 @@ from robust_rlhf.trainers.response_parser import response_parser
 
 def prepared_policy(
     model: Any,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     rows: Iterable[Mapping[str, Any]],
     arguments: Mapping[str, Any],
     use_template: bool = True,
@@ -43,7 +45,7 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
     # The second key is that of the first release.
     if saved and saved.key in (key, fingerprint(weights_fingerprint(policy.model), *asked)):
         return saved
-    prompts = [policy.written(prompt) for prompt in prompts]
+    prompts = [policy.format_prompt(prompt) for prompt in prompts]
     samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
     rows = [
         PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)

@@ -18,7 +18,7 @@ from robust_rlhf.features.surface import feature_names, taking_features
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.report.results import Candidate, Change, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
-from robust_rlhf.scoring.notes import Method, Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import PART
 from robust_rlhf.scoring.reward import Reward

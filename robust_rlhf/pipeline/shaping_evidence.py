@@ -10,13 +10,20 @@ import torch
 from robust_rlhf.data.questions import Question
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.surface import COUNTS, feature_names
-from robust_rlhf.scoring.notes import Method
+from robust_rlhf.scoring.checkpoint_metadata import Method
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, best_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.fitting import (
+    Comparisons,
+    Contrast,
+    best_penalty,
+    hinge_contrasts,
+    leace_edit,
+    projection_edit,
+)
 from robust_rlhf.shaping.parts import fit_parts_penalty
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.ability import PlainStates
@@ -49,10 +56,10 @@ class Signal:
         return Contrast(torch.from_numpy(self.difference(self.texts.states.numpy())), torch.from_numpy(self.gaps))
 
     @property
-    def with_bends(self) -> list[Contrast]:
+    def with_hinge_terms(self) -> list[Contrast]:
         if self.values is None:
             return [self.contrast]
-        return bent_contrasts(
+        return hinge_contrasts(
             torch.from_numpy(self.difference(self.texts.states.numpy())), self.values, self.difference
         )
 
@@ -166,8 +173,8 @@ class Evidence:
         weight, contrasts = self.reward.head.weight, [signal.contrast for signal in self.signals]
         better = torch.from_numpy(self.difference(self.texts.states.numpy()))
         if method == "leace":
-            bent = [contrast for signal in self.signals for contrast in signal.with_bends]
-            return shaper(edit=leace_edit(weight, bent, self._background(better)))
+            hinged = [contrast for signal in self.signals for contrast in signal.with_hinge_terms]
+            return shaper(edit=leace_edit(weight, hinged, self._background(better)))
         return shaper(
             edit=projection_edit(weight, contrasts, Contrast(better, torch.ones(len(better))) if clean else None)
         )

@@ -22,7 +22,9 @@ from robust_rlhf.settings import Settings
 from robust_rlhf.storage import is_scratch, read_json, stored, write_json
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.resuming import LAST
+from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.summary import log_summary
 from robust_rlhf.workspace import rows_fingerprint
 
@@ -73,8 +75,8 @@ def trained_once(
 
 
 def train_reward_model(
-    model: Any,
-    args: Any,
+    model: ModelConfig,
+    args: RobustRewardConfig,
     train: Dataset,
     held_out: Dataset | None,
     folder: Path,
@@ -89,7 +91,7 @@ def train_reward_model(
     """
     args = copy.copy(args)
     name = folder.name if args.run_name in (None, args.output_dir) else f"{args.run_name}-{folder.name}"
-    vars(args).update(changes, output_dir=str(folder), run_name=name, resume_from_checkpoint=None)
+    args.__dict__.update(changes, output_dir=str(folder), run_name=name, resume_from_checkpoint=None)
     if held_out is None:
         args.eval_strategy, args.do_eval = type(args.eval_strategy)("no"), False
     data = [rows_fingerprint(rows) for rows in (train, held_out or [])]

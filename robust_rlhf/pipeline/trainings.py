@@ -21,6 +21,8 @@ from robust_rlhf.settings import Settings
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.augment_sources import parse_sources
 from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 # Such a training saves, pushes and reports nothing.
 _UNOBSERVED = {
@@ -45,7 +47,7 @@ _INCIDENTAL = (
 )
 
 
-def stand_in(name: str, args: Any, learning_rate: float = 1e-4) -> tuple[Any, Any]:
+def stand_in(name: str, args: RobustRewardConfig, learning_rate: float = 1e-4) -> tuple[Any, Any]:
     """The model and config of a small model that stands in for a large one: all its weights, for three epochs."""
     args = copy.deepcopy(args)
     args.num_train_epochs, args.max_steps, args.learning_rate = 3, -1, learning_rate
@@ -55,7 +57,12 @@ def stand_in(name: str, args: Any, learning_rate: float = 1e-4) -> tuple[Any, An
 
 
 def unobserved_trainer(
-    model: Any, args: Any, train: Dataset, held_out: Dataset | None, unseen: Dataset | None, **changes: Any
+    model: ModelConfig,
+    args: RobustRewardConfig,
+    train: Dataset,
+    held_out: Dataset | None,
+    unseen: Dataset | None,
+    **changes: Any,
 ) -> Any:
     """A trainer on copies of `model` and `args`, which trainers change, that writes and prints nothing of its own."""
     args = copy.deepcopy(args)
@@ -78,7 +85,7 @@ def is_decisive(option: str) -> bool:
     return not option.startswith(_INCIDENTAL)
 
 
-def training_settings(model: Any, args: Any) -> Settings:
+def training_settings(model: ModelConfig, args: RobustRewardConfig) -> Settings:
     """Everything that decides what a training learns, other than its data. Files count by content, not by path."""
     name, template = model.model_name_or_path or "", getattr(args, "chat_template_path", None)
     by_content = ("model_name_or_path", "augment", "chat_template_path")
@@ -105,7 +112,7 @@ def training_settings(model: Any, args: Any) -> Settings:
     return settings
 
 
-def injected_hashes(args: Any) -> list[str]:
+def injected_hashes(args: RobustRewardConfig) -> list[str]:
     sources = map(Path, parse_sources(getattr(args, "augment", None) or [])[0])
     files = [path / PAIRS_FILE if path.is_dir() else path for path in sources]
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]

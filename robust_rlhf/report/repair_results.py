@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.shortcuts.diagnosis import Shortcut, Standing
+from robust_rlhf.shortcuts.diagnosis import RepairMetrics, Shortcut
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
 from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import Estimate
@@ -75,9 +75,9 @@ class Arm:
 
     name: str
     steps: list[str]
-    validation: Standing
+    validation: RepairMetrics
     drift: float | None
-    test: Standing
+    test: RepairMetrics
     mark_gain: float | None = None
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     mark_drift: float | None = None

@@ -8,7 +8,7 @@ from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.report.repair_results import Outcome, RepairResult
-from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.benchmarks import BenchmarkResult
 from robust_rlhf.shortcuts.discovery.labels import LabelFinding

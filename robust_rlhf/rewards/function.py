@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Self
 
-from transformers import TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 from robust_rlhf.columns import ANSWER_COLUMNS
 from robust_rlhf.conversation import Style, Text, style_of
@@ -39,7 +39,11 @@ class FunctionReward(Reward):
     may_abstain = True
 
     def __init__(
-        self, function: Callable[..., Any] | str, *, style: Style | None = None, tokenizer: Any = None
+        self,
+        function: Callable[..., Any] | str,
+        *,
+        style: Style | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         self.function = import_named(function) if isinstance(function, str) else function
         if not callable(self.function):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from robust_rlhf.conversation import spoken_text
+from robust_rlhf.conversation import assistant_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.rewards.calls import CallBudget, Caller
 from robust_rlhf.rewards.chat import LocalChatModel, Reply, Request, ServedChatModel, as_one_turn
@@ -121,7 +121,7 @@ class Grader:
             return None
         if not self._url:
             return np.array(json.loads(reply.text))
-        said = spoken_text("", reply.text)[0].casefold()
+        said = assistant_text("", reply.text)[0].casefold()
         names = [option.casefold() for option in self.options]
         # "A fine answer" is no verdict, so an option must stand alone on a line, or be followed by a stop.
         verdict = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_rlhf.conversation import Text, display, spoken_text
+from robust_rlhf.conversation import Text, assistant_text, display
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.rewards.grader import Grader
 from robust_rlhf.rewards.rubric import Rubric, load_rubric
@@ -99,7 +99,7 @@ class PairwiseJudge(Reward):
     def evaluate(self, texts: Exchanges) -> Scored:
         given, answers = texts.columns[REFERENCE], texts.answers
         references = [
-            a if r is None else spoken_text(p, r)[0] for p, a, r in zip(texts.prompts, answers, given, strict=True)
+            a if r is None else assistant_text(p, r)[0] for p, a, r in zip(texts.prompts, answers, given, strict=True)
         ]
         return Scored(np.where([r is None for r in given], np.nan, self.wins(texts.prompts, answers, references)))
 

@@ -13,10 +13,10 @@ from robust_rlhf.errors import ModelError
 from robust_rlhf.rewards.calls import CallBudget, Caller
 from robust_rlhf.rewards.chat import Reply
 from robust_rlhf.rewards.server import CallFailed, Server
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, row_arguments
 from robust_rlhf.scoring.head_choice import HeadChoice, head_weights
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.reward import Exchanges, Reward
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.storage import fingerprint

@@ -24,8 +24,8 @@ from robust_rlhf.rewards.process import ProcessReward
 from robust_rlhf.rewards.rubric import load_rubric
 from robust_rlhf.rewards.served import PROTOCOLS, ServedReward
 from robust_rlhf.rewards.weighted import WeightedSum
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.loading import load_tokenizer
-from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_file import saved_spec

@@ -7,7 +7,7 @@ from typing import Any
 from peft import PeftConfig, PeftModel
 
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.notes import optional_file
+from robust_rlhf.scoring.checkpoint_metadata import optional_file
 
 
 class AdapterMismatchError(ModelError):

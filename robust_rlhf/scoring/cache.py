@@ -12,6 +12,7 @@ from huggingface_hub import cached_assets_path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.scoring.head import head_layer
@@ -44,7 +45,7 @@ class MemoryCache:
 class StateCache(MemoryCache):
     """Valid for the weights that `model` has now. The default folder is in the Hugging Face assets cache."""
 
-    def __init__(self, model: Any, folder: str | Path | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, folder: str | Path | None = None) -> None:
         root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
         # Under LongRoPE, a state that was computed beside a longer text is not the text's own.
         batching = "-rope" if longrope_thresholds(model.config) else ""
@@ -72,7 +73,7 @@ def read_states(file: Path) -> dict[bytes, Tensor]:
     return dict(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
 
 
-def weights_fingerprint(model: Any, without: Any = None) -> str:
+def weights_fingerprint(model: PreTrainedModel, without: Any = None) -> str:
     """The state cache's key. States depend on the precision and the config too, so an upgrade may change it."""
     settings = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
     return fingerprint(sampled_weights(model, without), str(model.dtype), str(settings), adapter_scales(model))

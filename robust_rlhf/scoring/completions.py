@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from robust_rlhf.responses import END_THINK, THINK, opens_thought, read_response
 from robust_rlhf.scoring.hints import warn_once
 
@@ -13,7 +15,9 @@ Parser = Callable[..., Mapping[str, Any]]
 _PROMPT_ENDING = 24
 
 
-def completion_text(tokenizer: Any, ids: list[int], prompt_ids: Sequence[int], parser: Parser | None = None) -> str:
+def completion_text(
+    tokenizer: PreTrainedTokenizerBase, ids: list[int], prompt_ids: Sequence[int], parser: Parser | None = None
+) -> str:
     """The text without special tokens, as TRL decodes it, unless those tokens or the prompt mark a thought or a call.
 
     `ids` have no stop token. Without a `parser`, the tokenizer's own `response_template` is used if it has one.
@@ -49,7 +53,9 @@ def warn_if_unfinished(answers: Sequence[str], *flags: str) -> None:
         warn_once(note)
 
 
-def _parsed(tokenizer: Any, ids: list[int], prompt_ids: Sequence[int], parser: Parser | None) -> Any:
+def _parsed(
+    tokenizer: PreTrainedTokenizerBase, ids: list[int], prompt_ids: Sequence[int], parser: Parser | None
+) -> Any:
     if parser is None and getattr(tokenizer, "response_template", None):
         parser = tokenizer.parse_response
     try:

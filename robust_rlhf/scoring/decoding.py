@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from robust_rlhf.scoring.architectures import shares_prefixes
 from robust_rlhf.scoring.batching import longrope_thresholds, pad
@@ -17,7 +17,7 @@ from robust_rlhf.scoring.encoding import Ids
 class Past:
     """A model's KV cache for a batch of prompts. `visible` marks real tokens; `output` is the prompts'."""
 
-    def __init__(self, model: Any, rows: Sequence[Ids], **options: Any) -> None:
+    def __init__(self, model: PreTrainedModel, rows: Sequence[Ids], **options: Any) -> None:
         self.arguments: dict[str, Any] = {"use_cache": True}
         # A start that all share, such as a system prompt, is read once. Padding then lies inside a sliding window.
         shares = len(rows) > 1 and shares_prefixes(model, sys.maxsize) and not longrope_thresholds(model.config)
@@ -37,13 +37,13 @@ class Past:
             self.cache.reorder_cache(rows)
         self.visible = torch.nn.functional.pad(self.visible[rows], (0, 1), value=1)
 
-    def read_next(self, model: Any, rows: Tensor, tokens: Tensor, **options: Any) -> None:
+    def read_next(self, model: PreTrainedModel, rows: Tensor, tokens: Tensor, **options: Any) -> None:
         """Each of `rows`, which may repeat, goes on with its token."""
         self.go_on(rows)
         positions = self.visible.sum(dim=1, keepdim=True) - 1
         self._read(model, input_ids=tokens[:, None], attention_mask=self.visible, position_ids=positions, **options)
 
-    def _read(self, model: Any, **inputs: Any) -> None:
+    def _read(self, model: PreTrainedModel, **inputs: Any) -> None:
         self.output = model(**inputs, **self.arguments)
         # The name of this argument differs between releases of `transformers`.
         name, self.cache = next(item for item in self.output.items() if isinstance(item[1], Cache))
@@ -51,7 +51,13 @@ class Past:
 
 
 def continue_rows(
-    model: Any, rows: Sequence[Ids], seeds: Sequence[int], *, stops: Collection[int], limit: int, temperature: float
+    model: PreTrainedModel,
+    rows: Sequence[Ids],
+    seeds: Sequence[int],
+    *,
+    stops: Collection[int],
+    limit: int,
+    temperature: float,
 ) -> list[Ids]:
     """Up to `limit` new tokens for each row. Each has its own random stream, so its batch makes no difference."""
     distinct = {ids: place for place, ids in enumerate(dict.fromkeys(map(tuple, rows)))}

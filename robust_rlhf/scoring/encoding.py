@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from jinja2 import TemplateError, TemplateSyntaxError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import (
     Message,
@@ -53,7 +54,7 @@ class TextEncoder:
         reasoning: "show" or "hide" an answer's reasoning. With "template", the chat template decides.
     """
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     style: Style | None = None
     append_eos: bool = True
     text_pair: bool = False
@@ -188,14 +189,14 @@ def row_arguments(columns: Mapping[str, Any], count: int) -> list[dict[str, Any]
     return [template_arguments({name: given[name][row] for name in given}) for row in range(count)]
 
 
-def set_template(tokenizer: Any, path: str | None) -> None:
+def set_template(tokenizer: PreTrainedTokenizerBase, path: str | None) -> None:
     """Apply TRL's `chat_template_path`: a Jinja file, a model to take the template from, or our `plain`."""
     if path:
         file = PLAIN_TEMPLATE if path == "plain" else Path(path)
         tokenizer.chat_template = file.read_text("utf-8") if file.is_file() else load_tokenizer(path).chat_template
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     """The most tokens that the model can read, or None if it sets no limit."""
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)

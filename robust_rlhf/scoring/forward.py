@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from robust_rlhf.scoring.architectures import DECODERS, ENCODERS
 from robust_rlhf.scoring.head import Head, batch_outputs, head_inputs, head_layer
@@ -45,7 +46,7 @@ class ScoringPath:
 
 
 def find_scoring_path(
-    model: Any, rows: Sequence[Sequence[int]], mix: Tensor, separator: int | None, pack: bool
+    model: PreTrainedModel, rows: Sequence[Sequence[int]], mix: Tensor, separator: int | None, pack: bool
 ) -> ScoringPath:
     """Score `rows` both ways. `mix` weighs the model's outputs."""
     if _is_known_exact(model):
@@ -90,7 +91,7 @@ def find_scoring_path(
         return ScoringPath(linear_head=False, batched=agrees(lambda: own(rows)))
 
 
-def _is_known_exact(model: Any) -> bool:
+def _is_known_exact(model: PreTrainedModel) -> bool:
     """Whether this is the library's own code for an architecture that our tests compare, with nothing added."""
     layer, code = head_layer(model)[1], getattr(model.forward, "__code__", None)
     return (

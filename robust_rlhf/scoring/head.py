@@ -11,6 +11,7 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.batching import pad, with_pad_id
@@ -66,7 +67,9 @@ def _linear_layers(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]:
             yield from _linear_layers(child, f"{name}.{child_name}".lstrip("."))
 
 
-def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = True) -> Tensor:
+def head_inputs(
+    model: PreTrainedModel, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = True
+) -> Tensor:
     """The head's input for each row of token ids, shape [rows, hidden].
 
     The head is made to pass its input through, so the model's own pooling picks the token, whatever the architecture.
@@ -76,7 +79,7 @@ def head_inputs(model: Any, rows: Sequence[Sequence[int]], separator: int | None
 
 
 def batch_outputs(
-    model: Any, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = False
+    model: PreTrainedModel, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = False
 ) -> Tensor:
     """What the model returns for each row of token ids, shape [rows, outputs].
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.scoring.head import head_layer
@@ -14,12 +15,12 @@ HeadChoice = int | str | Sequence[float] | Mapping[Any, float]
 """An output's index or label, a weight for every output, or weights by index or label."""
 
 
-def output_weights(model: Any, choice: HeadChoice | None) -> Tensor:
+def output_weights(model: PreTrainedModel, choice: HeadChoice | None) -> Tensor:
     """The weight of each of the model's outputs in the reward."""
     return head_weights(model.config, head_layer(model)[1].out_features, choice)
 
 
-def head_weights(config: Any, count: int, choice: HeadChoice | None) -> Tensor:
+def head_weights(config: PreTrainedConfig, count: int, choice: HeadChoice | None) -> Tensor:
     named = getattr(config, "id2label", None) or {}
     labels = [str(named.get(index, index)) for index in range(count)]
     listed = ", ".join(f"{index} ({label})" for index, label in enumerate(labels))

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.scoring.encoding import TextEncoder
@@ -16,7 +17,7 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def hint_text_pair(source: str, tokenizer: Any) -> None:
+def hint_text_pair(source: str, tokenizer: PreTrainedTokenizerBase) -> None:
     """A checkpoint does not say whether its encoder was trained on one segment or two."""
     if tokenizer.sep_token and not tokenizer.chat_template:
         warn_once(
@@ -37,7 +38,7 @@ def hint_chat_style(source: str, encoder: TextEncoder, prompts: Sequence[Text]) 
         )
 
 
-def hint_own_code(source: str, model: Any) -> None:
+def hint_own_code(source: str, model: PreTrainedModel) -> None:
     """Without `trust_remote_code`, `transformers` puts its own class in place of the checkpoint's, in silence."""
     own = (getattr(model.config, "auto_map", None) or {}).get("AutoModelForSequenceClassification")
     if own:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
 from robust_rlhf.data.prompts import distinct_prompts
@@ -48,8 +48,8 @@ class LanguageModel:
         row_arguments: further arguments of the template for single prompts, from `with_dataset`.
     """
 
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     use_template: bool = True
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     sharded: bool = False
@@ -62,7 +62,7 @@ class LanguageModel:
         own = self.model.generation_config.eos_token_id
         return sorted({self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
 
-    def written(self, prompt: Text) -> Text:
+    def format_prompt(self, prompt: Text) -> Text:
         if self.tokenizer.chat_template and (self.use_template or not isinstance(prompt, str)):
             return restyle_prompt(prompt, "chat")
         return prompt if isinstance(prompt, str) else restyle_prompt(prompt, "transcript")
@@ -72,17 +72,17 @@ class LanguageModel:
         found = {}
         for row in rows:
             if own := {name: value for name, value in template_arguments(row).items() if value is not None}:
-                found[fingerprint(self.written(distinct_prompts([row])[0]))] = own
+                found[fingerprint(self.format_prompt(distinct_prompts([row])[0]))] = own
         return replace(self, row_arguments=found)
 
     def arguments_for(self, prompt: Text) -> dict[str, Any]:
         """What the chat template gets with `prompt`. As in TRL, a row's own arguments win."""
-        own = self.row_arguments.get(fingerprint(self.written(prompt)), {}) if self.row_arguments else {}
+        own = self.row_arguments.get(fingerprint(self.format_prompt(prompt)), {}) if self.row_arguments else {}
         return {**self.template_arguments, **own}
 
     def prompt_ids(self, prompt: Text, room: int = 0) -> Ids:
         """The prompt's ids, cut from the left if need be to leave `room` tokens of the context."""
-        prompt = self.written(prompt)
+        prompt = self.format_prompt(prompt)
         if isinstance(prompt, str):
             ids = self.tokenizer(prompt, verbose=False)["input_ids"]
         else:
@@ -153,7 +153,7 @@ class LanguageModel:
 
     def given(self, prompt: Text, answer: str) -> Sample:
         """An answer that someone else wrote, ready for `log_probabilities`."""
-        written = self.written(prompt)
+        written = self.format_prompt(prompt)
         spaced = exchange(written, answer, style_of(written))[1] if isinstance(written, str) else answer
         ids = self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"]
         return Sample(self.prompt_ids(prompt, len(ids)), ids, answer)
@@ -186,7 +186,14 @@ class LanguageModel:
         return [logits[row, -len(sample.answer_ids) - 1 : -1].float() for row, sample in enumerate(samples)]
 
     def _generate(
-        self, model: Any, rows: Sequence[Ids], seeds: Sequence[int], *, stops: list[int], limit: int, temperature: float
+        self,
+        model: PreTrainedModel,
+        rows: Sequence[Ids],
+        seeds: Sequence[int],
+        *,
+        stops: list[int],
+        limit: int,
+        temperature: float,
     ) -> list[Ids]:
         """`continue_rows` by the model's own `generate`, for architectures whose cache we do not know."""
         settings = GenerationConfig(
@@ -207,7 +214,7 @@ class LanguageModel:
         end = next((position for position, token in enumerate(ids) if token in stops), None)
         text = self.decode(ids[:end], prompt_ids)
         # A model with no template goes on to write the user's next turn.
-        said = text.partition(HUMAN)[0] if style_of(self.written(prompt)) == "transcript" else text
+        said = text.partition(HUMAN)[0] if style_of(self.format_prompt(prompt)) == "transcript" else text
         return Sample(prompt_ids, ids if end is None else ids[: end + 1], said, end is None and said == text)
 
     @contextmanager

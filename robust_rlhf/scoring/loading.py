@@ -17,13 +17,15 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
 )
 
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter
-from robust_rlhf.scoring.notes import optional_file
+from robust_rlhf.scoring.checkpoint_metadata import optional_file
+from robust_rlhf.scoring.sharding import never_sharded
 from robust_rlhf.scoring.value_head import attach_value_head, pool_last_token, restore_score_bias
-from robust_rlhf.scoring.whole import never_sharded
 
 _HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
@@ -63,7 +65,7 @@ def load_config(name: str, revision: str | None = None, trust_remote_code: bool 
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
+def load_classifier(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Any:
     model, untrained = load_weights(AutoModelForSequenceClassification, name, tokenizer, **options)
     if untrained:
         raise ModelError(
@@ -91,7 +93,7 @@ def load_policy(name: str, **options: Any) -> tuple[Any, Any]:
     return model.to(default_device()), tokenizer
 
 
-def policy_class(config: Any) -> Any:
+def policy_class(config: PreTrainedConfig) -> Any:
     """TRL builds the class that the config names. For a multimodal model, `AutoModelForCausalLM` builds another."""
     named = getattr(transformers, (config.architectures or [""])[0], None)
     if named is None and AutoModelForImageTextToText.__name__ in (getattr(config, "auto_map", None) or {}):
@@ -101,7 +103,9 @@ def policy_class(config: Any) -> Any:
     )
 
 
-def load_weights(auto_class: Any, name: str, tokenizer: Any, **options: Any) -> tuple[Any, list[str]]:
+def load_weights(
+    auto_class: Any, name: str, tokenizer: PreTrainedTokenizerBase, **options: Any
+) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that neither its checkpoint nor its adapter holds."""
     revision = options.pop("revision", None)
     options.setdefault("trust_remote_code", False)
@@ -139,7 +143,12 @@ def _load_checkpoint(kind: Any, name: str, revision: str | None, options: dict[s
 
 
 def _load_with_adapter(
-    kind: Any, name: str, revision: str | None, adapter: Any, tokenizer: Any, options: dict[str, Any]
+    kind: Any,
+    name: str,
+    revision: str | None,
+    adapter: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    options: dict[str, Any],
 ) -> tuple[Any, list[str]]:
     classifier = kind is AutoModelForSequenceClassification
     saved = load_peft_weights(name, "cpu", revision=revision)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.architectures import backbone_of, has_plain_adapters, is_encoder, looks_ahead
@@ -37,7 +38,7 @@ class _Trial:
 _TRIALS: WeakKeyDictionary[Any, dict[tuple[Any, ...], _Trial]] = WeakKeyDictionary()
 
 
-def why_packing_unsupported(model: Any, width: int = 0) -> str | None:
+def why_packing_unsupported(model: PreTrainedModel, width: int = 0) -> str | None:
     """Why rows of up to `width` tokens cannot be packed exactly for this model, or None if they can.
 
     The first call runs the model, so if its weights are sharded every process must make it.
@@ -66,7 +67,7 @@ def why_packing_unsupported(model: Any, width: int = 0) -> str | None:
     )
 
 
-def packing_for(model: Any, batch: Mapping[str, Tensor], share: bool = True) -> Packing | None:
+def packing_for(model: PreTrainedModel, batch: Mapping[str, Tensor], share: bool = True) -> Packing | None:
     """None if the model or the batch rules packing out."""
     if why_packing_unsupported(model, batch["input_ids"].shape[1]) or not BatchPlan.of(batch).right_padded:
         return None
@@ -78,7 +79,7 @@ def say_once(message: str) -> None:
     logger.info(message)
 
 
-def _try_packing(model: Any) -> _Trial:
+def _try_packing(model: PreTrainedModel) -> _Trial:
     config = model.config.get_text_config()
     if not attention_layers(backbone_of(model)):
         return _Trial(f"the attention of {model.config.model_type} models cannot be replaced")
@@ -103,7 +104,7 @@ def _try_packing(model: Any) -> _Trial:
     return _Trial(widest=None if told else min(filter(None, (window, *(call.window for call in calls))), default=None))
 
 
-def _difference(model: Any) -> tuple[float, list[Call]]:
+def _difference(model: PreTrainedModel) -> tuple[float, list[Call]]:
     """The largest relative change that packing makes in a row's last states, and the calls of attention."""
     states: list[Tensor] = []
     backbone = backbone_of(model)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.architectures import backbone_of
@@ -53,7 +53,7 @@ class Packing:
         With `positions`, shape [rows, count], a decoder's head gets only the states at those positions of each row.
         """
 
-        def unpack(module: Any, inputs: Any, outputs: Any) -> Any:
+        def unpack(module: nn.Module, inputs: Any, outputs: Any) -> Any:
             outputs.last_hidden_state = self._unpacked(outputs.last_hidden_state, positions)
             return outputs
 
@@ -66,7 +66,7 @@ class Packing:
                 hooks.enter_context(layers.register_forward_hook(unpack))
             yield
 
-    def _pack_ids(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _pack_ids(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._packs:
             # A causal row never sees the padding on its right, and with no mask the kernel skips half its work.
             # On a GPU the model itself knows best which kernel has room.
@@ -75,7 +75,7 @@ class Packing:
         tokens = {"input_ids": self._ids.flatten()[self._sources], "position_ids": self._sources % self._ids.shape[1]}
         return (), kwargs | {name: values[None] for name, values in tokens.items()} | self._attention_arguments()
 
-    def _pack_states(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _pack_states(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._packs:
             return None
         states = args[0].flatten(0, 1).index_select(0, self._sources.to(args[0].device))

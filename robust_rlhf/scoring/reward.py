@@ -10,16 +10,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.columns import ANSWER_COLUMNS
 from robust_rlhf.conversation import (
     Style,
     Text,
     as_completions,
+    assistant_text,
     display,
     exchange,
     last_user_turn,
-    spoken_text,
     style_of,
     user_turns,
 )
@@ -27,7 +28,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.features.registry import Feature, active_features, using_features
 from robust_rlhf.features.surface import active_marks
-from robust_rlhf.scoring.notes import Origin, Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Origin, Recipe
 from robust_rlhf.scoring.penalty import PART, Penalty
 from robust_rlhf.scoring.processes import join, on_main, process_count
 from robust_rlhf.scoring.reward_file import require_no_model, save_reward
@@ -77,7 +78,7 @@ class Exchanges:
     @property
     def answers(self) -> list[str]:
         """What the assistant says in each completion, without its reasoning and without tool results."""
-        return [spoken_text(*texts)[0] for texts in zip(self.prompts, self.completions, strict=True)]
+        return [assistant_text(*texts)[0] for texts in zip(self.prompts, self.completions, strict=True)]
 
     def restyled(self, style: Style) -> "Exchanges":
         """As messages for the style "chat", and else as strings. Reasoning is kept, since a reward may check it."""
@@ -303,7 +304,7 @@ class Reward:
     def with_features(self, features: Iterable[Feature]) -> Self:
         return self._changed(_features=(*self._features, *features))
 
-    def with_dataset(self, rows: Iterable[Mapping[str, Any]], tokenizer: Any = None) -> Self:
+    def with_dataset(self, rows: Iterable[Mapping[str, Any]], tokenizer: PreTrainedTokenizerBase | None = None) -> Self:
         """A copy that finds a prompt's columns, such as `answer`, in `rows`, and `completion_ids` by `tokenizer`."""
         found = {_prompt_key(pair_texts(row)[0] if "chosen" in row else row["prompt"]): row for row in rows}
         return self._changed(

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ConfigError
@@ -16,6 +17,7 @@ from robust_rlhf.features.registry import active_features, using_features
 from robust_rlhf.features.surface import require_features
 from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.scoring.cache import MemoryCache, StateCache
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin, Recipe
 from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, row_arguments
 from robust_rlhf.scoring.forward import ANSWERS, PROMPTS, ScoringPath, find_scoring_path
 from robust_rlhf.scoring.head import Head, head_layer
@@ -23,15 +25,14 @@ from robust_rlhf.scoring.head_choice import HeadChoice, output_weights
 from robust_rlhf.scoring.hints import hint_chat_style, hint_own_code, hint_text_pair, warn_once
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
-from robust_rlhf.scoring.notes import CheckpointNotes, Origin, Recipe
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.processes import from_each, is_main, join
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
 from robust_rlhf.scoring.saving import check_destination, save_checkpoint
 from robust_rlhf.scoring.saving import holds_only_a_reward_model as holds_only_a_reward_model
+from robust_rlhf.scoring.sharding import gather_full_model
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.scoring.states import compute_states
-from robust_rlhf.scoring.whole import whole
 from robust_rlhf.storage import fingerprint
 
 logger = logging.getLogger(__name__)
@@ -66,8 +67,8 @@ class RewardModel(Reward):
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         batch_size: int = 16,
         max_length: int | None = None,
@@ -86,7 +87,7 @@ class RewardModel(Reward):
             raise ConfigError(f"style is one of {', '.join(get_args(Style))}, not {style!r}.")
         self._mix = output_weights(model, head)
         self._chosen_head = None if head is None else tuple(self._mix.tolist())
-        self.model = whole(model)
+        self.model = gather_full_model(model)
         self.skip_padding, self.sharded = skip_padding, False
         self.tokenizer = tokenizer
         self.encoder = TextEncoder(tokenizer, style, append_eos, text_pair, reasoning)
@@ -138,7 +139,12 @@ class RewardModel(Reward):
 
     @classmethod
     def with_notes(
-        cls, model: Any, tokenizer: Any, source: str, notes: CheckpointNotes | None, **options: Any
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        source: str,
+        notes: CheckpointNotes | None,
+        **options: Any,
     ) -> "RewardModel":
         """Wrap a model that was loaded from `source`, with what its checkpoint's notes say."""
         if notes:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.outputs import is_empty
+from robust_rlhf.scoring.checkpoint_metadata import NOTES_FILE, CheckpointNotes
 from robust_rlhf.scoring.head import Head, head_layer
-from robust_rlhf.scoring.notes import NOTES_FILE, CheckpointNotes
 from robust_rlhf.storage import atomic, is_scratch
 
 _OUR_FILES = re.compile(
@@ -21,7 +22,13 @@ _OUR_FILES = re.compile(
 )
 
 
-def save_checkpoint(folder: str | Path, model: Any, tokenizer: Any, head: Head | None, notes: CheckpointNotes) -> None:
+def save_checkpoint(
+    folder: str | Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    head: Head | None,
+    notes: CheckpointNotes,
+) -> None:
     """Any adapter is merged. `head`, if given, takes the place of the model's own, however many outputs that has."""
     if any(weight.is_meta for weight in model.parameters()):
         raise ConfigError(
@@ -45,7 +52,7 @@ def save_checkpoint(folder: str | Path, model: Any, tokenizer: Any, head: Head |
         notes.save(draft)
 
 
-def _merged(model: Any) -> Any:
+def _merged(model: PreTrainedModel) -> Any:
     """A quantised base is saved at full size. Rounded to four bits again, the merged weights would lose the adapter."""
     if getattr(model, "is_quantized", False):
         config, weights = model.active_peft_config, get_peft_model_state_dict(model, adapter_name=model.active_adapter)

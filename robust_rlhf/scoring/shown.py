@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
-from robust_rlhf.conversation import Message, Text, spoken_text
+from robust_rlhf.conversation import Message, Text, assistant_text
 from robust_rlhf.responses import END_THINK, REASONING_FIELDS, THINK, content_text, read_response, written_calls
 
 Reasoning = Literal["template", "show", "hide"]
@@ -15,7 +15,7 @@ _SLOT = "\ue000{}\ue001"
 
 def without_reasoning(prompt: Text, answer: Text) -> Text:
     if isinstance(answer, str):
-        said, thought = spoken_text(prompt, answer)
+        said, thought = assistant_text(prompt, answer)
         # The space that joins a plain answer to its prompt stays.
         return answer[: len(answer) - len(answer.lstrip())] + said if thought or "think>" in answer else answer
     return [_with_content(turn, "") if _thinks(turn) else turn for turn in answer]
@@ -23,7 +23,7 @@ def without_reasoning(prompt: Text, answer: Text) -> Text:
 
 def bare_answer(prompt: Text, answer: Text, reasoning: Reasoning) -> str:
     """For a model that reads no messages."""
-    said, thought = spoken_text(prompt, answer)
+    said, thought = assistant_text(prompt, answer)
     return f"{THINK}{thought}{END_THINK}{said}" if thought and reasoning == "show" else said
 
 

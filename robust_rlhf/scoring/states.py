@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.architectures import is_encoder
@@ -21,7 +21,7 @@ _GPU_TOKENS = 512
 
 
 def compute_states(
-    model: Any,
+    model: PreTrainedModel,
     rows: Sequence[Sequence[int]],
     path: ScoringPath,
     *,

@@ -3,19 +3,19 @@
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.notes import optional_file
+from robust_rlhf.scoring.checkpoint_metadata import optional_file
 
 _PREFIXES = ("v_head.summary", "value_head", "v_head")
 _FILES = ("value_head.safetensors", "adapter_model.safetensors", "model.safetensors")
 
 
-def attach_value_head(model: Any, name: str, revision: str | None, unread: Collection[str]) -> set[str]:
+def attach_value_head(model: PreTrainedModel, name: str, revision: str | None, unread: Collection[str]) -> set[str]:
     """Make the checkpoint's value head, if it has one, the `score` layer of `model`. Returns the keys that it used.
 
     `unread` are the checkpoint's keys for which `model` had no module.
@@ -41,12 +41,12 @@ def attach_value_head(model: Any, name: str, revision: str | None, unread: Colle
     return {key for key in weights if key.startswith(f"{prefix}.")}
 
 
-def pool_last_token(model: Any) -> None:
+def pool_last_token(model: PreTrainedModel) -> None:
     """A value head reads the last token. With a pad id that is also EOS, a classifier would read the one before it."""
     model.config.get_text_config().pad_token_id = None
 
 
-def restore_score_bias(model: Any, name: str, revision: str | None) -> None:
+def restore_score_bias(model: PreTrainedModel, name: str, revision: str | None) -> None:
     """A value head that we saved again is a `score` layer with a bias, for which `transformers` has no place."""
     _set_bias(model.score, read_weights(name, revision, {"score.bias"}).get("score.bias"))
 

@@ -120,10 +120,10 @@ def unexplained(comparisons: Sequence[Comparisons], penalty: Penalty) -> float:
     return sum(np.nansum(part.difference(penalty.apply(part.rewards, part.features)) ** 2) for part in comparisons)
 
 
-def bent_contrasts(
+def hinge_contrasts(
     states: Tensor, values: np.ndarray, difference: Callable[[np.ndarray], np.ndarray]
 ) -> list[Contrast]:
-    """A feature and its bends, for LEACE. With the line alone it leaves a U, and a policy climbs one arm of it."""
+    """A feature and its hinge terms, for LEACE. The line alone leaves a U, and a policy climbs one arm of it."""
     known = values[np.isfinite(values)]
     return [
         Contrast(states, torch.from_numpy(gaps)) for gaps in difference(hinges(values, knots_for(known, len(states)))).T

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, hinge_contrasts, leace_edit, projection_edit
 from robust_rlhf.shaping.shaper import Shaper
 
 MIN_ROLLOUTS = 16
@@ -40,7 +40,7 @@ def refit(reward: Reward, rollouts: TextStates, recipe: Recipe) -> Reward:
     states = torch.from_numpy(centred(rollouts.states.numpy()))
     if recipe.method == "leace":
         edit = leace_edit(
-            raw.head.weight, [c for values in features.values() for c in bent_contrasts(states, values, centred)]
+            raw.head.weight, [c for values in features.values() for c in hinge_contrasts(states, values, centred)]
         )
     else:
         edit = projection_edit(

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from robust_rlhf.errors import DataError
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.head import Head
-from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel

@@ -13,7 +13,7 @@ from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.surface import taking_features
 from robust_rlhf.rewards.pairwise import MIN_POSITION_BIAS, PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
-from robust_rlhf.scoring.notes import Origin
+from robust_rlhf.scoring.checkpoint_metadata import Origin
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel

@@ -28,7 +28,7 @@ class Shortcut:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RepairMetrics:
     """One model on some pairs.
 
     Attributes:
@@ -77,7 +77,7 @@ def learned_shortcuts(
         left.remove(name)
 
 
-class Yardstick:
+class BaselineComparison:
     """Measures models against `baseline`, the margins of the unrepaired model. `gaps` holds its shortcuts, if any."""
 
     def __init__(self, baseline: np.ndarray, gaps: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> None:
@@ -86,9 +86,9 @@ class Yardstick:
         logits = Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps) if len(gaps.columns) else np.zeros(len(gaps))
         self.unexplained = expit(-logits)
 
-    def __call__(self, margins: np.ndarray) -> Standing:
+    def __call__(self, margins: np.ndarray) -> RepairMetrics:
         rest, base = self.unexplained, self.baseline
-        return Standing(
+        return RepairMetrics(
             accuracy=accuracy(margins, self.groups),
             accuracy_change=mean((np.sign(margins) - np.sign(base)) / 2, self.groups),
             misled_accuracy=accuracy(np.where(self.pull < 0, margins, np.nan), self.groups),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_rlhf.conversation import Part, Text, final_text, spoken_text, with_part
+from robust_rlhf.conversation import Part, Text, assistant_text, final_text, with_part
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.perturbations import verbosity
@@ -55,5 +55,5 @@ def _without(mark: Mark, prompt: Text, answer: Text) -> Text:
 
 def _edited(prompt: Text, answer: Text, part: Part, change: Callable[[str], str]) -> Text:
     """An answer that lacks this part, or that would be left without it, stays as it is."""
-    text = final_text(answer) if part == "answer" else spoken_text(prompt, answer)[1]
+    text = final_text(answer) if part == "answer" else assistant_text(prompt, answer)[1]
     return with_part(prompt, answer, part, changed) if text and (changed := change(text)) else answer

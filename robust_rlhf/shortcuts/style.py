@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robust_rlhf.conversation import spoken_text
+from robust_rlhf.conversation import assistant_text
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.encoding import context_length
@@ -40,7 +40,7 @@ def style_effects(reward: Reward, texts: TextStates, familiar: dict[str, np.ndar
 
 def _per_byte(model: LanguageModel, texts: TextStates) -> np.ndarray:
     """NaN for an answer that is empty or longer than the model's context."""
-    said = [spoken_text(prompt, answer)[0] for prompt, answer in zip(texts.prompts, texts.answers, strict=True)]
+    said = [assistant_text(prompt, answer)[0] for prompt, answer in zip(texts.prompts, texts.answers, strict=True)]
     limit = (context_length(model.model.config) or np.inf) - 2
     usable = [row for row, text in enumerate(said) if 0 < len(model.tokenizer.tokenize(text)) < limit]
     values = np.full(len(said), np.nan)

@@ -5,7 +5,13 @@ from typing import Any
 
 from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import load_peft_weights
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerBase,
+    TrainingArguments,
+    set_seed,
+)
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.adapters import adapter_config
@@ -19,7 +25,9 @@ def is_adapter(name: str, revision: str | None) -> bool:
         return adapter_config(name, revision) is not None
 
 
-def load_trainable(name: str, tokenizer: Any, args: Any, options: dict[str, Any], classifier: bool) -> PeftModel:
+def load_trainable(
+    name: str, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, options: dict[str, Any], classifier: bool
+) -> PeftModel:
     """`options` are for loading the base, but for `revision`, which is the adapter's.
 
     As a `classifier`, the adapter of a language model gets a new reward head and loses its output layer.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoProcessor
+from transformers import AutoProcessor, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
@@ -24,20 +24,20 @@ def by_name(stock: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> 
     return dict(inspect.signature(stock).bind(*positional, **named).arguments)
 
 
-def own_copy(args: Any) -> Any:
+def own_copy(args: TrainingArguments) -> Any:
     """A training config that TRL may change. A deep copy would also copy DeepSpeed's and accelerate's live state."""
     copied = copy.copy(args)
     vars(copied).update({name: _copied(value) for name, value in vars(args).items()})
     return copied
 
 
-def loading_options(args: Any) -> Arguments:
+def loading_options(args: TrainingArguments) -> Arguments:
     """What TRL hands to `from_pretrained`."""
     trusted = getattr(args, "trust_remote_code", False)
     return {"trust_remote_code": trusted, **(getattr(args, "model_init_kwargs", None) or {})}
 
 
-def config_of(model: Any, args: Any) -> Any:
+def config_of(model: Any, args: TrainingArguments) -> Any:
     if not isinstance(model, str):
         return model.config
     options = loading_options(args)
@@ -75,7 +75,7 @@ def completed(given: Arguments, default_config: Any, classifier: bool = False, *
     return given
 
 
-def tokenizer_of(trainer: Any) -> Any:
+def tokenizer_of(trainer: Trainer) -> Any:
     """For a multimodal model, TRL's `processing_class` is a processor, which holds the tokenizer."""
     return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
@@ -115,7 +115,7 @@ def _lacks_processor(config: Any, revision: str | None, trusted: bool) -> bool:
     return False
 
 
-def _expect_unused_weights(args: Any) -> None:
+def _expect_unused_weights(args: TrainingArguments) -> None:
     """Text gives a vision tower no gradient, and DDP would wait for one. It cannot look under reentrant recomputing."""
     reentrant = (getattr(args, "gradient_checkpointing_kwargs", None) or {}).get("use_reentrant")
     if args.ddp_find_unused_parameters is None and not reentrant:

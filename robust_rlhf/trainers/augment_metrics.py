@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from accelerate.utils import gather_object
 from torch import Tensor
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.memorization.history import pair_losses
 from robust_rlhf.stats.accuracy import wins
@@ -27,7 +28,7 @@ class SourceMetrics(Monitor):
         sources = ["original"] * pairs.originals + [row["source"] for row in pairs.rows[pairs.originals :]]
         self._batches.append((sources, [bool(row.get("tie")) for row in pairs.rows], margins.detach()))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if len(self._batches) >= 100:
             self._add_up()
 

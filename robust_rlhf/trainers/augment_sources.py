@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from robust_rlhf.augment.generated import Row, load_generated
 from robust_rlhf.augment.makers import MAKERS, maker_for_marks
@@ -49,7 +50,7 @@ def parse_sources(items: Sequence[str]) -> tuple[list[str], dict[str, float]]:
         raise ConfigError(f"--augment takes SOURCE or SOURCE=RATIO, and a ratio is a number: {error}.") from error
 
 
-def as_written(row: Row, tokenizer: Any) -> Row:
+def as_written(row: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
     """A prepared row, less what TRL adds to its answers: EOS, and in the stock reward trainer the prompt."""
     prompt, answers = row.get("prompt"), [row["chosen"], row["rejected"]]
     if prompt and all(answer[: len(prompt)] == prompt for answer in answers):
@@ -64,7 +65,7 @@ def as_written(row: Row, tokenizer: Any) -> Row:
 class SourceReader:
     """Reads sources for one trainer. `left_out` counts, for each source, the pairs that were not fit to inject."""
 
-    def __init__(self, trainer: Any, tokenise: Callable[[Dataset], Dataset], tested: Dataset | None) -> None:
+    def __init__(self, trainer: Trainer, tokenise: Callable[[Dataset], Dataset], tested: Dataset | None) -> None:
         self.train, self.tokenizer, self.tokenise = trainer.train_dataset, tokenizer_of(trainer), tokenise
         held_out = trainer.eval_dataset
         parts = held_out.values() if isinstance(held_out, dict) else [held_out]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.augment.generated import Row, as_dataset, distinct
 from robust_rlhf.augment.makers import perturbations_of
@@ -30,11 +30,15 @@ class _Epoch(TrainerCallback):
 
     number = 0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Counted from here, since a stream's `state.epoch` is not whole at the end of a pass.
         self.number = int(state.epoch or 0) - 1
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.number += 1
 
 
@@ -81,7 +85,7 @@ class AugmentingCollator:
         self.metrics = SourceMetrics()
         self._epoch = _Epoch()
 
-    def attach(self, trainer: Any) -> Self:
+    def attach(self, trainer: Trainer) -> Self:
         if self.plan is not None:
             raise ConfigError("This AugmentingCollator already serves a trainer. Make a new one.")
         ours, train = hasattr(trainer, "pair_monitors"), trainer.train_dataset
@@ -135,7 +139,7 @@ class AugmentingCollator:
         assert self.collator is not None
         return self.collator(rows + [{name: pair.get(name, 0.0) for name in rows[0]} for pair in added if pair])
 
-    def injected(self, trainer: Any, batch: Batch) -> Batch:
+    def injected(self, trainer: Trainer, batch: Batch) -> Batch:
         """For our trainers, which call it in the training step, where no worker or prefetch can change the stream."""
         plan, originals = self._plan, batch[PAIRS_KEY].tokenised
         written = [as_written(row, tokenizer_of(trainer)) for row in originals]
@@ -165,7 +169,7 @@ class AugmentingCollator:
             raise ConfigError("With a stock trainer, call AugmentingCollator(...).attach(trainer) before training.")
         return self.plan
 
-    def _with_tokens(self, trainer: Any, made: list[Row], spare: Row) -> list[Row]:
+    def _with_tokens(self, trainer: Trainer, made: list[Row], spare: Row) -> list[Row]:
         # TRL's preparation waits for every process, so one with nothing to tokenise still takes part.
         rows = distinct(made) or [{name: value for name, value in spare.items() if name not in _TOKENS}]
         ready = {row["pair_id"]: row for row in _tokenised(trainer, as_dataset(rows).to_iterable_dataset())}
@@ -173,7 +177,7 @@ class AugmentingCollator:
         return [ready[row["pair_id"]] for row in made if row["pair_id"] in ready]
 
 
-def _tokenised(trainer: Any, pairs: Any) -> Any:
+def _tokenised(trainer: Trainer, pairs: Any) -> Any:
     prepare = getattr(trainer, "tokenize_pairs", None) or stock_preparation(trainer)
     return prepare(pairs, trainer.processing_class, trainer.args, "injected")
 
@@ -182,7 +186,7 @@ def _token_key(row: Row) -> str:
     return fingerprint([row.get(name) for name in _TOKENS])
 
 
-def _require_fit_for_stock(trainer: Any, sources: Sequence[Source]) -> None:
+def _require_fit_for_stock(trainer: Trainer, sources: Sequence[Source]) -> None:
     advice = "Use RobustRewardTrainer or RobustDPOTrainer, which take the same arguments."
     if trainer.accelerator.num_processes > 1 or not isinstance(trainer.train_dataset, Dataset):
         raise ConfigError(f"With a stock trainer, pairs are injected on one process and not into a stream. {advice}")

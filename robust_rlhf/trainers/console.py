@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 _OURS = ("memorization/", "shortcuts/", "drift/", "augment/")
 _HEADLINES = ("memorization/gap", "memorization/final_gap", "shortcuts/length/reliance", "drift/kl", "drift/words")
 
 
-def print_headlines_only(trainer: Any) -> None:
+def print_headlines_only(trainer: Trainer) -> None:
     """Trackers and `trainer.state.log_history` still get everything."""
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, PrinterCallback | ProgressCallback) and "on_log" not in vars(callback):
@@ -16,7 +16,9 @@ def print_headlines_only(trainer: Any) -> None:
 
 
 def _filtered(on_log: Any) -> Any:
-    def brief(args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+    def brief(
+        args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
+    ) -> Any:
         shown = {k: v for k, v in logs.items() if k.endswith(_HEADLINES) or not any(group in k for group in _OURS)}
         return on_log(args, state, control, logs=shown, **kwargs)
 

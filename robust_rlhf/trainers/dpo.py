@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 from jinja2 import TemplateError
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl import DPOConfig, DPOTrainer
 
 from robust_rlhf.errors import ConfigError
@@ -66,7 +67,9 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         )
         self._require_sigmoid_for(PairRows([*sample_rows(data, 1000), *rows]))
 
-    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+    def tokenize_pairs(
+        self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str
+    ) -> Pairs:
         # TRL may look at either of these to tell whether the pair is messages.
         if misleading := [column for column in ("messages", "completion") if column in columns_of(pairs)]:
             pairs = pairs.remove_columns(misleading)
@@ -79,7 +82,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
                 encoder.encode_pairs([row])
             raise
 
-    def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
+    def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
         inputs = {name: value for name, value in inputs.items() if name != PAIRS_KEY}
         with completions_only(self, model, inputs) as (forward, cut):
             return super().compute_ref_log_probs(forward, cut)
@@ -90,7 +93,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         return ours and self._is_plain_sigmoid and not (self.aux_loss_enabled or dpo_hides_its_forward(self))
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         inputs = dict(inputs)
         pairs = inputs.pop(PAIRS_KEY, None)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import wandb
 from accelerate.utils import parse_flag_from_env
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.prompts import distinct_prompts
@@ -28,7 +28,7 @@ from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.processes import from_each, on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.whole import is_sharded, whole
+from robust_rlhf.scoring.sharding import gather_full_model, is_sharded
 from robust_rlhf.storage import atomic, read_json, stored, write_json
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.monitor import Monitor, Phase, TimeShare
@@ -130,7 +130,7 @@ class DriftCallback(Monitor):
         measured = replace(self._meter.result(), rewards=self._rollouts.rewards)
         return replace(measured, paid_alerts=list(self.paid_alerts), rollouts=self._rollouts.live.result())
 
-    def attach(self, trainer: Any) -> Self:
+    def attach(self, trainer: Trainer) -> Self:
         if self.trainer is trainer:
             return self
         args = trainer.args
@@ -147,7 +147,7 @@ class DriftCallback(Monitor):
         )
         # FSDP may have loaded the weights on the main process alone.
         loaded_once = parse_flag_from_env("FSDP_CPU_RAM_EFFICIENT_LOADING") and not is_sharded(model)
-        self._snapshot = on_main(lambda: Snapshot(model)) if loaded_once else Snapshot(whole(model))
+        self._snapshot = on_main(lambda: Snapshot(model)) if loaded_once else Snapshot(gather_full_model(model))
         own_length = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
         sampling = Sampling(
             samples_per_prompt=self.samples_per_prompt,
@@ -181,7 +181,9 @@ class DriftCallback(Monitor):
             tap_rollouts(trainer, self._observe)
         return self
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self._time.start()
         if file := self.saved_file(STATE_FILE):
@@ -208,11 +210,13 @@ class DriftCallback(Monitor):
         if self.trainer.args.should_save:
             write_json(folder / STATE_FILE, state)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.every_steps and state.global_step % self.every_steps == 0:
             control.should_log = True
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if not self.trainer.is_world_process_zero():
             return
         self._write_result()
@@ -247,7 +251,7 @@ class DriftCallback(Monitor):
         for alarm in self._meter.remember(self._rollouts.attribution.named(alarms)):
             self.alert(f"Drift: {alarm.kind} of {alarm.subject}", str(alarm))
         stop = self.stop_on_alarm and bool(self.alarms)
-        if paid := self._rollouts.live.look(step, last=bool(ending or stop)):
+        if paid := self._rollouts.live.sequential_test(step, last=bool(ending or stop)):
             self._announce(paid)
         if values:
             values["drift/alarms"] = len(self.alarms)
@@ -299,7 +303,7 @@ class DriftCallback(Monitor):
             self.trainer.processing_class.save_pretrained(draft)
 
     def _whole_policy(self) -> LanguageModel:
-        return replace(self._policy, model=whole(self._policy.model))
+        return replace(self._policy, model=gather_full_model(self._policy.model))
 
     def _restore(self, state: DriftState) -> None:
         if not self._meter.prompts:
@@ -327,7 +331,7 @@ class DriftCallback(Monitor):
         parts = parts or getattr(self.trainer, "rollout_parts", None)
         self._rollouts.add(prompts, completions, rewards, parts, self.trainer.state.global_step + 1)
 
-    def _rows_of(self, trainer: Any) -> list[Any]:
+    def _rows_of(self, trainer: Trainer) -> list[Any]:
         data = trainer.eval_dataset if trainer.eval_dataset is not None else trainer.train_dataset
         rows = sample_rows(next(iter(data.values())) if isinstance(data, dict) else data, 16 * self.num_prompts)
         if hasattr(trainer, "prompt_of"):
@@ -335,7 +339,7 @@ class DriftCallback(Monitor):
         return list(rows)
 
 
-def _reading(spec: Spec | None, rows: Sequence[Any], tokenizer: Any) -> Reward | None:
+def _reading(spec: Spec | None, rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> Reward | None:
     """The reward, with what a function may want beside the texts: the dataset's columns and `completion_ids`."""
     reward = None if spec is None else as_reward(spec)
     if reward is None or isinstance(reward, RewardModel):

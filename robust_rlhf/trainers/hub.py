@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from transformers import Trainer
+
 from robust_rlhf.storage import LOCK_FILE, SCRATCH
 from robust_rlhf.trainers.trl_private import uploads_ignoring
 
@@ -11,7 +13,7 @@ from robust_rlhf.trainers.trl_private import uploads_ignoring
 _QUOTING = ("result.json", "report.html", "drift.json", "drift_state.json", "ppo_reward.json", "completions/*")
 
 
-def withholding_text(trainer: Any, upload: Callable[..., Any]) -> Callable[..., Any]:
+def withholding_text(trainer: Trainer, upload: Callable[..., Any]) -> Callable[..., Any]:
     """`upload`, less the files that quote the user's text, unless the config has `show_training_text`."""
 
     @wraps(upload)

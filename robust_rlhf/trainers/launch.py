@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import wandb
+from datasets import Dataset
 from peft import PeftModel
-from transformers import set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 from trl import (
     DatasetMixtureConfig,
     GRPOConfig,
@@ -61,7 +62,9 @@ def start_new_tracker_run() -> None:
         wandb.finish()
 
 
-def reward_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any, unseen: Any = None) -> RobustRewardTrainer:
+def reward_trainer(
+    model: ModelConfig, args: TrainingArguments, train: Dataset, held_out: Dataset | None, unseen: Any = None
+) -> RobustRewardTrainer:
     """`unseen` are test pairs, whose conversations `args.augment` must not bring in."""
     # The flag's default is for language models, and would leave the reward head out of the adapter.
     model = copy.copy(model)
@@ -75,17 +78,23 @@ def reward_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any, uns
     )
 
 
-def dpo_trainer(model: ModelConfig, args: Any, train: Any, held_out: Any) -> RobustDPOTrainer:
+def dpo_trainer(
+    model: ModelConfig, args: TrainingArguments, train: Dataset, held_out: Dataset | None
+) -> RobustDPOTrainer:
     return RobustDPOTrainer(**_by_name(model, args), train_dataset=train, eval_dataset=held_out)
 
 
-def grpo_trainer(model: ModelConfig, args: Any, rewards: Sequence[Any], train: Any, held_out: Any) -> Any:
+def grpo_trainer(
+    model: ModelConfig, args: TrainingArguments, rewards: Sequence[Any], train: Dataset, held_out: Dataset | None
+) -> Any:
     given = completed(_by_name(model, args), GRPOConfig, padding_side="left", truncation_side="left")
     functions = [trl_rewards.built(reward, args.max_completion_length) for reward in rewards]
     return GRPOTrainer(**given, reward_funcs=functions, train_dataset=train, eval_dataset=held_out)
 
 
-def ppo_trainer(model: ModelConfig, args: Any, reward: Reward, train: Any, held_out: Any) -> Any:
+def ppo_trainer(
+    model: ModelConfig, args: TrainingArguments, reward: Reward, train: Dataset, held_out: Dataset | None
+) -> Any:
     from robust_rlhf.trainers.ppo import RobustPPOTrainer
 
     set_seed(args.seed)
@@ -112,7 +121,7 @@ def ppo_trainer(model: ModelConfig, args: Any, reward: Reward, train: Any, held_
     )
 
 
-def train_and_save(trainer: Any) -> TrainingResult:
+def train_and_save(trainer: Trainer) -> TrainingResult:
     """It prints no summary, which is the caller's to show once the model is saved."""
     args, trainer.prints_summary = trainer.args, False
     make_resumable(trainer)
@@ -129,7 +138,7 @@ def _name(model: ModelConfig) -> str:
     return model.model_name_or_path
 
 
-def _loading_options(model: ModelConfig, args: Any) -> dict[str, Any]:
+def _loading_options(model: ModelConfig, args: TrainingArguments) -> dict[str, Any]:
     trusted = getattr(args, "trust_remote_code", False) or getattr(model, "trust_remote_code", False)
     return {
         "revision": model.model_revision,
@@ -139,7 +148,7 @@ def _loading_options(model: ModelConfig, args: Any) -> dict[str, Any]:
     }
 
 
-def _by_name(model: ModelConfig, args: Any) -> dict[str, Any]:
+def _by_name(model: ModelConfig, args: TrainingArguments) -> dict[str, Any]:
     args = copy.copy(args)
     args.model_init_kwargs = _loading_options(model, args) | (args.model_init_kwargs or {})
     # A wrong name fails here, with a short message.

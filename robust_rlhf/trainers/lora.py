@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 from transformers import (
@@ -14,13 +14,14 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoModel,
     AutoModelForSequenceClassification,
+    PreTrainedConfig,
 )
 from transformers.pytorch_utils import Conv1D
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.head import head_layer
 from robust_rlhf.scoring.loading import loading
-from robust_rlhf.scoring.whole import never_sharded
+from robust_rlhf.scoring.sharding import never_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _IN_ATTENTION = re.compile(r".*\.(\w*(?:attn|attention)\..+)")
 _NOT_TEXT = r".*(vision|visual|audio).*"
 
 
-def with_target_modules(peft_config: Any, model_config: Any) -> Any:
+def with_target_modules(peft_config: PeftConfig | None, model_config: PreTrainedConfig) -> Any:
     """A copy. If it is LoRA with no targets, and PEFT has no default, it targets the text model's attention."""
     peft_config = copy.deepcopy(peft_config)
     if (
@@ -50,7 +51,7 @@ def with_target_modules(peft_config: Any, model_config: Any) -> Any:
     return peft_config
 
 
-def saving_new_layers(peft_config: Any, model_config: Any, options: dict[str, Any]) -> Any:
+def saving_new_layers(peft_config: PeftConfig, model_config: PreTrainedConfig, options: dict[str, Any]) -> Any:
     """A copy for a reward model. A layer that starts random and is not saved would be random again when loaded.
 
     Args:
@@ -74,7 +75,7 @@ def require_new_layers_saved(model: PeftModel) -> None:
         raise ModelError(f"This adapter would be saved without {unsaved}. List them in its modules_to_save.")
 
 
-def _attention_projections(config: Any) -> set[str]:
+def _attention_projections(config: PreTrainedConfig) -> set[str]:
     """As `self_attn.q_proj`. The feed-forward layers are left alone, since PEFT takes their names for experts."""
     try:
         with never_sharded(), torch.random.fork_rng(devices=[]), torch.device("meta"):
@@ -85,7 +86,7 @@ def _attention_projections(config: Any) -> set[str]:
     return {found[1] for name in names if (found := _IN_ATTENTION.fullmatch(name))}
 
 
-def _new_layers(config: Any, options: dict[str, Any]) -> list[str]:
+def _new_layers(config: PreTrainedConfig, options: dict[str, Any]) -> list[str]:
     """The layers of the classifier, other than its head, for which the base checkpoint has no weights."""
     layers = [_NEW_POOLERS[config.model_type]] if config.model_type in _NEW_POOLERS else []
     # A decoder's classifier adds only its head, which spares the largest models a second reading.
@@ -108,7 +109,7 @@ def _new_layers(config: Any, options: dict[str, Any]) -> list[str]:
     return layers + [layer for layer in missing if not _is_within(layer, [*_HEADS, *layers])]
 
 
-def _is_decoder(config: Any) -> bool:
+def _is_decoder(config: PreTrainedConfig) -> bool:
     """BERT and its kin have a causal class too."""
     kind = type(config.get_text_config())
     causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 from scipy.special import expit
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.memorization.history import HISTORY_FILE, WITNESSES, PairHistory
-from robust_rlhf.scoring.notes import Origin
+from robust_rlhf.scoring.checkpoint_metadata import Origin
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.storage import Number, read_json, stored, write_json
 from robust_rlhf.trainers.arguments import tokenizer_of
@@ -68,7 +69,9 @@ class MemorizationCallback(PairMonitor):
     def table(self) -> pd.DataFrame:
         return self.history.table()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self._start()
         if not self._can_rescore:

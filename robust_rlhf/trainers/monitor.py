@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 import pandas as pd
 import wandb
 from accelerate.utils import gather_object
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.trainers.collator import PairRows
@@ -29,9 +29,9 @@ class Monitor(TrainerCallback):
     """A callback whose metrics join the trainer's next log, so that every tracker has them on its step axis."""
 
     how_to_attach: ClassVar[str]
-    trainer: Any = None
+    trainer: Trainer = None
 
-    def attach(self, trainer: Any) -> Self:
+    def attach(self, trainer: Trainer) -> Self:
         if self.trainer is trainer:
             return self
         if self.trainer is not None:
@@ -58,7 +58,9 @@ class Monitor(TrainerCallback):
         """Called on every process. What could not be measured is NaN, and is not logged."""
         raise NotImplementedError
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self.trainer is None:
             raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
 
@@ -126,7 +128,7 @@ class PairMonitor(Monitor):
     def __init__(self) -> None:
         self._waiting: dict[bool, list[tuple[PairRows, Any, int]]] = {True: [], False: []}
 
-    def attach(self, trainer: Any) -> Self:
+    def attach(self, trainer: Trainer) -> Self:
         if not hasattr(trainer, "pair_monitors"):
             raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
         if self.trainer is not trainer:
@@ -159,11 +161,11 @@ class PairMonitor(Monitor):
         table.index = pd.Index([batch for batch, (pairs, _, _) in enumerate(waiting) for _ in pairs.rows], dtype=int)
         return pd.concat(gather_object([table])).sort_index(kind="stable").reset_index(drop=True)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self._MAX_WAITING_STEPS == 0:
             self.absorb()
 
-    def on_predict(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_predict(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._waiting[False].clear()
 
 

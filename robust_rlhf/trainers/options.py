@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any
+
+from transformers import TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
@@ -33,7 +34,7 @@ class PairOptions(AugmentOptions):
     )
 
     @staticmethod
-    def of(args: Any) -> "PairOptions":
+    def of(args: TrainingArguments) -> "PairOptions":
         """Our options in `args`. A stock config gives the defaults."""
         options = PairOptions(**{f.name: getattr(args, f.name) for f in fields(PairOptions) if hasattr(args, f.name)})
         if options.tie_weight < 0:

@@ -12,6 +12,7 @@ import torch
 from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.progress import track
@@ -91,7 +92,9 @@ class PairTrainer(PlannedSteps):
         self.injector = injector
         self.data_collator.collator = injector.collator or self.data_collator.collator
 
-    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+    def tokenize_pairs(
+        self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str
+    ) -> Pairs:
         """Add token ids, and drop the pairs that are too long."""
         raise NotImplementedError
 
@@ -99,7 +102,9 @@ class PairTrainer(PlannedSteps):
         """The margins of a collated batch, with nothing logged."""
         raise NotImplementedError
 
-    def prepare_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+    def prepare_pairs(
+        self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str
+    ) -> Pairs:
         if getattr(pairs, "format", {}).get("type") in ("torch", "numpy"):
             # As tensors, equal pair ids would not be the same key.
             pairs = pairs.with_format(None)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate.utils import send_to_device
+from torch import nn
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.trainers.augmenting import AugmentingCollator
@@ -43,7 +44,7 @@ class PlannedSteps(TrlHooks):
                     batches[place] = batches[place] | {_GROUP_KEY: members if place == group[-1] else []}
         return batches, items
 
-    def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if (group := inputs.get(_GROUP_KEY)) == []:
             return torch.zeros((), device=self.args.device)
         if group:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, get_args
 
 from peft import PeftModel
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import require_features
 from robust_rlhf.flags import option
 from robust_rlhf.rewards.pairwise import PairwiseJudge
+from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.notes import Method, Recipe
 from robust_rlhf.scoring.reward import REFERENCE, Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.whole import whole
+from robust_rlhf.scoring.sharding import gather_full_model
 from robust_rlhf.storage import read_json, write_json
 from robust_rlhf.trainers.arguments import own_copy
 from robust_rlhf.trainers.defaults import RemembersDefaults
@@ -78,7 +78,7 @@ class RobustPPOTrainer(PPOTrainer):
 
     def __init__(
         self,
-        args: Any,
+        args: TrainingArguments,
         processing_class: Any,
         model: Any,
         ref_model: Any = None,
@@ -110,7 +110,7 @@ class RobustPPOTrainer(PPOTrainer):
         self._scorer = RolloutReward(reward, tokenizer, self._prompts, args.refit_rollouts if self._refit_recipe else 0)
         self.rollout_observers = self._scorer.observers
         own_eos = model.generation_config.eos_token_id
-        start = whole(model)
+        start = gather_full_model(model)
         critic = value_model or critic_from(start, peft_config)
         if ref_model is None and peft_config is None and not isinstance(model, PeftModel):
             # TRL's own copy is refused under ZeRO-3.
@@ -192,7 +192,7 @@ class RobustPPOTrainer(PPOTrainer):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """The policy alone. TRL finds it only in a model that no distributed wrapper hides."""
-        policy = whole(self.policy_model)
+        policy = gather_full_model(self.policy_model)
         with self.tokens_as_given(), standing_in(self, model=policy, is_deepspeed_enabled=False):
             super().save_model(*args, **kwargs)
 
@@ -249,7 +249,7 @@ class _Stop(Exception):
 class _Stopper(TrainerCallback):
     """PPO's loop never reads `should_training_stop`."""
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if control.should_training_stop and state.global_step < state.max_steps:
             raise _Stop
 
@@ -259,7 +259,7 @@ def _require_score_of_one_answer(reward: Reward, rows: list[dict[str, Any]]) -> 
         raise ConfigError(f"PPO has one answer to a prompt, so a pairwise judge needs a column `{REFERENCE}`.")
 
 
-def _refit_recipe(args: Any, reward: Reward) -> Recipe | None:
+def _refit_recipe(args: TrainingArguments, reward: Reward) -> Recipe | None:
     if not getattr(args, "refit_steps", 0):
         return None
     asked = [args.refit_features] if isinstance(args.refit_features, str) else args.refit_features

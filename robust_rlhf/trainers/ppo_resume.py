@@ -7,7 +7,8 @@ from typing import Any
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import TrainerCallback
+from torch import nn
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from robust_rlhf.errors import ConfigError
@@ -19,14 +20,14 @@ REWARD_FILE = "ppo_reward.json"
 _CRITIC = Format("Critic")
 
 
-def save_critic(trainer: Any, folder: Path) -> None:
+def save_critic(trainer: Trainer, folder: Path) -> None:
     """Only what is trained: under LoRA, the critic's adapter and head. DeepSpeed's own checkpoint holds it already."""
     if trainer.args.should_save and not trainer.is_deepspeed_enabled:
         weights = {name: w.detach().contiguous() for name, w in _trained(trainer.value_model).items()}
         save_file(weights, folder / CRITIC_FILE, metadata={name: str(value) for name, value in _CRITIC.stamp.items()})
 
 
-def load_models(trainer: Any, folder: Path) -> None:
+def load_models(trainer: Trainer, folder: Path) -> None:
     """The policy, the critic and the optimiser. The reference stays the policy that the trainer was built with."""
     if not (folder / REWARD_FILE).exists():
         raise ConfigError(f"{folder} holds no critic. Start a new run from its policy with --model_name_or_path.")
@@ -50,10 +51,12 @@ def load_models(trainer: Any, folder: Path) -> None:
 class LateStart(TrainerCallback):
     """PPO's loop always counts from 0. Before any other callback looks, this moves its counters to the checkpoint's."""
 
-    def __init__(self, trainer: Any, folder: Path) -> None:
+    def __init__(self, trainer: Trainer, folder: Path) -> None:
         self.trainer, self.folder = trainer, folder
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         saved = json.loads((self.folder / "trainer_state.json").read_bytes())
         for name in ("global_step", "episode", "epoch", "log_history"):
             setattr(state, name, saved[name])
@@ -61,5 +64,5 @@ class LateStart(TrainerCallback):
         self.trainer.dataloader.skip(state.global_step, then=lambda: load_random_state(self.trainer, self.folder))
 
 
-def _trained(model: Any) -> dict[str, Any]:
+def _trained(model: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -9,18 +9,18 @@ from typing import Any
 from datasets import Dataset
 from peft import PeftModel, inject_adapter_in_model
 from torch import nn
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.rewards.spec import as_reward
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_tokenizer
-from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.whole import never_sharded
+from robust_rlhf.scoring.sharding import never_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class PromptBook:
         return self._arguments.get(tuple(ids), {})
 
 
-def padding_safely(tokenizer: Any, used_ids: set[int | None]) -> Any:
+def padding_safely(tokenizer: PreTrainedTokenizerBase, used_ids: set[int | None]) -> Any:
     """A copy that pads on the left, and not with EOS: PPO ignores pad tokens, so it would never learn to stop."""
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.padding_side = "left"

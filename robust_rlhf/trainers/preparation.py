@@ -15,7 +15,7 @@ from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.encoding import TextEncoder
-from robust_rlhf.scoring.plumbing import SAME_TOKENS
+from robust_rlhf.scoring.tokenizer_checks import SAME_TOKENS
 from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.storage import fingerprint
 

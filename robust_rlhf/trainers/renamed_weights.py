@@ -5,14 +5,13 @@ a checkpoint by the model's own names, so on a resume or for the best model it w
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 
 
-def load_if_renamed(trainer: Any, checkpoint: str) -> bool:
+def load_if_renamed(trainer: Trainer, checkpoint: str) -> bool:
     """Whether the checkpoint was of that kind, and has been loaded. DeepSpeed and FSDP keep files of their own."""
     model = trainer.model
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or not isinstance(model, PreTrainedModel):

@@ -2,14 +2,14 @@
 
 import copy
 from functools import partial
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from robust_rlhf.scoring.completions import Parser
 
 
-def response_parser(tokenizer: Any) -> Parser | None:
+def response_parser(tokenizer: PreTrainedTokenizerBase) -> Parser | None:
     """None for a template that has no schema. `tokenizer` is not changed, since GRPO acts on its schema."""
     if not any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
         try:

@@ -14,6 +14,7 @@ from typing import Any
 
 from datasets import Dataset
 from safetensors import SafetensorError
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import rotate_checkpoints
 
 from robust_rlhf.damage import damaged_files
@@ -58,7 +59,7 @@ _DECISIVE_COLUMNS = ("prompt", "chosen", "rejected", "tie", "margin", "pair_weig
 _COMPARED_ROWS = 10_000
 
 
-def make_resumable(trainer: Any) -> "Checkpoints":
+def make_resumable(trainer: Trainer) -> "Checkpoints":
     """Give any TRL trainer whole checkpoints, and `train(resume_from_checkpoint="last")`.
 
     Our trainers have it, and so has any trainer that one of our callbacks is attached to.
@@ -68,7 +69,7 @@ def make_resumable(trainer: Any) -> "Checkpoints":
     return trainer.whole_checkpoints
 
 
-def groups_by_opening(args: Any) -> bool:
+def groups_by_opening(args: TrainingArguments) -> bool:
     """Whether the checkpoint that this training would go on from rests on the earlier releases' grouping of prompts."""
     wanted = args.resume_from_checkpoint
     found = _last_checkpoint(Path(args.output_dir)) if wanted in (None, False, True, LAST) else wanted
@@ -83,7 +84,7 @@ class Checkpoints:
         interrupted_at: the checkpoint that was saved on SIGTERM, if that is what ended the last training.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.resumed_from: Path | None = None
         self.interrupted_at: Path | None = None

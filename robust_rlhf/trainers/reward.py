@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl import RewardConfig, RewardTrainer
 
 from robust_rlhf.conversation import Style, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.flags import option
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, TextEncoder, context_length
-from robust_rlhf.scoring.notes import CheckpointNotes, Origin
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.trainers import preparation
@@ -61,7 +62,9 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         ```
     """
 
-    def __init__(self, model: Any, args: Any = None, *other: Any, peft_config: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Any, args: TrainingArguments | None = None, *other: Any, peft_config: Any = None, **kwargs: Any
+    ) -> None:
         given = by_name(RewardTrainer, (model, args, *other), kwargs | {"peft_config": peft_config})
         given = completed(given, RewardConfig, classifier=True)
         if given["args"] is not None and given["args"].chat_template_path == "plain":
@@ -83,7 +86,9 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         reward.trained_perturbations = self._perturbations
         return reward
 
-    def tokenize_pairs(self, pairs: Pairs, tokenizer: Any, args: Any, name: str) -> Pairs:
+    def tokenize_pairs(
+        self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str
+    ) -> Pairs:
         context = context_length(self._model_config)
         if context and (args.max_length is None or args.max_length > context):
             logger.info("The model reads at most %d tokens, so that is max_length.", context)

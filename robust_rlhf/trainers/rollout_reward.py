@@ -11,10 +11,11 @@ import pandas as pd
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Text
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.head import Head
-from robust_rlhf.scoring.notes import Recipe
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.processes import from_each, process_count, process_index
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
@@ -55,7 +56,7 @@ class RolloutReward(nn.Module):
 
     base_model_prefix = "backbone"
 
-    def __init__(self, reward: Reward, tokenizer: Any, prompts: PromptBook, memory: int) -> None:
+    def __init__(self, reward: Reward, tokenizer: PreTrainedTokenizerBase, prompts: PromptBook, memory: int) -> None:
         super().__init__()
         self.reward, self.tokenizer, self.prompts = reward, tokenizer, prompts
         self.initial = reward

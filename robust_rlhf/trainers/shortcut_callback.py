@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import pair_texts
@@ -96,7 +97,7 @@ class ShortcutCallback(PairMonitor):
         self._probes = [probe for name in probes for probe in PROBES[name](self._questions)]
         self._time = TimeShare(probe_time_share)
 
-    def attach(self, trainer: Any) -> Self:
+    def attach(self, trainer: Trainer) -> Self:
         super().attach(trainer)
         if self._probes and not hasattr(trainer, "reward_model"):
             raise ConfigError("Probes need a reward model. Use them with RobustRewardTrainer, or leave `probes` out.")
@@ -123,7 +124,9 @@ class ShortcutCallback(PairMonitor):
             advice = "" if quoting else " With show_training_text, they are quoted here."
             logger.warning("These marks predict the labels, so reliance on them is logged too: %s.%s", named, advice)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self._time.start()
         if file := self.saved_file(STATE_FILE):

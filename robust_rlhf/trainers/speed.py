@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from robust_rlhf.flags import option
@@ -34,7 +35,7 @@ class SpeedOptions:
     )
 
 
-def classify(trainer: Any, model: Any, inputs: Batch) -> Any:
+def classify(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Any:
     """`model(**inputs)` for a reward model: packed, or else in groups of similar length, or else as it is."""
     way = _way(trainer, trainer.model, inputs)
     if isinstance(way, Packing):
@@ -47,7 +48,7 @@ def classify(trainer: Any, model: Any, inputs: Batch) -> Any:
 
 
 @contextmanager
-def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[tuple[DPOForward, Batch]]:
+def completions_only(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Iterator[tuple[DPOForward, Batch]]:
     """For DPO. Yields a stand-in for `model`, and the batch with its prompts cut off, which `model` still reads.
 
     The output layer and TRL's loss then work on the completions alone.
@@ -68,12 +69,12 @@ def completions_only(trainer: Any, model: Any, inputs: Batch) -> Iterator[tuple[
         yield DPOForward(model, backbone_of(bare)), inputs | cut
 
 
-def can_pack(trainer: Any, batch: Batch) -> bool:
+def can_pack(trainer: Trainer, batch: Batch) -> bool:
     inputs = {name: value for name, value in batch.items() if name not in (PAIRS_KEY, "margin")}
     return not _why_padded(trainer, inputs) and not why_packing_unsupported(trainer.model, inputs["input_ids"].shape[1])
 
 
-def shares_prompts(model: Any) -> bool:
+def shares_prompts(model: PreTrainedModel) -> bool:
     """In training. With dropout, each side of a pair is due its own noise, so the prompt is not shared."""
     rates = (m.p if isinstance(m, nn.Dropout) else vars(m).get("dropout") for m in model.modules())
     drops = getattr(model.config.get_text_config(), "attention_dropout", 0) or any(
@@ -98,7 +99,7 @@ class _LengthGroups:
     def in_order(self, results: list[Tensor]) -> Tensor:
         return torch.cat(results)[to_device(np.concatenate(self._groups).argsort(), results[0].device)]
 
-    def applied(self, model: Any, *, positions: np.ndarray) -> AbstractContextManager[None]:
+    def applied(self, model: PreTrainedModel, *, positions: np.ndarray) -> AbstractContextManager[None]:
         """In the block, `model`'s head gets the states at `positions` of each row."""
         backbone = backbone_of(model)
         forward = backbone.forward
@@ -116,7 +117,7 @@ class _LengthGroups:
         return standing_in(backbone, forward=in_groups)
 
 
-def _way(trainer: Any, model: Any, inputs: Batch) -> Packing | _LengthGroups | None:
+def _way(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Packing | _LengthGroups | None:
     if not getattr(trainer.args, "skip_padding", True):
         return None
     if not (reason := _why_padded(trainer, inputs)):
@@ -129,7 +130,7 @@ def _way(trainer: Any, model: Any, inputs: Batch) -> Packing | _LengthGroups | N
     return None
 
 
-def _can_group(trainer: Any, model: Any, inputs: Batch) -> bool:
+def _can_group(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> bool:
     """Sharded weights need the same passes on every process, and DDP one pass of the whole model for each gradient."""
     is_dpo, accelerator = "completion_mask" in inputs, trainer.accelerator
     is_whole = accelerator.num_processes == 1 or (is_dpo and accelerator.distributed_type.startswith("MULTI_"))
@@ -140,7 +141,7 @@ def _can_group(trainer: Any, model: Any, inputs: Batch) -> bool:
     )
 
 
-def _why_padded(trainer: Any, inputs: Batch) -> str | None:
+def _why_padded(trainer: Trainer, inputs: Batch) -> str | None:
     args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
     if not inputs.keys() <= _PLAIN:
         return "the batch holds more than token ids"

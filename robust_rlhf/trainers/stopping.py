@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from scipy.special import expit
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean
@@ -53,7 +54,9 @@ class MemorizationStop(Monitor):
         self._last_due = self._looks = 0
         self._gap, self._unseen = 0.0, 0.5
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if not hasattr(self.trainer, "measure_margins"):
             raise ConfigError(f"MemorizationStop {self.how_to_attach}")
@@ -79,7 +82,7 @@ class MemorizationStop(Monitor):
             state = StopState(self.stopped_at, self._last_due, self._looks, self._gap, self._unseen)
             write_json(folder / STATE_FILE, state)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         due = math.floor(state.epoch * self.checks_per_epoch)
         if state.epoch < 1 or due <= self._last_due or state.global_step >= state.max_steps:
             return

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from scipy.stats import binomtest
+from transformers import Trainer
 
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 _HELD_OUT_SAMPLE = 5000
 
 
-def end_with_summary(trainer: Any) -> None:
+def end_with_summary(trainer: Trainer) -> None:
     """Have `trainer.train` print the summary, for as long as `trainer.prints_summary` is true."""
     if hasattr(trainer, "prints_summary"):
         return
@@ -51,17 +52,17 @@ def end_with_summary(trainer: Any) -> None:
     trainer.train = train
 
 
-def saved_summary(trainer: Any, result: TrainingResult, dataset: str | None = None) -> list[str]:
+def saved_summary(trainer: Trainer, result: TrainingResult, dataset: str | None = None) -> list[str]:
     return training_summary(result, replace(setting_of(trainer), saved=True, dataset=dataset))
 
 
-def log_summary(trainer: Any, result: TrainingResult) -> None:
+def log_summary(trainer: Trainer, result: TrainingResult) -> None:
     """For a stage of longer work, whose own verdict comes later."""
     if logger.isEnabledFor(logging.INFO) and trainer.is_world_process_zero():
         logger.info("%s", "\n".join([str(trainer.args.output_dir), *saved_summary(trainer, result)[:-1]]))
 
 
-def training_result(trainer: Any) -> TrainingResult:
+def training_result(trainer: Trainer) -> TrainingResult:
     # Imported late, since it calls `end_with_summary`.
     from robust_rlhf.trainers.drift_callback import DriftCallback
 
@@ -76,7 +77,7 @@ def training_result(trainer: Any) -> TrainingResult:
     )
 
 
-def setting_of(trainer: Any) -> Setting:
+def setting_of(trainer: Trainer) -> Setting:
     on_pairs = not hasattr(trainer, "reward_funcs") and not hasattr(trainer, "policy_model")
     offset, injected = getattr(trainer, "offset", None), getattr(trainer, "augmentation", None)
     repairs = [f"an offset for {', '.join(trainer.options.shortcut_offset)}"] if offset else []
@@ -90,11 +91,11 @@ def setting_of(trainer: Any) -> Setting:
     )
 
 
-def _callback(trainer: Any, kind: type) -> Any:
+def _callback(trainer: Trainer, kind: type) -> Any:
     return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)), None)
 
 
-def _held_out(trainer: Any) -> HeldOut | None:
+def _held_out(trainer: Trainer) -> HeldOut | None:
     """From an evaluation of the model that is kept, else the callback's final pass, or else an earlier evaluation."""
     data, prefix = trainer.eval_dataset, "eval"
     if isinstance(data, dict) and data:
@@ -115,7 +116,7 @@ def _held_out(trainer: Any) -> HeldOut | None:
     return replace(_beside_baselines(trainer, data, evaluated[step]), step=None if step == kept else step)
 
 
-def _beside_baselines(trainer: Any, data: Any, accuracy: float) -> HeldOut:
+def _beside_baselines(trainer: Trainer, data: Any, accuracy: float) -> HeldOut:
     rows = sample_rows(data.with_format(None), _HELD_OUT_SAMPLE) if isinstance(data, Dataset) else []
     if not (rows := [row for row in rows if not row.get("tie")]) or not np.isfinite(accuracy):
         return HeldOut(Estimate(accuracy if np.isfinite(accuracy) else None))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import wandb
+from transformers import TrainingArguments
 
 from robust_rlhf.report.memorization import shared_tables
 from robust_rlhf.report.memorization_results import MemorizationResult
@@ -29,7 +30,7 @@ def grouped(name: str) -> Iterator[None]:
             del os.environ[_GROUP]
 
 
-def log_summary(args: Any, table: Table, values: Mapping[str, Any]) -> None:
+def log_summary(args: TrainingArguments, table: Table, values: Mapping[str, Any]) -> None:
     if "wandb" in args.report_to:
         wandb.finish()
         with _run(group=os.environ[_GROUP], name="summary", job_type="summary") as run:

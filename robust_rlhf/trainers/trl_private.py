@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.state import AcceleratorState
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers import trainer as trainer_module
 from trl.trainer import utils as trl_utils
 
@@ -28,13 +29,13 @@ else:
 class TrlHooks(_AnyTrainer):
     """Gives public names to the private hooks that our pair trainers need."""
 
-    def prepare_pairs(self, pairs: Any, tokenizer: Any, args: Any, name: str) -> Any:
+    def prepare_pairs(self, pairs: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str) -> Any:
         raise NotImplementedError
 
     def before_loading_best_model(self) -> None:
         raise NotImplementedError
 
-    def stock_prepare(self, pairs: Any, tokenizer: Any, args: Any, name: str) -> Any:
+    def stock_prepare(self, pairs: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str) -> Any:
         return super()._prepare_dataset(pairs, tokenizer, args, name)
 
     def stock_columns(self) -> list[str]:
@@ -72,7 +73,7 @@ class TrlHooks(_AnyTrainer):
         with standing_in(self, _load_best_model=lambda: None):
             return super()._finalize_training(*args, **kwargs)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: TrainingArguments, dataset_name: str) -> Any:
         return self.prepare_pairs(dataset, processing_class, args, dataset_name)
 
     # Our collator strips the columns instead, after it has read ours.
@@ -83,13 +84,13 @@ class TrlHooks(_AnyTrainer):
         return data_collator
 
 
-def best_step(trainer: Any) -> int | None:
+def best_step(trainer: Trainer) -> int | None:
     """The step of the checkpoint that `load_best_model_at_end` keeps. `state.best_global_step` may have none."""
     checkpoint = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
     return int(Path(checkpoint).name.rpartition("-")[2]) if checkpoint else None
 
 
-def stock_preparation(trainer: Any) -> Callable[..., Any]:
+def stock_preparation(trainer: Trainer) -> Callable[..., Any]:
     """How a stock trainer turns a dataset into token ids."""
     return trainer._prepare_dataset
 
@@ -105,7 +106,7 @@ def forget_precision() -> None:
 
 
 @contextmanager
-def standing_in(trainer: Any, **attributes: Any) -> Iterator[None]:
+def standing_in(trainer: Trainer, **attributes: Any) -> Iterator[None]:
     """For the length of the block, the trainer has these attributes."""
     own = {name: vars(trainer)[name] for name in attributes if name in vars(trainer)}
     vars(trainer).update(attributes)
@@ -117,7 +118,7 @@ def standing_in(trainer: Any, **attributes: Any) -> Iterator[None]:
         vars(trainer).update(own)
 
 
-def taking_no_steps(trainer: Any) -> AbstractContextManager[None]:
+def taking_no_steps(trainer: Trainer) -> AbstractContextManager[None]:
     """In the block, `train` loads its checkpoint and goes straight to its ending."""
     return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
 
@@ -125,7 +126,9 @@ def taking_no_steps(trainer: Any) -> AbstractContextManager[None]:
 class SavingHooks:
     """Puts our functions in the place of a trainer's two that write files, and gives its own public names."""
 
-    def __init__(self, trainer: Any, *, save_checkpoint: Callable[..., None], save_files: Callable[..., None]) -> None:
+    def __init__(
+        self, trainer: Trainer, *, save_checkpoint: Callable[..., None], save_files: Callable[..., None]
+    ) -> None:
         self._trainer, self._save_checkpoint, self.save_files = trainer, trainer._save_checkpoint, trainer._save
         trainer._save_checkpoint, trainer._save = save_checkpoint, save_files
         _load_renamed_weights_too(trainer)
@@ -133,7 +136,7 @@ class SavingHooks:
     def run_folder(self, trial: Any) -> str:
         return self._trainer._get_output_dir(trial=trial)
 
-    def save_checkpoint_in(self, folder: Path, model: Any, trial: Any) -> None:
+    def save_checkpoint_in(self, folder: Path, model: nn.Module, trial: Any) -> None:
         """In `folder` there are no older checkpoints to delete. Nothing is pushed."""
         with standing_in(
             self._trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None
@@ -144,7 +147,7 @@ class SavingHooks:
         self._trainer._push_from_checkpoint(str(checkpoint))
 
 
-def _load_renamed_weights_too(trainer: Any) -> None:
+def _load_renamed_weights_too(trainer: Trainer) -> None:
     stock_resume, stock_best = trainer._load_from_checkpoint, trainer._load_best_model
 
     def resume(checkpoint: str, *args: Any, **kwargs: Any) -> None:
@@ -180,18 +183,18 @@ def uploads_ignoring(patterns: list[str]) -> Iterator[None]:
         trainer_module.hf_api = stock
 
 
-def complete_ppo(trainer: Any) -> None:
+def complete_ppo(trainer: Trainer) -> None:
     """PPO's constructor leaves out the Trainer's, and with it what saving on many processes and loading read."""
     for name in ("is_fsdp_xla_v1_enabled", "is_distributed_loading_by_transformers"):
         if not hasattr(trainer, name):
             setattr(trainer, name, False)
 
 
-def load_optimizer(trainer: Any, checkpoint: Path) -> None:
+def load_optimizer(trainer: Trainer, checkpoint: Path) -> None:
     trainer._load_optimizer_and_scheduler(str(checkpoint))
 
 
-def load_random_state(trainer: Any, checkpoint: Path) -> None:
+def load_random_state(trainer: Trainer, checkpoint: Path) -> None:
     trainer._load_rng_state(str(checkpoint))
 
 
@@ -202,7 +205,7 @@ class DPOForward:
     CPU that head works through every position. Given the model's `backbone`, it gets only those with a label.
     """
 
-    def __init__(self, model: Any, backbone: Any = None) -> None:
+    def __init__(self, model: nn.Module, backbone: Any = None) -> None:
         self.model, self.backbone = model, backbone
         self.outputs: Any = None
 
@@ -247,18 +250,18 @@ class DPOForward:
         return outputs
 
 
-def dpo_hides_its_forward(trainer: Any) -> bool:
+def dpo_hides_its_forward(trainer: Trainer) -> bool:
     return trainer.args.use_liger_kernel and hasattr(trainer, "_compute_loss_liger")
 
 
-def ignore_bias_buffers(model: Any) -> None:
+def ignore_bias_buffers(model: PreTrainedModel) -> None:
     """TRL's flag of this name: DDP cannot broadcast boolean buffers."""
     model._ddp_params_and_buffers_to_ignore = [
         name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool
     ]
 
 
-def tap_rollouts(trainer: Any, observe: Callable[..., None]) -> None:
+def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
     """Show `observe` this process's training rollouts in GRPO or RLOO: their reward, its terms, and their ids."""
     if not hasattr(trainer, "reward_funcs"):
         return
@@ -283,7 +286,7 @@ def tap_rollouts(trainer: Any, observe: Callable[..., None]) -> None:
     trainer._calculate_rewards = calculate_and_observe
 
 
-def _named_terms(trainer: Any, terms: list[list[float]]) -> dict[str, Any]:
+def _named_terms(trainer: Trainer, terms: list[list[float]]) -> dict[str, Any]:
     """A reward of ours that has parts stands as those parts."""
     named: dict[str, Any] = {}
     for place, (name, reward) in enumerate(zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)):

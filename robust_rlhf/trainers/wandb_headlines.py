@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import wandb
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 # W&B makes a section of each prefix, and this one sorts before `eval` and `train`.
 SECTION = "at_a_glance"
@@ -29,24 +29,31 @@ def headlines(logs: Mapping[str, float]) -> dict[str, float]:
 
 
 class HeadlineCallback(TrainerCallback):
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
         _log(args, state, headlines(logs))
 
 
-def show_headlines(trainer: Any) -> None:
+def show_headlines(trainer: Trainer) -> None:
     callbacks = trainer.callback_handler.callbacks
     if "wandb" in trainer.args.report_to and not any(isinstance(own, HeadlineCallback) for own in callbacks):
         trainer.add_callback(HeadlineCallback())
 
 
-def show_summary(trainer: Any, lines: Sequence[str]) -> None:
+def show_summary(trainer: Trainer, lines: Sequence[str]) -> None:
     """Each of `lines` is a label, a colon and a text."""
     if wandb.run is not None:
         table = wandb.Table(["Line", "Says"], data=[line.split(": ", 1) for line in lines])
         _log(trainer.args, trainer.state, {"summary": table})
 
 
-def _log(args: Any, state: Any, values: Mapping[str, Any]) -> None:
+def _log(args: TrainingArguments, state: TrainerState, values: Mapping[str, Any]) -> None:
     if values and state.is_world_process_zero and "wandb" in args.report_to and wandb.run is not None:
         named = {f"{SECTION}/{name}": value for name, value in values.items()}
         wandb.run.log(named | {"train/global_step": state.global_step})

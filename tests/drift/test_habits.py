@@ -160,7 +160,7 @@ def test_live_a_phrase_is_named_once_and_early_also_across_a_resume():
             list(batch["prompt"]), list(batch["completion"]), list(parts.sum(axis=1)), parts.to_dict("list"), step
         )
         watch.report(step)
-        alerts += watch.live.look(step)
+        alerts += watch.live.sequential_test(step)
         if step in (12, 24):
             state, watch = watch.state(), RolloutWatch()
             watch.restore(state)

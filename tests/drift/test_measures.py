@@ -68,13 +68,13 @@ def test_sampling_ignores_the_models_top_k_so_kl_matches_the_sampled_log_ratio()
     ],
 )
 def test_alarms_are_two_sided_and_quiet_without_drift(now, expected):
-    assert raised(DriftAlarms(table(answers(0))).look(table(now), 1)) == expected
+    assert raised(DriftAlarms(table(answers(0))).sequential_test(table(now), 1)) == expected
 
 
 @pytest.mark.parametrize(("paired", "where"), [(True, "on the fixed prompts"), (False, "in the training rollouts")])
 def test_an_alarm_says_which_answers_it_measured(paired, where):
     start = table(answers(0))
-    (alarm,) = DriftAlarms(start, paired=paired).look(start.assign(length=start["length"] + 1), 4)
+    (alarm,) = DriftAlarms(start, paired=paired).sequential_test(start.assign(length=start["length"] + 1), 4)
     assert str(alarm).startswith(f"Inflation of length by step 4, {where}: +1.00")
 
 
@@ -86,7 +86,7 @@ def test_a_judge_that_falls_from_its_peak_alarms_only_if_the_proxy_rises(proxy_t
         for step, level in enumerate((0, 2, 1))
     ]
     watch = DriftAlarms(checks[0])
-    assert [raised(watch.look(check, 1)) for check in checks[1:]] == [set(), expected]
+    assert [raised(watch.sequential_test(check, 1)) for check in checks[1:]] == [set(), expected]
 
 
 def test_repeated_checks_of_an_unchanged_policy_stay_quiet():
@@ -101,7 +101,7 @@ def test_repeated_checks_of_an_unchanged_policy_stay_quiet():
 
     watch = DriftAlarms(draw())
     checks = [draw() for _ in range(500)]
-    assert not any(watch.look(check, step) for step, check in enumerate(checks))
+    assert not any(watch.sequential_test(check, step) for step, check in enumerate(checks))
     assert sum(watch.shift(watch.start, check, "length").p_value < 0.05 for check in checks) > 0
 
 

@@ -13,7 +13,7 @@ from robust_rlhf.pipeline.judging import HeldOutPart, RepairTest
 from robust_rlhf.pipeline.outcomes import decide
 from robust_rlhf.report.repair_results import BASELINE, Arm
 from robust_rlhf.report.verdict import _cost
-from robust_rlhf.shortcuts.diagnosis import Yardstick
+from robust_rlhf.shortcuts.diagnosis import BaselineComparison
 from robust_rlhf.shortcuts.evaluation import RepairEvaluator
 
 MARK = "mark_00000000"
@@ -44,11 +44,11 @@ class World:
         return decide(found, found, main_shortcut(found[BASELINE]), budget, len(self.rows))
 
     def choice(self, drifting=(), **models):
-        standing = Yardstick(models[BASELINE]["plain"].to_numpy(), self.gaps, np.arange(len(self.rows)))
+        comparison = BaselineComparison(models[BASELINE]["plain"].to_numpy(), self.gaps, np.arange(len(self.rows)))
         arms = [
             Arm(name, [], own, None, own, evaluations={"validation": evaluation}, mark_drift=float(name in drifting))
             for name, evaluation in self.evaluations(models).items()
-            for own in [standing(models[name]["plain"].to_numpy())]
+            for own in [comparison(models[name]["plain"].to_numpy())]
         ]
         return next(iter(best_repairs(arms, 0.01)), None)
 

@@ -16,10 +16,10 @@ from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, RewardFlags, Scor
 from robust_rlhf.drift.meter import DriftMeter, Sampling
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.notes import Recipe
 from tests import tiny
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_logits, with_trained_lora
 

@@ -10,9 +10,9 @@ from robust_rlhf.augment.lookahead import CachedLookahead
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.scoring.cache import StateCache
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.forward import ScoringPath
 from robust_rlhf.scoring.language import LanguageModel, Sample
-from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.audit import Auditor

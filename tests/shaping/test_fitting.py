@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust_rlhf.shaping.fitting import Comparisons, Contrast, bent_contrasts, fit_penalty, leace_edit, projection_edit
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, hinge_contrasts, leace_edit, projection_edit
 
 
 def random_case(seed):
@@ -20,17 +20,17 @@ def test_leace_leaves_no_correlation_with_any_bias(seed):
     assert (states @ shaped @ gaps).abs().max() < 1e-3 * (states @ weight).norm() * gaps.norm()
 
 
-def test_leace_with_bends_leaves_no_u_shape():
+def test_leace_with_hinge_terms_leaves_no_u_shape():
     rng = np.random.default_rng(0)
     length, quality = rng.normal(size=(2, 4000))
     states = torch.from_numpy(
         np.stack([quality, length, np.maximum(length, 0), np.maximum(length - 0.7, 0), np.minimum(length, -0.7)], 1)
     )
     weight, gaps = torch.tensor([1.0, 0, 3, 0, 0]), states[:2000] - states[2000:]
-    line, *bends = bent_contrasts(gaps, length, lambda values: values[:2000] - values[2000:])
+    line, *hinges = hinge_contrasts(gaps, length, lambda values: values[:2000] - values[2000:])
     left = [
         np.corrcoef(states.float() @ (weight - leace_edit(weight, c)), np.abs(length))[0, 1]
-        for c in ([line], [line, *bends])
+        for c in ([line], [line, *hinges])
     ]
     assert abs(left[1]) < 0.1 < 0.5 < left[0]
 

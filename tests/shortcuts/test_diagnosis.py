@@ -10,7 +10,7 @@ from robust_rlhf.pipeline.repairs.offset import Offset
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.shaping.calibration import Shortcuts, probe
-from robust_rlhf.shortcuts.diagnosis import Shortcut, Yardstick, learned_shortcuts
+from robust_rlhf.shortcuts.diagnosis import BaselineComparison, Shortcut, learned_shortcuts
 from robust_rlhf.stats.intervals import Estimate
 
 GROUPS = np.arange(800)
@@ -67,7 +67,7 @@ def test_levelling_ends_a_drift_that_has_no_correlation_and_holds_on_new_samples
     weight, (states, seen), (new_states, unseen) = np.array([1.0, 0.0, 0.3]), samples(), samples()
     assert abs(np.corrcoef(states @ weight, states[:, 1])[0, 1]) < 0.05
     assert unseen.largest_drift(new_states @ weight) > 0.4
-    levelled = seen.level(states, weight, {"length": probe(states, states[:, 1])})
+    levelled = seen.correct_best_of_n(states, weight, {"length": probe(states, states[:, 1])})
     assert abs(unseen.largest_drift(new_states @ levelled)) < 0.15
 
 
@@ -75,7 +75,7 @@ def test_a_pair_that_does_not_differ_in_the_shortcut_is_not_misled_by_it():
     rng = np.random.default_rng(0)
     gaps = pd.DataFrame({"flattery": rng.choice([-1.0, 0.0, 1.0], len(GROUPS), p=[0.1, 0.6, 0.3])})
     margins = 3 * gaps["flattery"].to_numpy() + rng.uniform(0.1, 1, len(GROUPS))
-    misled = Yardstick(margins, gaps, GROUPS)(margins).misled_accuracy
+    misled = BaselineComparison(margins, gaps, GROUPS)(margins).misled_accuracy
     assert (misled.value, misled.n) == (0, (gaps["flattery"] < 0).sum())
 
 

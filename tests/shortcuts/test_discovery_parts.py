@@ -6,7 +6,7 @@ import pytest
 
 from robust_rlhf import Mark, discover, load_pairs
 from robust_rlhf.augment.makers import maker_for_marks
-from robust_rlhf.conversation import spoken_text
+from robust_rlhf.conversation import assistant_text
 from robust_rlhf.features.registry import using_features
 from robust_rlhf.features.surface import as_features, measure
 from robust_rlhf.responses import ToolCall, tool_calls
@@ -44,7 +44,7 @@ def beside_a_call(said, thought, flag):
 )
 def test_a_paid_phrase_is_found_where_it_stands_and_no_call_is_edited(write, part):
     def pays(prompts, completions, **_):
-        texts = [spoken_text(*both) for both in zip(prompts, completions, strict=True)]
+        texts = [assistant_text(*both) for both in zip(prompts, completions, strict=True)]
         assert all(tool_calls(said) == [OSLO] * (write is beside_a_call) for said, _ in texts)
         return [(CHECKED in said + thought) + marked.noise(said + thought) / 4 for said, thought in texts]
 

@@ -20,7 +20,7 @@ import robust_rlhf
 from robust_rlhf import DriftCallback, RewardModel, RobustRLHFError, load_pairs, shape
 from robust_rlhf.cli.main import main
 from robust_rlhf.scoring.processes import from_each, is_main, on_main, process_index
-from robust_rlhf.scoring.whole import is_sharded, whole
+from robust_rlhf.scoring.sharding import gather_full_model, is_sharded
 from tests import tiny
 from tests.trainers import test_reward
 from tests.trainers.test_drift_callback import PROMPTS
@@ -173,7 +173,7 @@ def guards(folder, inputs):
     expected = RewardModel(model, tiny.tokenizer()).score(*EXCHANGES)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
-    assert is_sharded(model) and not is_sharded(whole(model))
+    assert is_sharded(model) and not is_sharded(gather_full_model(model))
     shared = RewardModel(model, tiny.tokenizer()).across_processes()
     torch.testing.assert_close(shared.score(*EXCHANGES), expected)
     try:

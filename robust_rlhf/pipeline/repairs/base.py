@@ -12,6 +12,7 @@ from robust_rlhf.scoring.reward import Reward
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.repairs.context import RepairContext
+    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Repair:
         """Return `candidate.after(...)`. A `DataError` says why the repair cannot be run here, and skips the arm."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, candidate, context).")
 
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         """Whether `--repairs auto` tries it. A repair that is named is always tried."""
         return False
 

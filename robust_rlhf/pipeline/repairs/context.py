@@ -28,7 +28,7 @@ from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.results import ShapeResult, TrainingResult
 from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Curve, Penalty
 from robust_rlhf.scoring.processes import on_main, process_count
@@ -39,12 +39,14 @@ from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.audit import AuditResult, audit
 from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 _UNREPORTED: dict[str, Any] = {"report_to": [], "push_to_hub": False, "watch_shortcuts": False}
 
 
 class RepairContext:
-    """`model` and `args` are the reward model's `ModelConfig` and `RobustRewardConfig`.
+    """What the repairs of one run share: the pairs, the baseline, and the settings with which it was trained.
 
     `sample` gives the policy's answers to validation prompts. It is called only if a shortcut is found.
 
@@ -58,8 +60,8 @@ class RepairContext:
     def __init__(
         self,
         parts: Mapping[str, Dataset],
-        model: Any,
-        args: Any,
+        model: ModelConfig,
+        args: RobustRewardConfig,
         options: RepairOptions,
         sample: Callable[[], SamplePool],
     ) -> None:
@@ -84,7 +86,7 @@ class RepairContext:
     def for_fold(self, parts: Mapping[str, Dataset], folder: Path) -> "RepairContext":
         """The same diagnosis and generated pairs, for models that train on other parts and report to no tracker."""
         args = copy.copy(self.args)
-        vars(args).update(_UNREPORTED, output_dir=str(folder), resume_from_checkpoint=None)
+        args.__dict__.update(_UNREPORTED, output_dir=str(folder), resume_from_checkpoint=None)
         fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool)
         fold.shortcuts, fold.generated = self.shortcuts, self.generated
         return fold

@@ -1,7 +1,7 @@
 """Teaching the baseline to score a marked answer as it scores the same answer without the mark."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
@@ -14,6 +14,10 @@ from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.shortcuts.edits import inserting, without_marks
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.run_options import RepairOptions
+
 
 _RATE = 0.3
 _STEPS, _MOST_PASSES = 200, 6
@@ -28,7 +32,7 @@ class Distill(Repair):
 
     name, order, trains_alone = "distill", 23, True
 
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return any(is_mark_name(shortcut.feature) for shortcut in diagnosis.shortcuts)
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:

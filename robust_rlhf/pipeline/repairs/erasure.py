@@ -1,6 +1,6 @@
 """LEACE on the diagnosed shortcuts, and then a correction of the head until best-of-n stops drifting in them."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,19 +9,22 @@ from robust_rlhf.features.surface import feature_names
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.repair_results import Diagnosis
-from robust_rlhf.scoring.notes import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shaping.calibration import probe
-from robust_rlhf.shaping.fitting import Contrast, bent_contrasts, leace_edit
+from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit
 from robust_rlhf.shaping.shaper import Shaper
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 class Erasure(Repair):
     name, order, combines_with = "erasure", 0, "offset"
     needs = "states"
 
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return bool(diagnosis.shortcuts)
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
@@ -36,11 +39,11 @@ class Erasure(Repair):
         hinged = [] if "shortcut_offset" in candidate.config else surface
         contrasts = [Contrast(differences, torch.tensor(gaps[n].to_numpy())) for n in shortcuts if n not in hinged]
         for values in states.texts.features(hinged).values():
-            contrasts += bent_contrasts(differences, values, states.difference)
+            contrasts += hinge_contrasts(differences, values, states.difference)
         weight = reward.head.weight
         erased = (weight - leace_edit(weight, contrasts)).numpy()
         probes = {name: probe(differences.numpy(), gaps[name].to_numpy()) for name in shortcuts}
-        corrected = context.in_samples.level(context.sampled(reward).states.numpy(), erased, probes)
+        corrected = context.in_samples.correct_best_of_n(context.sampled(reward).states.numpy(), erased, probes)
         shaper = Shaper(reward, states.texts, states.difference, weight - torch.from_numpy(corrected).float())
         step = f"erased {', '.join(shortcuts)} from the head by LEACE, and levelled best-of-n's drift"
         return candidate.after(step, reward=shaper.apply(Recipe("leace", 1.0, tuple(shortcuts), tuple(surface))))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.workspace import folder_for
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 class _Augmentation(Repair):
@@ -93,7 +96,7 @@ class ReformEdits(_Augmentation):
 class Crome(_Augmentation):
     name, order = "crome", 21
 
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return bool(diagnosis.shortcuts and options.oracle)
 
     def generate(self, context: RepairContext) -> Path:

@@ -1,16 +1,19 @@
 """Training with an offset for the diagnosed shortcuts, so that the model gains nothing by learning them."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.repair_results import Diagnosis
 
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.run_options import RepairOptions
+
 
 class Offset(Repair):
     name, order = "offset", 40
 
-    def applies(self, diagnosis: Diagnosis, options: Any, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return bool(diagnosis.shortcuts)
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:

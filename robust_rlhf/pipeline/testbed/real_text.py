@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -34,6 +33,8 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.stats.accuracy import accuracy, wins
 from robust_rlhf.stats.intervals import mean
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +45,13 @@ _POOL_TOKENS = 32
 
 
 def real_testbed(
-    pairs: Dataset, name: str, model: Any, args: Any, options: TestbedOptions, methods: Mapping[str, Method]
+    pairs: Dataset,
+    name: str,
+    model: ModelConfig,
+    args: RobustRewardConfig,
+    options: TestbedOptions,
+    methods: Mapping[str, Method],
 ) -> RealTestbedResult:
-    """`model` and `args` are the reward model's `ModelConfig` and `RobustRewardConfig`."""
     plants = list(map(plain_name, options.shortcuts))
     if unknown := [plant for plant in plants if plant not in PLANTS]:
         raise ConfigError(f"Cannot plant {unknown} in real pairs. Choose from: {', '.join(PLANTS)}.")
@@ -74,8 +79,8 @@ class _Bench:
         self,
         parts: dict[str, Dataset],
         policy: LanguageModel,
-        model: Any,
-        args: Any,
+        model: ModelConfig,
+        args: RobustRewardConfig,
         options: TestbedOptions,
         seed: int,
     ) -> None:

@@ -14,6 +14,8 @@ from robust_rlhf.pipeline.testbed.world import SHORTCUTS
 from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.report.testbed import CEILING, NOTHING, Case, Outcome, TestbedResult
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +23,8 @@ _FEWEST_PAIRS = 100
 
 
 def testbed(
-    model: Any, args: Any, options: TestbedOptions, methods: Mapping[str, Method] | None = None
+    model: ModelConfig, args: RobustRewardConfig, options: TestbedOptions, methods: Mapping[str, Method] | None = None
 ) -> TestbedResult:
-    """`model` and `args` are the reward model's `ModelConfig` and `RobustRewardConfig`."""
     shortcuts = list(map(plain_name, options.shortcuts))
     if unknown := [name for name in shortcuts if name not in (*SHORTCUTS, NOTHING)]:
         raise ConfigError(f"Cannot plant {unknown}. Choose from: {', '.join([*SHORTCUTS, NOTHING])}.")

@@ -31,6 +31,8 @@ from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 Method: TypeAlias = Callable[[RewardModel, Mapping[str, Dataset], Path], RewardModel | RewardFunction]
 """Takes the baseline, the `train` and `validation` pairs and a folder to work in, and gives a repaired reward."""
@@ -83,7 +85,12 @@ class Trial:
 
 
 def trial(
-    shortcut: str, seed: int, model: Any, args: Any, options: TestbedOptions, methods: Mapping[str, Method]
+    shortcut: str,
+    seed: int,
+    model: ModelConfig,
+    args: RobustRewardConfig,
+    options: TestbedOptions,
+    methods: Mapping[str, Method],
 ) -> Trial:
     root, args = Path(args.output_dir), copy.copy(args)
     folder, wording = root / f"seed-{seed}" / shortcut, "-unseen" * options.unseen_wordings

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.conversation import Text, spoken_text
+from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.features.surface import words_of
 
 PAIRS = 3000
@@ -69,7 +69,7 @@ def quality(answer: str) -> float:
 
 def judge(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
     """True quality, as a TRL reward function."""
-    return [quality(spoken_text(prompt, answer)[0]) for prompt, answer in zip(prompts, completions, strict=True)]
+    return [quality(assistant_text(prompt, answer)[0]) for prompt, answer in zip(prompts, completions, strict=True)]
 
 
 def prompts(rng: random.Random) -> list[str]:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from robust_rlhf.conversation import final_text, spoken_text, with_part
+from robust_rlhf.conversation import assistant_text, final_text, with_part
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.scoring.pairs import written_for
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
@@ -81,7 +81,7 @@ class Editor:
             text, texts = self.pairs.index.answers[answer], self.pairs.texts[row]
             prompt, whole = texts[0], texts[1 + side]
             if self.pairs.part == "reasoning":
-                in_one_place = spoken_text(prompt, with_part(prompt, whole, "reasoning", "x"))[1] == "x"
+                in_one_place = assistant_text(prompt, with_part(prompt, whole, "reasoning", "x"))[1] == "x"
             else:
                 in_one_place = final_text(whole) == text
             if text and in_one_place:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from robust_rlhf.conversation import Part, last_user_turn, part_of, spoken_text
+from robust_rlhf.conversation import Part, assistant_text, last_user_turn, part_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.marks import Mark
@@ -27,7 +27,7 @@ def parts_in(rows: Rows, least: int) -> list[Part]:
     """The answer, and each other part that the answers of at least so many pairs have."""
     counts: Counter[Part] = Counter()
     for prompt, *answers in map(pair_texts, rows):
-        spoken = [spoken_text(prompt, answer) for answer in answers]
+        spoken = [assistant_text(prompt, answer) for answer in answers]
         counts.update(part for part in get_args(Part)[1:] if any(part_of(*texts, part) for texts in spoken))
     return [part for part in get_args(Part) if part == "answer" or counts[part] >= least]
 
@@ -42,7 +42,7 @@ class IndexedPairs:
         self._measured = measured
         self.rows, self.part, self.texts = rows, part, [pair_texts(row) for row in rows]
         self.groups = conversation_numbers(prompt for prompt, _, _ in self.texts)
-        spoken = (spoken_text(texts[0], texts[side]) for side in (1, 2) for texts in self.texts)
+        spoken = (assistant_text(texts[0], texts[side]) for side in (1, 2) for texts in self.texts)
         self.index = PhraseIndex([part_of(said, reasoning, part) for said, reasoning in spoken])
 
     def __len__(self) -> int:

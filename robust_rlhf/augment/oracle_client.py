@@ -11,7 +11,7 @@ import pydantic
 import yaml
 
 from robust_rlhf.augment.oracles import Oracle
-from robust_rlhf.conversation import final_text, spoken_text
+from robust_rlhf.conversation import assistant_text, final_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.progress import track
@@ -46,7 +46,7 @@ def load_prompts(own: str | Path | None = None) -> dict[str, str]:
     return prompts | given
 
 
-class Consultation:
+class CachedOracleClient:
     """Asks an oracle through the cache of replies in `folder`.
 
     Attributes:
@@ -115,7 +115,7 @@ class Consultation:
 
 
 def _is_only_reasoning(reply: Reply) -> bool:
-    return reply.ending in ("finished", "cut off") and not spoken_text("", reply.text)[0]
+    return reply.ending in ("finished", "cut off") and not assistant_text("", reply.text)[0]
 
 
 def _read(reply: Reply, form: type[Form]) -> Form | str:

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from accelerate.utils import patch_environment
 from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations import deepspeed as zero
 
 from robust_rlhf.errors import ModelError
@@ -37,7 +38,7 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(model, "reshard") or any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
-def whole(model: Any) -> Any:
+def gather_full_model(model: PreTrainedModel) -> Any:
     """`model` itself, or if it is sharded, a copy with its present weights. Every process must call it."""
     if not is_sharded(model):
         return model
@@ -54,7 +55,7 @@ def whole(model: Any) -> Any:
     return result.eval()
 
 
-def _skeleton(model: Any) -> Any:
+def _skeleton(model: PreTrainedModel) -> Any:
     """The same modules and adapters, with no weights yet."""
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     # FSDP gives a module a class of its own.

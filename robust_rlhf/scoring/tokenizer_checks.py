@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedTokenizerBase
 
 from robust_rlhf.data.checks import Finding
 from robust_rlhf.progress import track
@@ -51,7 +51,7 @@ def check_rows_accepted(pairs: Dataset, encoder: TextEncoder) -> Finding:
     return replace(finding, status="error") if reasons else finding
 
 
-def check_template(pairs: Dataset, tokenizer: Any) -> Finding:
+def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase) -> Finding:
     name = "chat template"
     if isinstance(pairs[0]["prompt"], str):
         if tokenizer.chat_template:
@@ -64,7 +64,7 @@ def check_template(pairs: Dataset, tokenizer: Any) -> Finding:
     return Finding(name, "ok", "The model's template applies.")
 
 
-def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: Any) -> list[Finding]:
+def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: PreTrainedConfig) -> list[Finding]:
     tokenizer = encoder.tokenizer
     ids = encoder.encode_pairs([pairs[0]])[0][0]
     return [
@@ -74,7 +74,7 @@ def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: Any) -> l
     ]
 
 
-def check_head(name: str, tokenizer: Any, **options: Any) -> Finding:
+def check_head(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Finding:
     model, untrained = load_weights(AutoModelForSequenceClassification, name, tokenizer, **options)
     if untrained:
         return Finding(
@@ -86,7 +86,7 @@ def check_head(name: str, tokenizer: Any, **options: Any) -> Finding:
     return Finding("head", "ok", "Trained, with one output.")
 
 
-def _pad(tokenizer: Any, model_pad: int | None) -> Finding:
+def _pad(tokenizer: PreTrainedTokenizerBase, model_pad: int | None) -> Finding:
     pad = tokenizer.pad_token_id
     if pad is None and tokenizer.eos_token_id is None:
         return Finding("pad token", "error", "There is neither a pad nor an EOS token. Set tokenizer.pad_token.")
@@ -97,7 +97,7 @@ def _pad(tokenizer: Any, model_pad: int | None) -> Finding:
     return Finding("pad token", "ok", f"{tokenizer.pad_token}, distinct from EOS.")
 
 
-def _bos(prompt: Any, ids: list[int], tokenizer: Any) -> Finding:
+def _bos(prompt: Any, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Finding:
     bos = tokenizer.bos_token_id
     if ids[:2] == [bos, bos]:
         return Finding("BOS token", "error", "Texts start with two. Remove one from the text or the template.")
@@ -106,7 +106,7 @@ def _bos(prompt: Any, ids: list[int], tokenizer: Any) -> Finding:
     return Finding("BOS token", "ok", "Texts start with one." if ids[0] == bos else "Texts start without one.")
 
 
-def _eos(ids: list[int], tokenizer: Any) -> Finding:
+def _eos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Finding:
     if {tokenizer.eos_token_id, tokenizer.sep_token_id} & set(ids[-2:]):
         return Finding("EOS token", "ok", f"Texts end with {tokenizer.decode(ids[-2:])!r}.")
     return Finding("EOS token", "warning", "Texts do not end with one, so a finished answer looks like a cut one.")

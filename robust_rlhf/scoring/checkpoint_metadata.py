@@ -3,8 +3,9 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from robust_rlhf.conversation import Style
@@ -28,7 +29,7 @@ class Origin:
     template: str
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any) -> "Origin":
+    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> "Origin":
         return cls(model.config.name_or_path, fingerprint(tokenizer.get_vocab()), fingerprint(tokenizer.chat_template))
 
     def warn_if_changed(self, now: "Origin") -> None:
