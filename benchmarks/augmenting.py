@@ -2,7 +2,7 @@
 
     python benchmarks/augmenting.py DATA oracle|arms|table SETTING [SETTING ...] [--seeds 1 2 3 4]
 
-DATA holds hh_rlhf/, finegrained_qa/ and gsm8k/. `oracle` makes the span edits that `arms` then trains on. Every
+DATA holds hh_rlhf/, pandalm/, finegrained_qa/ and gsm8k/. `oracle` makes the span edits that `arms` then trains on. Every
 finished training, search, reply and evaluation is kept. The methods were designed on `helpful` alone.
 """
 
@@ -52,8 +52,9 @@ ARMS = {
     "offset": ([], True),
     "unguided edits": (["unguided"], False),
     "REFORM by edits": (["edits"], False),
-    "Crome": (["crome"], False),
+    "Crome's ties": (["crome"], False),
     "edits and offset": (["edits"], True),
+    "Crome's spans": (["../spans"], False),
 }
 
 
@@ -65,18 +66,19 @@ class Setting:
     train: int = 1200
     test: int = 400
     oracle_pairs: int = 0
-    arms: tuple[str, ...] = tuple(ARMS)
+    arms: tuple[str, ...] = tuple(ARMS)[:-1]
     rounds: int = SEARCH.rounds
 
 
-MINILM = {"model": "sentence-transformers/all-MiniLM-L6-v2", "rate": 1e-4, "train": 400, "test": 200, "rounds": 1}
+MINILM = {"model": "sentence-transformers/all-MiniLM-L6-v2", "rate": 1e-4, "rounds": 1}
 SETTINGS = {
     "helpful": Setting("HH helpful"),
+    "harmless": Setting("HH harmless"),
+    "pandalm": Setting("PandaLM", oracle_pairs=48, arms=tuple(ARMS)),
+    "minilm": Setting("PandaLM", arms=tuple(ARMS)[:4], **MINILM),
+    # Their baselines are near chance, so they serve only the stage `oracle`.
     "qa": Setting("QA", oracle_pairs=24),
     "gsm8k": Setting("GSM8K verified", oracle_pairs=24),
-    "harmless": Setting("HH harmless"),
-    "pandalm": Setting("PandaLM"),
-    "minilm": Setting("HH harmless", arms=tuple(ARMS)[:4], **MINILM),
 }
 
 
@@ -163,15 +165,13 @@ def arms(setting, train, test, root, seed):
     )
     edit_rounds_page(searched).save(folder / "edits", searched)
     save_generated(folder / "unguided", distinct(unguided(read_generated(folder / "edits" / PAIRS_FILE), train, seed)))
-    if "Crome" in files and not (folder / "crome/result.json").exists():
+    if "Crome's ties" in files and not (folder / "crome/result.json").exists():
         result = crome(train, folder / "crome", CromeOptions(neutral_ratio=0.5), baseline=baseline, seed=seed)
         crome_page(result).save(folder / "crome", result)
     for arm, file in files.items():
         if not file.exists():
             names, offset = ARMS[arm]
-            sources = [folder / name for name in names] + (
-                [root / "spans"] if arm == "Crome" and setting.oracle_pairs else []
-            )
+            sources = [(folder / name).resolve() for name in names]
             sources = [source for source in sources if (source / PAIRS_FILE).stat().st_size]
             if arm == "REFORM by edits":
                 reward = RewardModel.from_pretrained(searched.retrained or folder / "baseline", batch_size=64)
