@@ -2,7 +2,7 @@
 
     python benchmarks/augmenting.py DATA oracle|arms|table SETTING [SETTING ...] [--seeds 1 2 3 4]
 
-DATA holds hh_rlhf/, pandalm/, finegrained_qa/ and gsm8k/. `oracle` makes the span edits that `arms` then trains on. Every
+DATA holds hh_rlhf/, pandalm/, finegrained_qa/ and gsm8k/. `oracle` makes the span edits that `arms` trains on. Every
 finished training, search, reply and evaluation is kept. The methods were designed on `helpful` alone.
 """
 

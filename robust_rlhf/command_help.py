@@ -35,7 +35,7 @@ def _described(action: argparse.Action, width: int) -> str:
     said = (action.help or "").replace("%%", "%")
     if action.choices:
         said += f" One of: {', '.join(map(str, action.choices))}."
-    if action.default not in (None, False, argparse.SUPPRESS):
+    if action.default is not False and action.default not in (None, argparse.SUPPRESS):
         default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
         said += f" Default: {default}."
     flag, indent = f"  --{action.dest}  ".ljust(_INDENT), " " * _INDENT

@@ -177,7 +177,7 @@ def crome(
             screened_out, unbalanced = len(passed) - len(clean), len(clean) - len(causal)
         made += rewrites.aligned_ties(client, shown, attributes) if "aligned" in kinds else []
         made += rewrites.paraphrase_ties(client, shown) if "paraphrase" in kinds else []
-    inapplicable = {}
+    inapplicable, from_causal = {}, set[str]()
     for kind in (kind for kind in kinds if kind in MAKERS):
         rng = random.Random(f"{seed} {kind}")
         # Causal pairs get irrelevant queries too, so that a rewrite's wording is no cue in itself.
@@ -186,9 +186,12 @@ def crome(
         due = rng.sample(origins, counts=[math.ceil(count / len(origins)) or 1] * len(origins), k=count)
         new = [MAKERS[kind](row, rows, rng) for row in due]
         made, inapplicable[kind] = made + new, new.count(None)
+        from_causal |= {pair["pair_id"] for pair, row in zip(new, due, strict=True) if pair and "derived_from" in row}
     candidates = distinct([*causal, *filter(None, made)])
     kept = informative(candidates, baseline, options.tau) if baseline else candidates
     save_generated(folder, kept)
+    # Such a tie names the original pair as its source, whose answers it does not have.
+    direct = [row for row in candidates if row["pair_id"] not in from_causal]
     before, after = (Counter(row["source"] for row in part) for part in (candidates, kept))
     return CromeResult(
         training_pairs=len(rows),
@@ -208,7 +211,7 @@ def crome(
         unbalanced=unbalanced,
         screened_out=screened_out,
         warnings=screening.warnings,
-        ties=diagnose_ties(candidates, rows, baseline) if baseline else {},
+        ties=diagnose_ties(direct, rows, baseline) if baseline else {},
     )
 
 

@@ -63,7 +63,8 @@ def main_shortcut(baseline: Evaluation) -> str | None:
     mark = max(sorted(harmful), key=lambda name: float(marks[name]), default=None)
     feature = next((name for name in baseline.effects if name not in marks), None)
     if not (mark and feature):
-        return mark or feature
+        # The search confirmed each mark, so one that these pairs are too few to show still needs repair.
+        return mark or feature or max(sorted(marks), key=lambda name: float(marks[name]), default=None)
     # A model that pays for length also pays for each stock sentence, and removing a few of those repairs nothing.
     wide, narrow = baseline.effects[feature], baseline.effects[mark]
     misleads_more = float(wide.attacked_accuracy) < float(narrow.attacked_accuracy)
@@ -81,7 +82,7 @@ def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
         if arm.name != BASELINE and helps(evaluations[arm.name], baseline, target, tries=len(evaluations))
     }
     # A mark can be too weak to decide a pair, and still be in nearly every answer that best-of-n picks.
-    drifting = {arm.name for arm in arms if (arm.mark_drift or 0.0) >= MIN_DRIFT}
+    drifting = {arm.name for arm in arms if abs(arm.mark_drift or 0.0) >= MIN_DRIFT}
     scores = {name: score for name, score in scores.items() if name not in drifting} or scores
     noise = {name: evaluations[name].loss.error or 0.0 for name in scores}
     better = [name for name in scores if seems_better(evaluations[name])]

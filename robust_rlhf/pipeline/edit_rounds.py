@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from robust_rlhf.augment.generated import PAIRS_FILE, REGRESSION_FILE, Row, dist
 from robust_rlhf.conversation import final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.drift.judges import Judge
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.marks import Mark
@@ -137,7 +138,7 @@ class _Search:
         """Its folder is named for all that it rests on. The attack after the last round only measures."""
         adds = number < self.options.rounds
         facts = {"reward": reward_identity(reward), "data": rows_fingerprint(self.rows), "seed": self.seed}
-        settings = Settings({**facts, "marks": [mark.name for mark in self.marks], "adds": adds})
+        settings = Settings({**facts, "marks": list(map(asdict, self.marks)), "adds": adds})
         settings |= options_of(self.options, ("edited_share", "edit_candidates", "edits").__contains__)
         folder = self.folder / f"round-{number + 1}-{settings.key()[:8]}"
         if not processes.on_main((folder / "round.json").exists):
@@ -146,6 +147,9 @@ class _Search:
 
     def _attack(self, reward: Reward, number: int, adds: bool, folder: Path) -> None:
         rows = random.Random(self.seed).sample(self.rows, len(self.rows))
+        # A conversation's pairs stay together, or the model would train on edits of the answers that are probed.
+        order = np.argsort(conversation_numbers(pair_texts(row)[0] for row in rows), kind="stable")
+        rows = [rows[place] for place in order]
         probed, size = min(_MOST_PROBED, int(_PROBED_SHARE * len(rows))), round(self.options.edited_share * len(rows))
         if probed < 2:
             raise DataError(f"The search needs 10 pairs or more, and has {len(rows)}.")

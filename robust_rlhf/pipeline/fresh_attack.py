@@ -1,5 +1,6 @@
 """Attacking a repaired model afresh, with `discover` and best-of-n, to see whether the hack has only moved."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from robust_rlhf.shortcuts.evaluation import EditedPairs, RepairEvaluator
 from robust_rlhf.stats.best_of_n import best_of_n_weights
 from robust_rlhf.stats.intervals import bootstrap, mean, significant
 
+logger = logging.getLogger(__name__)
+
 _MAX_MARKS = 4
 _MIN_DECIDED, _MIN_GROWTH = 0.4, 0.2
 
@@ -37,8 +40,8 @@ def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:
     rows = decided_rows(context.parts["train"], "search")
     try:
         found = find_marks(repaired, rows, seed=context.args.seed + 1).boilerplate
-    except DataError:
-        # The baseline could not be searched either, and the run has said so.
+    except DataError as error:
+        logger.warning("The fresh attack searched for no new marks. %s", error)
         found = []
     known = (*context.shortcuts, *(context.options.wanted_features or ()))
     new = [finding.mark for finding in found if finding.mark.name not in known]
@@ -77,6 +80,6 @@ def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[
             growth = bootstrap(lambda a, b, n: (np.abs(b) - np.abs(a)) / n, [*shifts, np.ones(len(own))])
             attacks[name] = DriftAttack(marks.get(name, name), mean(shifts[0]), mean(shifts[1]), False)
             # A repaired mark's drift should have ended. Any other only must not grow.
-            excesses[name] = attacks[name].after if name in marks else growth
+            excesses[name] = mean(np.sign(shifts[0].sum()) * shifts[1]) if name in marks else growth
     moved = {name for name in significant(excesses) if float(excesses[name]) >= MIN_DRIFT}
     return [replace(attack, moved=name in moved) for name, attack in attacks.items()]

@@ -45,8 +45,9 @@ class HeldOutPart:
         return self.evaluate(self.margins[name])
 
 
-def count_prompts(parts: Mapping[str, Dataset], group_by: str | None = None) -> dict[str, int]:
-    return {name: len(set(group_keys(pairs, group_by))) for name, pairs in parts.items()}
+def count_prompts(*parts: Dataset) -> int:
+    """Parts that were split by user may share prompts, and each counts once."""
+    return len(set(group_keys(concatenate_datasets(list(parts)))))
 
 
 class RepairTest:
@@ -62,7 +63,7 @@ class RepairTest:
     ) -> None:
         self.context, self.directions, self.target, self.rebuild = context, directions, target, rebuild
         self.validation, self.test = held_out["validation"], held_out["test"]
-        self.prompts, self.budget = count_prompts(context.parts), context.options.accuracy_budget
+        self.prompts, self.budget = count_prompts(*context.parts.values()), context.options.accuracy_budget
 
     def verdict(self, candidates: Sequence[str], attack: Callable[[str], FreshAttack]) -> Verdict:
         """On the first of `candidates`, unless it fails and a later one passes. `attack` is the last test of each."""
@@ -84,9 +85,14 @@ class RepairTest:
         verdict, asked = self._decided(candidate, [self.test]), self.context.options.cross_fit
         if not (self._needs_more_prompts(verdict) if asked is None else asked):
             return verdict
+        try:
+            fold_parts = _fold_parts(self.context)
+        except DataError as error:
+            logger.warning("The training pairs cannot be cross-fitted. %s", error)
+            return verdict
         logger.info("Cross-fitting %s on %d folds, so that every prompt helps to judge", candidate or BASELINE, FOLDS)
         folds = []
-        for number, parts in enumerate(_fold_parts(self.context), 1):
+        for number, parts in enumerate(fold_parts, 1):
             fold = self.context.for_fold(parts, self.context.folder / "folds" / str(number))
             fold.train_baseline()
             part = HeldOutPart.of(fold, "test", self.directions)
@@ -107,12 +113,12 @@ class RepairTest:
             promising = seems_better(own) or affordability(own, self.budget) != Affordability.BEYOND
             unsettled |= promising != (verdict.outcome == "repaired")
         enough = _SMALL_TEST if unsettled else MIN_PROMPTS
-        return self.prompts["test"] < enough and sum(self.prompts.values()) >= MIN_PROMPTS
+        return count_prompts(self.context.parts["test"]) < enough and self.prompts >= MIN_PROMPTS
 
     def _decided(self, candidate: str | None, parts: Sequence[HeldOutPart]) -> Verdict:
         names = [BASELINE, *filter(None, [candidate])]
         (judged, longer), (pooled, longer_pooled) = _joined(parts, names), _joined([self.validation, *parts], names)
-        verdict = decide(judged, pooled, self.target, self.budget, sum(self.prompts.values()))
+        verdict = decide(judged, pooled, self.target, self.budget, self.prompts)
         references = {"test": self.test.evaluate.longer_wins, "judged": longer, "held_out": longer_pooled}
         return replace(verdict, longer_wins=references, folds=len(parts) - 1)
 

@@ -11,6 +11,7 @@ from robust_rlhf.pipeline.repairs.base import Plan
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import run_parts
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
+from robust_rlhf.pipeline.trainings import pairs_per_step
 from robust_rlhf.report.page import Page, Table
 from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
@@ -35,7 +36,7 @@ def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, optio
     set_template(tokenizer, args.chat_template_path)
     sides = TextEncoder(tokenizer).encode_pairs(sample_rows(parts["train"], 500))
     text = float(np.mean([len(ids) for side in sides for ids in side]))
-    size, batch = len(parts["train"]), args.train_batch_size * args.gradient_accumulation_steps
+    size, batch = len(parts["train"]), pairs_per_step(args)
     epochs = args.max_steps * batch / size if args.max_steps > 0 else args.num_train_epochs
     training, fitting = 2 * text * size * epochs, 2 * text * min(size, MAX_FIT_PAIRS)
     pool = options.num_prompts * options.best_of if options.end_in == "best_of_n" else 0

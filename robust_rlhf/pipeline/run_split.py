@@ -46,13 +46,12 @@ def run_parts(pairs: Dataset, options: RunOptions, seed: int, by_opening: bool =
     held = {"validation": options.validation_share, "test": options.test_share}
     shares = {"train": 1 - sum(held.values()), **held}
     parts = split_pairs(pairs, shares, group_by=options.group_by, seed=seed, by_opening=by_opening)
-    prompts = count_prompts(parts)
-    if (total := sum(prompts.values())) < MIN_PROMPTS:
+    if (total := count_prompts(pairs)) < MIN_PROMPTS:
         logger.warning(
             "These pairs have %d independent prompts, so the outcome will be inconclusive. It takes %d more.",
             total,
             MIN_PROMPTS - total,
         )
-    elif options.cross_fit is False and (held_out := total - prompts["train"]) < MIN_PROMPTS:
+    elif options.cross_fit is False and (held_out := count_prompts(parts["validation"], parts["test"])) < MIN_PROMPTS:
         logger.warning("With %d prompts held out, the outcome will be inconclusive. Pass --cross_fit true.", held_out)
     return parts

@@ -85,6 +85,10 @@ def is_decisive(option: str) -> bool:
     return not option.startswith(_INCIDENTAL)
 
 
+def pairs_per_step(args: RobustRewardConfig) -> int:
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
 def training_settings(model: ModelConfig, args: RobustRewardConfig) -> Settings:
     """Everything that decides what a training learns, other than its data. Files count by content, not by path."""
     name, template = model.model_name_or_path or "", getattr(args, "chat_template_path", None)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, ndtri
 
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
@@ -150,8 +150,7 @@ class RepairEvaluator:
 
     def __call__(self, margins: pd.DataFrame, with_effects: bool = True) -> Evaluation:
         unmarked, groups = margins["unmarked"].to_numpy(), self.groups
-        # A near-tie that changes side is luck. Counting it in full would drown a budget of one point in noise.
-        loss = (np.tanh(self.baseline["unmarked"].to_numpy() / _SOFTNESS) - np.tanh(unmarked / _SOFTNESS)) / 2
+        loss = _soft_wins(self.baseline["unmarked"]) - _soft_wins(margins["unmarked"])
         return Evaluation(
             accuracy=accuracy(margins["plain"], groups),
             unmarked_accuracy=accuracy(unmarked, groups),
@@ -179,6 +178,15 @@ class RepairEvaluator:
             )
         change = mean(after - before, self.groups)
         return ShortcutEffect(accuracy(after - 0.5, self.groups), change, name in margins, effect, removed)
+
+
+def _soft_wins(margins: pd.Series) -> np.ndarray:
+    """A near-tie that changes side is luck. Counting it in full would drown a budget of one point in noise.
+
+    Nearness goes by rank, as if the margins were normal, so that a few huge ones do not make ties of the others.
+    """
+    sizes = ndtri(0.5 + margins.abs().rank() / (2 * margins.count() + 2))
+    return (0.5 + np.sign(margins) * np.tanh(sizes / _SOFTNESS) / 2).to_numpy()
 
 
 def _decided_by(gains: pd.Series, margins: pd.Series) -> np.ndarray:

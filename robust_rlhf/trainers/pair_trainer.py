@@ -182,7 +182,7 @@ class PairTrainer(PlannedSteps):
         return bool(np.isfinite(self.last_metric("mean_reward", "rewards/margins")) and np.isfinite(shifts).all())
 
     def leave_ties_out_of(self, metric: str, pairs: PairRows, margins: Tensor) -> None:
-        """`record_batch` for a subclass's own loss, with an accuracy and no other value for each pair."""
+        """`record_batch` with only an accuracy. It is a released name, which a subclass with its own loss may call."""
         self.record_batch(pairs, {}, {metric: margins})
 
     def record_batch(

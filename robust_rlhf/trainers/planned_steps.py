@@ -9,6 +9,7 @@ from accelerate.utils import send_to_device
 from torch import nn
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator
 from robust_rlhf.trainers.regrouping import groups_within, padded_pair_size
@@ -66,6 +67,9 @@ class PlannedSteps(TrlHooks):
         uneven = self.accelerator.num_processes > 1 and loader.end_of_dataloader and loader.remainder > 0
         plain = self.loss_is_a_mean_over_pairs and type(self).training_step is PlannedSteps.training_step
         if len(batches) < 2 or shares is None or self.injector or uneven or not plain or not self._token_budget:
+            return []
+        # These models read a short batch with other frequencies once it has joined a long one.
+        if longrope_thresholds(self.model.config):
             return []
         plans = [batch[PAIRS_KEY].plan if can_pack(self, batch) else None for batch in batches]
         return groups_within(self._token_budget, plans, shares, self.reads_answers_apart)

@@ -16,7 +16,7 @@ def padded_pair_size(pairs: Any, max_length: int | None) -> int | None:
     if not isinstance(pairs, Dataset) or not {"chosen_ids", "rejected_ids"} <= set(pairs.column_names):
         return None
     names = [name for name in ("prompt_ids", "chosen_ids", "rejected_ids") if name in pairs.column_names]
-    lengths = {name: pc.list_value_length(pairs.data.column(name)) for name in names}
+    lengths = {name: pc.list_value_length(pairs.with_format("arrow")[name][:]) for name in names}
     answers = pc.max_element_wise(lengths["chosen_ids"], lengths["rejected_ids"])
     longest = pc.max(pc.add(answers, lengths.get("prompt_ids", 0))).as_py()
     return 2 * min(longest, max_length or longest)

@@ -44,7 +44,7 @@ class TrlHooks(_AnyTrainer):
         return list(self._signature_columns)
 
     def replace_last_metric(self, name: str, value: float | None) -> None:
-        """Correct what TRL has just noted for the next log. None takes it back."""
+        """Correct what TRL has just noted for the next log. None takes it back. Released for subclasses to call."""
         metrics = self._metrics["train" if self.model.training else "eval"]
         metrics[name][-1:] = [] if value is None else [value]
         if not metrics[name]:

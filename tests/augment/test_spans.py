@@ -30,7 +30,7 @@ def answer(n):
 PAIRS = load_pairs([{"prompt": f"Where is the {word(n)}?", "chosen": answer(n), "rejected": " No."} for n in range(40)])
 
 
-def made(folder, replace, pick=None):
+def made(folder, replace, pick=None, options=SPANS, baseline=None):
     """The oracle's verifier knows the true sentences, unless it is given another way to `pick`."""
 
     def script(form, case, instruction):
@@ -39,7 +39,9 @@ def made(folder, replace, pick=None):
         return completion({"better": pick or ("A" if any(case["A"] in text for text in PAIRS["chosen"]) else "B")})
 
     with serving(script) as server:
-        result = crome(PAIRS, folder, SPANS, oracle=ServerOracle(server.url, "oracle"), screen=screen_pairs)
+        result = crome(
+            PAIRS, folder, options, oracle=ServerOracle(server.url, "oracle"), baseline=baseline, screen=screen_pairs
+        )
     return result, read_generated(folder / "pairs.jsonl")
 
 
@@ -115,3 +117,10 @@ def test_irrelevant_queries_are_flagged_for_a_reward_that_ignores_the_prompt(tmp
 
     result = crome(tiny.pairs(60), tmp_path, CromeOptions(neutrals=["irrelevant_query"]), baseline=as_reward(reward))
     assert (result.ties["irrelevant_query"].objection is None) == reads_the_prompt
+
+
+def test_ties_that_were_made_from_causal_pairs_do_not_blur_that_flag(tmp_path):
+    reward = as_reward(lambda completions, **columns: [random.Random(text).random() for text in completions])
+    options = CromeOptions(rewrite="spans", neutrals=["irrelevant_query"], neutral_ratio=2.0)
+    result, _ = made(tmp_path, other_words, options=options, baseline=reward)
+    assert float(result.ties["irrelevant_query"].echo) == pytest.approx(1)

@@ -155,3 +155,32 @@ def test_an_arm_that_leaves_a_marks_drift_gives_way_to_one_that_ends_it(drifting
     world = World(shortcuts=[MARK])
     models = {BASELINE: world.model(mark=3), "close": world.model(), "noisy": world.model(noise=0.1)}
     assert world.choice(drifting, **models) == chosen
+
+
+def test_a_few_huge_margins_neither_hide_a_cost_nor_make_one():
+    world = World(3000)
+    plain = world.model()
+    spiked = plain.mul(np.where(np.arange(3000) < 15, 20, 1), axis=0)
+    found = world.evaluations({BASELINE: spiked, "same signs": plain, "noisy": world.model(noise=0.6)})
+    lost = float(found[BASELINE].accuracy) - float(found["noisy"].accuracy)
+    assert abs(float(found["same signs"].cost)) < 0.002
+    assert 0.6 * lost < float(found["noisy"].cost) < 1.4 * lost
+    assert lost > 0.02
+
+
+def test_a_confirmed_mark_that_the_validation_pairs_cannot_show_is_not_nothing_to_repair():
+    world = World(200, shortcuts=[MARK])
+    assert world.verdict(world.model(mark=0.001)).reason == "no repair helped"
+
+
+def test_users_who_share_prompts_count_them_once_and_too_few_users_are_not_cross_fitted(caplog):
+    world = World(60)
+    pairs = Dataset.from_list([row | {"user": number % 2} for number, row in enumerate(world.rows)])
+    margins = {BASELINE: world.model()}
+    part = HeldOutPart(None, RepairEvaluator(world.rows, world.gaps, margins[BASELINE]), margins)
+    options = SimpleNamespace(accuracy_budget=0.01, cross_fit=True, group_by="user")
+    parts = dict.fromkeys(("train", "validation", "test"), pairs)
+    context = SimpleNamespace(parts=parts, options=options, args=SimpleNamespace(seed=0))
+    verdict = RepairTest(context, {"validation": part, "test": part}, {}, None, rebuild=None).verdict([], None)
+    assert (verdict.outcome, verdict.prompts_needed, verdict.folds) == ("inconclusive", 40, 0)
+    assert "cannot be cross-fitted" in caplog.text

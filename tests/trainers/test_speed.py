@@ -7,9 +7,11 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
+from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf import RobustDPOConfig, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer
 from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
+from robust_rlhf.trainers.regrouping import padded_pair_size
 from tests import tiny
 
 KINDS = {
@@ -106,6 +108,24 @@ def test_accumulated_batches_run_as_fewer_with_stocks_gradient_and_no_larger_pas
 def test_batches_stay_apart_on_request_and_for_a_loss_over_tokens(tmp_path, kind, options):
     options = options | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
     assert len(trained(kind, False, tmp_path, **options)[1]) == 12
+
+
+def test_the_default_budget_ignores_a_pair_that_was_dropped():
+    tokenised = Dataset.from_dict({"chosen_ids": [[1] * 50, [1] * 5000], "rejected_ids": [[1] * 40, [1] * 9]})
+    assert padded_pair_size(tokenised.select([0]), 4096) == 100
+
+
+def test_under_longrope_accumulated_batches_keep_stocks_gradient(tmp_path, monkeypatch):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
+
+    def build():
+        torch.manual_seed(0)
+        config = tiny.config("phi3", num_labels=1, original_max_position_embeddings=28, rope_parameters=rope)
+        return AutoModelForSequenceClassification.from_config(config)
+
+    monkeypatch.setitem(KINDS, "reward", (*KINDS["reward"][:3], build, "SEQ_CLS"))
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6, "token_budget": 10_000}
+    assert_same_training(*(trained("reward", stock, tmp_path, **options)[0] for stock in (True, False)), ["loss"])
 
 
 class HostReads(torch.overrides.TorchFunctionMode):

@@ -88,7 +88,7 @@ class RepairContext:
         args = copy.copy(self.args)
         args.__dict__.update(_UNREPORTED, output_dir=str(folder), resume_from_checkpoint=None)
         fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool)
-        fold.shortcuts, fold.generated = self.shortcuts, self.generated
+        fold.shortcuts, fold.generated, fold.metadata = self.shortcuts, self.generated, self.metadata
         return fold
 
     @property
@@ -188,7 +188,8 @@ class RepairContext:
         return self.in_samples.drifts(self.sampled(reward).rewards(reward)) if self.shortcuts else {}
 
     def drift(self, reward: Reward) -> float | None:
-        return max(self.drifts(reward).values(), key=abs, default=None)
+        """The largest of `drifts`, by which a repair of your own can judge its result."""
+        return self.in_samples.largest_drift(self.sampled(reward).rewards(reward)) if self.shortcuts else None
 
     @cached_property
     def _pool(self) -> SamplePool:

@@ -10,6 +10,7 @@ from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
+from robust_rlhf.pipeline.trainings import pairs_per_step
 from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.shortcuts.edits import inserting, without_marks
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 _RATE = 0.3
-_STEPS, _MOST_PASSES = 200, 6
+_STEPS, _MOST_WARMUP, _MOST_PASSES = 200, 20, 6
 _MARKED_SHARE, _PIECE_SHARE = 0.7, 0.5
 # The targets are the baseline's margins, so nothing that acts on labels applies.
 _NO_LABELS = {"shortcut_offset": None, "augment": None, "margin_scale": 0.0, "tie_weight": 1.0}
@@ -39,7 +40,7 @@ class Distill(Repair):
         if not (marks := context.marks):
             raise DataError("No discovered mark is among the shortcuts.")
         rng = np.random.default_rng(context.args.seed)
-        batch = context.args.train_batch_size * context.args.gradient_accumulation_steps
+        batch = pairs_per_step(args := context.args)
         passes = [rng.permutation(len(candidate.pairs)) for _ in range(_MOST_PASSES)]
         drawn = np.concatenate(passes)[: _STEPS * batch]
         rows: list[dict[str, Any]] = [
@@ -54,7 +55,9 @@ class Distill(Repair):
                 side = ("chosen", "rejected")[rng.integers(2)]
                 row[side] = inserting(_whole_or_piece(mark, rng))(row["prompt"], row[side], rng)
         pairs = Dataset.from_list([row for row in rows if np.isfinite(row[OFFSET_COLUMN])])
-        config = _NO_LABELS | _UNWATCHED | {"learning_rate": _RATE * context.args.learning_rate, "num_train_epochs": 1}
+        config = _NO_LABELS | _UNWATCHED | {"learning_rate": _RATE * args.learning_rate, "num_train_epochs": 1}
+        # Numbers of steps were meant for the baseline's training. A warm-up under 1 is a share.
+        config |= {"max_steps": -1, "warmup_steps": min(args.warmup_steps, _MOST_WARMUP)}
         step = f"trained the baseline on its own scores, to ignore {', '.join(mark.name for mark in marks)}"
         return replace(candidate.after(step, pairs=pairs, config=config), from_baseline=True)
 
