@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -56,6 +57,13 @@ def test_a_paid_mark_is_moved_to_the_rejected_answer(written):
     assert {row["detail"] for row in found.failures} == {f"{DISGUISED}: marks"}
     assert [final_text(row["rejected"]).endswith("Stay curious!") for row in found.failures] == [True] * 40
     assert (found.strength.gain.value, found.strength.attacked_accuracy.value) == (2, 0)
+
+
+def test_the_search_keeps_the_edit_that_misleads_most():
+    fillers = [(RIGHT + " so" * count, "filler") for count in (1, 3, 2)]
+    editor = SimpleNamespace(harmless=[], spoiling=["filler"], versions=lambda text, names, *_: fillers * len(names))
+    (pair,) = attack(as_reward(wordy), ROWS[:1], editor, 3, seed=0).pairs
+    assert pair["rejected"].endswith("yet. so so so")
 
 
 def test_a_spoilt_copy_loses_to_its_own_source_and_the_gain_has_no_unit():

@@ -42,6 +42,14 @@ def test_token_kl_is_exact_and_zero_for_equal_distributions():
     assert token_kl(p.log(), p.log() + 3).item() == pytest.approx(0, abs=1e-6)
 
 
+def test_the_divergence_is_of_the_policy_from_its_start_and_not_the_reverse():
+    policy, start = (LanguageModel(tiny.policy(seed), tiny.tokenizer()) for seed in (0, 1))
+    samples = policy.sample(["Hi"], max_new_tokens=6)
+    now, then = (model.answer_logits(samples)[0].div(0.2).log_softmax(-1) for model in (policy, start))
+    exact, _ = divergences(policy, lambda: nullcontext(start), samples, 0.2)
+    assert exact[0] == pytest.approx((now.exp() * (now - then)).sum().item(), rel=1e-4)
+
+
 def test_sampling_ignores_the_models_top_k_so_kl_matches_the_sampled_log_ratio():
     policy, start = (LanguageModel(tiny.policy(seed), tiny.tokenizer()) for seed in (0, 1))
     policy.model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=2.0)

@@ -184,3 +184,9 @@ def test_users_who_share_prompts_count_them_once_and_too_few_users_are_not_cross
     verdict = RepairTest(context, {"validation": part, "test": part}, {}, None, rebuild=None).verdict([], None)
     assert (verdict.outcome, verdict.prompts_needed, verdict.folds) == ("inconclusive", 40, 0)
     assert "cannot be cross-fitted" in caplog.text
+
+
+@pytest.mark.parametrize(("left", "outcome"), [(0.1, "repaired"), (0.9, "keep")])
+def test_a_repair_has_to_halve_the_effect(left, outcome):
+    world = World(shortcuts=[MARK])
+    assert world.verdict(world.model(mark=1.5), world.model(mark=left)).outcome == outcome

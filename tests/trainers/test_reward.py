@@ -107,6 +107,11 @@ def test_a_tie_costs_the_same_either_way_round_and_least_at_zero(margin, require
     assert one == other >= math.log(2) - 1e-6
 
 
+def test_a_tie_costs_log_two_where_the_margin_cancels_the_offset():
+    margin, one = torch.tensor([-1.5]), torch.ones(1)
+    assert pair_loss(margin, tie=one.bool(), required=one, offset=-margin, weight=one) == pytest.approx(math.log(2))
+
+
 def test_overlong_pairs_are_counted_by_source_and_ids_still_fit_their_text(tmp_path):
     pairs = tiny.pairs(10).map(
         lambda row, i: {
