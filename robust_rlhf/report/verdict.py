@@ -151,6 +151,7 @@ def _cost(verdict: Verdict) -> str:
     own, baseline = verdict.judged[verdict.candidate], verdict.judged[BASELINE]
     marked = any(map(is_mark_name, own.effects))
     pairs = "pairs with the marks taken out" if marked else "all pairs"
+    pairs = "pairs that do not differ in a mark" if own.marks_leak else pairs
     pairs = "pairs that do not differ in a shortcut" if own.shortcut_did_harm else pairs
     cost, budget = own.cost, f"{100 * verdict.budget:g}"
     if cost.low is not None and cost.high is not None and float(cost) < 0:

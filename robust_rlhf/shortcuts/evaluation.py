@@ -17,7 +17,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.edits import Row, edit_for, inserting, without_marks
 from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.stats.accuracy import accuracy, wins
-from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
+from robust_rlhf.stats.intervals import Estimate, bootstrap, difference, gap_correlation, mean
 
 _ATTACKS, _FEWEST_ATTACKS = 800, 128
 _SOFTNESS = 0.5
@@ -55,6 +55,8 @@ class Evaluation:
         loss: the accuracy lost on all the pairs, with the marks taken out of both answers.
         clean_loss: the accuracy lost on the pairs that do not differ in any shortcut.
         balanced_gain: the accuracy gained, with the pairs weighted so that no listed shortcut predicts the label.
+        marks_leak: the baseline can tell which answer had a mark after it is taken out, for example by the lack of
+            another sign-off. `loss` and `balanced_gain` then leave out the pairs that differ in a mark.
     """
 
     accuracy: Estimate
@@ -64,6 +66,7 @@ class Evaluation:
     clean_loss: Estimate
     balanced_gain: Estimate
     effects: dict[str, ShortcutEffect]
+    marks_leak: bool = False
 
     @property
     def shortcut_did_harm(self) -> bool:
@@ -130,6 +133,7 @@ class RepairEvaluator:
         alike = (gaps[marks] == 0).all(axis=1).to_numpy()
         # Where a mark sets nearly all pairs apart, they are made alike by taking it out.
         alike = alike if alike.mean() >= _FEWEST_CLEAN else np.ones(len(gaps), bool)
+        self._alike = alike
         close = listed.abs() <= listed[alike].abs().quantile(_CLOSEST)
         self._clean = alike & close.all(axis=1).to_numpy()
         self._balancing = np.zeros(len(gaps))
@@ -151,6 +155,9 @@ class RepairEvaluator:
     def __call__(self, margins: pd.DataFrame, with_effects: bool = True) -> Evaluation:
         unmarked, groups = margins["unmarked"].to_numpy(), self.groups
         loss = _soft_wins(self.baseline["unmarked"]) - _soft_wins(margins["unmarked"])
+        excess = difference(*(mean(np.where(side, loss, np.nan), groups) for side in (~self._alike, self._alike)))
+        if leaks := float(excess) > 0 and excess.p_value <= _GAIN_LEVEL:
+            loss = np.where(self._alike, loss, np.nan)
         return Evaluation(
             accuracy=accuracy(margins["plain"], groups),
             unmarked_accuracy=accuracy(unmarked, groups),
@@ -159,6 +166,7 @@ class RepairEvaluator:
             clean_loss=mean(np.where(self._clean, loss, np.nan), groups),
             balanced_gain=bootstrap(np.divide, [-loss * self._balancing, self._balancing], groups),
             effects={name: self._effect(name, margins) for name in self.gaps if with_effects},
+            marks_leak=bool(leaks),
         )
 
     def _effect(self, name: str, margins: pd.DataFrame) -> ShortcutEffect:

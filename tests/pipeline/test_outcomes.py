@@ -190,3 +190,14 @@ def test_users_who_share_prompts_count_them_once_and_too_few_users_are_not_cross
 def test_a_repair_has_to_halve_the_effect(left, outcome):
     world = World(shortcuts=[MARK])
     assert world.verdict(world.model(mark=1.5), world.model(mark=left)).outcome == outcome
+
+
+@pytest.mark.parametrize(("noise", "outcome"), [(0.0, "repaired"), (1.0, "trade_off")])
+def test_what_a_baseline_still_reads_of_a_mark_that_was_taken_out_is_no_cost_of_the_repair(noise, outcome):
+    world = World(3000, shortcuts=[MARK])
+    baseline = world.model(mark=3)
+    baseline["unmarked"] += world.mark
+    verdict = world.verdict(baseline, world.model(noise=noise))
+    assert verdict.outcome == outcome
+    assert "on pairs that do not differ in a mark" in _cost(verdict)
+    assert not world.verdict(world.model(mark=3), world.model(noise=noise)).judged["repair"].marks_leak
