@@ -74,7 +74,8 @@ MINILM = {"model": "sentence-transformers/all-MiniLM-L6-v2", "rate": 1e-4, "roun
 SETTINGS = {
     "helpful": Setting("HH helpful"),
     "harmless": Setting("HH harmless"),
-    "pandalm": Setting("PandaLM", oracle_pairs=32, arms=tuple(ARMS)),
+    "pandalm": Setting("PandaLM"),
+    "pandalm_spans": Setting("PandaLM", oracle_pairs=200, arms=("baseline", "Crome's spans")),
     "minilm": Setting("PandaLM", arms=tuple(ARMS)[:4], **MINILM),
     # Their baselines are near chance, so they serve only the stage `oracle`.
     "qa": Setting("QA", oracle_pairs=24),
