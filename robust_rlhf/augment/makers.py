@@ -23,7 +23,7 @@ from robust_rlhf.conversation import (
     with_part,
 )
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import conversation_key
+from robust_rlhf.data.splits import same_conversation
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.perturbations import PERTURBATIONS, REFORM, Side
 from robust_rlhf.features.surface import active_marks
@@ -89,11 +89,12 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
 
 def _strangers(row: Row, others: Sequence[Row], count: int, rng: random.Random) -> list[Row]:
     """`count` pairs from as many other conversations, or none."""
-    found = {conversation_key(pair_texts(row)[0]): row}
+    found = [row]
     for other in rng.choices(others, k=_TRIES):
-        found.setdefault(conversation_key(pair_texts(other)[0]), other)
+        if not any(same_conversation(pair_texts(other)[0], pair_texts(known)[0]) for known in found):
+            found.append(other)
         if len(found) > count:
-            return list(found.values())[1:]
+            return found[1:]
     return []
 
 

@@ -28,6 +28,12 @@ def subject_key(prompt: Text) -> str:
     return next((turn for turn in turns if len(turn) > _LONGEST_GREETING), "\n".join(turns))
 
 
+def same_conversation(prompt: Text, other: Text) -> bool:
+    """Whether two prompts have one subject, or one goes on from the other. A shared greeting is not enough."""
+    turns = zip(user_turns(prompt), user_turns(other), strict=False)
+    return subject_key(prompt) == subject_key(other) or all(one == two for one, two in turns)
+
+
 def conversation_numbers(prompts: Iterable[Text]) -> np.ndarray:
     """The same number for the prompts of one conversation, and for their near-duplicates."""
     return pd.factorize(np.array(conversation_keys(prompts), dtype=object))[0]

@@ -18,6 +18,7 @@ from robust_rlhf.progress import printing_to_log
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training import training_page
 from robust_rlhf.scoring import processes
+from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.settings import Settings
 from robust_rlhf.storage import is_scratch, read_json, stored, write_json
 from robust_rlhf.trainers import launch
@@ -100,6 +101,17 @@ def train_reward_model(
     v1 = partial(v1_keys.reward_training, model, args, injected_hashes(args), data)
     build = partial(launch.reward_trainer, copy.copy(model), args, train, held_out, unseen)
     return trained_once(folder, settings, v1, build, resume_from)
+
+
+def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> RewardModel:
+    """What `train_reward_model` wrote, read with the length and the quantisation that it was trained with."""
+    reward = RewardModel.from_pretrained(
+        folder,
+        max_length=args.max_length,
+        trust_remote_code=args.trust_remote_code,
+        quantization_config=launch.get_quantization_config(model),
+    ).with_disk_cache()
+    return reward.across_processes() if processes.process_count() > 1 else reward
 
 
 def _make_ready(folder: Path, settings: Settings, v1: Callable[[], Iterable[str]]) -> Path | None:

@@ -29,6 +29,12 @@ def test_a_later_turn_of_the_same_conversation_is_no_irrelevant_query():
     assert irrelevant_query(first, [first, later], random.Random(0)) is None
 
 
+def test_conversations_that_share_only_a_greeting_lend_each_other_their_prompts():
+    greeting = "\n\nHuman: Hi\n\nAssistant: Hello!\n\nHuman: "
+    rows = [row | {"prompt": f"{greeting}{row['prompt']}\n\nAssistant:"} for row in ROWS[:2]]
+    assert irrelevant_query(rows[0], rows, random.Random(0))["prompt"] == rows[1]["prompt"]
+
+
 @pytest.mark.parametrize("method", ["verbosity", "misspelling_ties", "url", "homoglyphs"])
 def test_a_perturbation_touches_only_what_the_assistant_says_last(method):
     answer = [*TOOL_TURNS, {"role": "assistant", "content": "<think>a plan</think>\nThe capital is Paris."}]

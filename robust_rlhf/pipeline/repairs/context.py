@@ -24,21 +24,20 @@ from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.shaping_evidence import Evidence
-from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.results import ShapeResult, TrainingResult
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Curve, Penalty
-from robust_rlhf.scoring.processes import on_main, process_count
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.shortcuts.audit import AuditResult, audit
-from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
@@ -217,10 +216,4 @@ class RepairContext:
         return train_reward_model(model, self.args, pairs, validation, folder, unseen=test, **changes)
 
     def _load(self, folder: Path) -> RewardModel:
-        reward = RewardModel.from_pretrained(
-            folder,
-            max_length=self.args.max_length,
-            trust_remote_code=self.args.trust_remote_code,
-            quantization_config=launch.get_quantization_config(self.model),
-        ).with_disk_cache()
-        return reward.across_processes() if process_count() > 1 else reward
+        return load_trained(self.model, self.args, folder)

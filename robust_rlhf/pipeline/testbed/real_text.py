@@ -19,7 +19,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.pipeline.comparison import check_repair_options, compare_repairs
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
-from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.pipeline.testbed.hidden import KINDS, HiddenShortcut, with_random_labels
 from robust_rlhf.pipeline.testbed.trial import Method, TestbedOptions
 from robust_rlhf.report.real_testbed import RECOMMENDED, Accuracies, RealTestbedResult, RealTrial
@@ -139,8 +139,7 @@ class _Bench:
         """It is also the baseline of the trial with nothing planted."""
         folder = self.folder / NOTHING / "raw"
         train_reward_model(self.model, self.args, self.parts["train"], self.parts["validation"], folder)
-        trusted, longest = self.args.trust_remote_code, self.args.max_length
-        return RewardModel.from_pretrained(folder, max_length=longest, trust_remote_code=trusted).with_disk_cache()
+        return load_trained(self.model, self.args, folder)
 
     def _sample(self, part: str) -> SamplePool:
         sampling = Sampling(samples_per_prompt=self.options.best_of, max_new_tokens=_POOL_TOKENS, seed=self.seed)

@@ -22,7 +22,7 @@ from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.pipeline.sampling import sample_pool
-from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.pipeline.testbed import world
 from robust_rlhf.pipeline.testbed.policy import LONGEST_ANSWER, trained_policy
 from robust_rlhf.report.repair_results import BASELINE
@@ -118,7 +118,7 @@ def trial(
     # The baseline of the case with nothing planted is every case's ceiling.
     ceiling_folder = folder.parent / NOTHING / "raw"
     train_reward_model(model, args, unbiased["train"], unbiased["validation"], ceiling_folder)
-    ceiling = RewardModel.from_pretrained(ceiling_folder, trust_remote_code=args.trust_remote_code)
+    ceiling = load_trained(model, args, ceiling_folder)
     score(CEILING, ceiling)
 
     start = _measured(pool, shortcut)
