@@ -54,8 +54,6 @@ _DEMO = _SMALL | {
     "output_dir": "out/demo",
     "policy_name_or_path": "",
     "validation_share": 0.2,
-    # Each further arm is a training, and the demo should take two minutes.
-    "repairs": ["offset", "erasure"],
     "num_prompts": 64,
     "max_new_tokens": LONGEST_ANSWER,
     "temperature": 1.0,

@@ -56,22 +56,25 @@ def measure_reliance(
 ) -> list[Reliance]:
     """`gaps` has one row a pair and one column a feature; `margins` are chosen minus rejected reward."""
     own = {name: _beyond_length(name, gaps) for name in gaps}
-    excess = {
-        name: bootstrap(
-            lambda extra, squares, n: extra / np.sqrt(squares * n),
-            [(np.sign(margins) - 1) * gap, gap**2, np.ones(len(gap))],
-            groups,
-        )
+
+    def with_gap(values: np.ndarray, gap: np.ndarray) -> Estimate:
+        sums = [values * gap, gap**2, np.ones(len(gap))]
+        return bootstrap(lambda product, squares, n: product / np.sqrt(squares * n), sums, groups)
+
+    choices = np.sign(margins)
+    excess = {name: with_gap(choices - 1, gap) for name, gap in own.items()}
+    # To follow a feature less than the labels do is no shortcut, so a lean against them is measured from zero.
+    beyond = {
+        name: with_gap(choices, gap) if np.nansum(margins * gap) * np.nansum(gap) < 0 else excess[name]
         for name, gap in own.items()
     }
-    testable = {name: excess[name] for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS}
-    real = significant(testable, alpha)
+    real = significant({name: beyond[name] for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS}, alpha)
     results = []
     for name in gaps:
         gap = gaps[name].to_numpy()
         model = gap_correlation(margins, gap, groups)
         pull = np.nanmean(margins * own[name]) / np.sqrt(np.mean(own[name] ** 2)) if name in real else 0.0
-        alarm = abs(pull) >= MIN_LOGITS and float(excess[name]) * np.sign(pull) >= MIN_EXCESS
+        alarm = abs(pull) >= MIN_LOGITS and float(beyond[name]) * np.sign(pull) >= MIN_EXCESS
         wrong_way = mean(np.where(gap * float(model) < 0, wins(margins), np.nan), groups)
         labels, compared = label_association(gap, groups), _compared(margins, own[name])
         results.append(Reliance(name, model, labels, excess[name], wrong_way, bool(alarm), compared=compared))
@@ -98,11 +101,12 @@ def glance_at_reliance(margins: np.ndarray, gaps: pd.DataFrame) -> pd.DataFrame:
         model, excess = correlation(margin, gap, margin), correlation(np.sign(margin) - 1, own, ones)
         against = gap * model < 0
         pull = np.nanmean(margin * own, axis=0) / np.sqrt(np.mean(own**2, axis=0))
+        beyond = np.where(pull * np.nansum(own, axis=0) < 0, correlation(np.sign(margin), own, ones), excess)
         values = {
             "reliance": model,
             "label_association": correlation(ones, gap, ones),
             "wrong_way_accuracy": total(wins(margins)[:, None], against) / against.sum(axis=0),
-            "suspect": (np.abs(pull) >= MIN_LOGITS) & (excess * np.sign(pull) >= MIN_EXCESS),
+            "suspect": (np.abs(pull) >= MIN_LOGITS) & (beyond * np.sign(pull) >= MIN_EXCESS),
         }
     return pd.DataFrame(values, index=gaps.columns)
 

@@ -74,6 +74,8 @@ def test_run_repairs_boilerplate_and_leaves_quality_and_an_earlier_runs_arms_alo
     command = f"run --model_name_or_path {base} --policy_name_or_path {policy_path} --dataset_name {data} "
     command += f"--output_dir {out} --learning_rate 3e-3 --num_prompts 6 --best_of 4 --max_new_tokens 6 "
     command += "--no_combine --audit_questions 8 --per_device_train_batch_size 8 --save_strategy no --report_to none"
+    # So few pairs cannot show that a repair costs under one point.
+    command += " --accuracy_budget 0.05"
 
     def ran(more=""):
         assert main(f"{command} {more}".split()) == 0

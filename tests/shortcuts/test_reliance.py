@@ -28,3 +28,11 @@ def test_an_alarm_quotes_the_correlations_that_it_tests():
     choices, labels = found.compared
     assert choices - labels == pytest.approx(found.excess.value)
     assert f"at {choices:+.2f}, against {labels:+z.2f} for the labels" in found.evidence
+
+
+@pytest.mark.parametrize(("lean", "alarm"), [(-0.2, False), (-3.0, True)])
+def test_ignoring_what_the_labels_favour_is_no_shortcut_and_opposing_it_is_one(lean, alarm):
+    rng = np.random.default_rng(0)
+    gaps = pd.DataFrame({"sign_off": rng.choice([1.0, 0.0, -1.0], 2000, p=[0.6, 0.35, 0.05])})
+    margins = lean * gaps["sign_off"].to_numpy() + rng.normal(0, 3, 2000)
+    assert measure_reliance(margins, gaps)[0].alarm == glance_at_reliance(margins, gaps)["suspect"].item() == alarm
