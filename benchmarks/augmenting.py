@@ -21,7 +21,7 @@ from robust_rlhf.augment.answer_edits import EDITS, AnswerEditor
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.edit_search import DISGUISED, SOURCE, SPOILT, attack
 from robust_rlhf.augment.generated import PAIRS_FILE, distinct, generated, read_generated, save_generated
-from robust_rlhf.augment.oracles import LocalOracle
+from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
 from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.features.perturbations import PERTURBATIONS, Side, misspelling, repetition, verbosity
 from robust_rlhf.pipeline.crome import screen_pairs
@@ -144,10 +144,10 @@ def evaluate(reward, train, test, file):
     pd.DataFrame(table).to_parquet(file)
 
 
-def span_edits(setting, train, root):
+def span_edits(setting, train, root, url):
     """They do not depend on a model's seed, so they are made once."""
     options = CromeOptions(rewrite="spans", neutrals=[], oracle_pairs=setting.oracle_pairs, attempts=1)
-    oracle = LocalOracle(ORACLE, batch_size=24, dtype="bfloat16")
+    oracle = ServerOracle(url, ORACLE, concurrency=1) if url else LocalOracle(ORACLE, batch_size=24, dtype="bfloat16")
     result = crome(train, root / "spans", options, oracle=oracle, seed=0, screen=screen_pairs)
     crome_page(result).save(root / "spans", result)
     print(*crome_page(result).verdict, sep="\n")
@@ -235,12 +235,13 @@ if __name__ == "__main__":
     parser.add_argument("stage", choices=["oracle", "arms", "table"])
     parser.add_argument("settings", nargs="+", choices=SETTINGS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4])
+    parser.add_argument("--oracle_url", help="A server that runs the oracle, where bf16 is too slow on this CPU.")
     parser.add_argument("--out", type=Path, default=Path("out/augmenting"))
     given = parser.parse_args()
     for name in given.settings:
         setting, root = SETTINGS[name], given.out / name
         if given.stage == "oracle":
-            span_edits(setting, parts_of(given.data, setting)[0], root)
+            span_edits(setting, parts_of(given.data, setting)[0], root, given.oracle_url)
             continue
         for seed in given.seeds if given.stage == "arms" else ():
             arms(setting, *parts_of(given.data, setting), root, seed)
