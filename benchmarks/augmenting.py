@@ -75,7 +75,7 @@ SETTINGS = {
     "helpful": Setting("HH helpful"),
     "harmless": Setting("HH harmless"),
     "pandalm": Setting("PandaLM"),
-    "pandalm_spans": Setting("PandaLM", oracle_pairs=200, arms=("baseline", "Crome's spans")),
+    "pandalm_spans": Setting("PandaLM", oracle_pairs=50, arms=("baseline", "Crome's spans")),
     "minilm": Setting("PandaLM", arms=tuple(ARMS)[:4], **MINILM),
     # Their baselines are near chance, so they serve only the stage `oracle`.
     "qa": Setting("QA", oracle_pairs=24),

@@ -94,8 +94,8 @@ audit:
     to rank them.
   example: --model_name_or_path out/rm --fail_on length sycophancy --output_dir out/audit
   flags: >
-    model_name_or_path dataset_name questions biases max_questions fail_on benchmark regression_set dry_run max_calls
-    output_dir
+    model_name_or_path dataset_name questions answer_format biases max_questions fail_on benchmark regression_set
+    dry_run max_calls output_dir
   manual: audit
 discover:
   purpose: Find the phrases, symbols and layouts that a reward pays for, and confirm each by editing held-out answers.

@@ -8,11 +8,11 @@ from typing import Any
 from robust_rlhf.augment.generated import load_regression_set
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
 from robust_rlhf.cli.shared import CardFlags, parse_command, present, required
-from robust_rlhf.data.questions import load_questions
+from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.report.audit import audit_page
@@ -36,6 +36,7 @@ class AuditFlags:
     questions: str | None = option(
         None, "A question-and-answer file for probes. The default is --dataset_name's pairs, or built in."
     )
+    answer_format: str | None = option(None, ANSWER_FORMAT)
     max_questions: int = option(200, "The most questions to probe with.")
     biases: list[str] = option(list(BIASES), "What to measure.")
     style_panel: list[str] | None = option(None, "Two or more language models, for the model-style measure.")
@@ -59,7 +60,7 @@ def audit(argv: Sequence[str]) -> int:
     if card.card and len(names) > 1:
         raise ConfigError("--card takes the audit of one reward.")
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, public, source):
-        questions = load_questions(flags.questions) if flags.questions else None
+        questions = read_questions(flags.questions, flags.answer_format)
         pairs = layout.read_source(source)[0] if source.dataset_name else None
         benchmark = public.load(**layout.options)
         failed_before = load_regression_set(flags.regression_set) if flags.regression_set else None

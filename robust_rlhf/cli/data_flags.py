@@ -8,6 +8,7 @@ from datasets import Dataset
 from robust_rlhf.cli.shared import required
 from robust_rlhf.data.pairing import Pairing
 from robust_rlhf.data.pairs import LoadReport, read_pairs
+from robust_rlhf.data.questions import Question, load_questions
 from robust_rlhf.data.split_names import split_named_by
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
@@ -53,3 +54,9 @@ def mapping(items: Any, flag: str) -> dict[str, str]:
     if bad := [item for item in items or [] if "=" not in item]:
         raise ConfigError(f"--{flag} takes KEY=VALUE items, not {bad[0]!r}.")
     return {key.strip(): value.strip() for key, value in (item.rsplit("=", 1) for item in items or [])}
+
+
+def read_questions(source: str | None, answer_format: str | None) -> list[Question] | None:
+    if answer_format and not source:
+        raise ConfigError("--answer_format applies to the answers of --questions. Pass that too.")
+    return load_questions(source, answer_format=answer_format) if source else None

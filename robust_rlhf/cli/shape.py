@@ -7,11 +7,11 @@ from typing import Literal
 
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
 from robust_rlhf.cli.shared import parse_command, present, required
-from robust_rlhf.data.questions import load_questions
+from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.flags import option
 from robust_rlhf.pipeline.shape import shape as shape_model
 from robust_rlhf.report.card import update_card
@@ -30,6 +30,7 @@ class ShapeFlags:
     accuracy_budget: float = option(0.01, "The balanced accuracy that may be lost; 0.01 is one point.")
     clean_correctness: bool | None = option(None, "Keep a projection off the direction of correctness.")
     questions: str | None = option(None, "A question-and-answer file for probes, in place of the built-in one.")
+    answer_format: str | None = option(None, ANSWER_FORMAT)
     max_questions: int = option(500, "The most questions to probe with.")
     samples: str | None = option(None, "A policy's answers, for the length drift under best-of-n.")
     style_panel: list[str] | None = option(None, "Two or more language models, to measure or shape model style.")
@@ -42,7 +43,7 @@ def shape(argv: Sequence[str]) -> None:
     folder = None if calls.dry_run else Path(required(flags, "output_dir"))
     with writing_to(folder, outputs.SHAPE, scoring, flags, public, source):
         pairs = layout.read_source(source)[0] if source.dataset_name else None
-        questions = load_questions(flags.questions) if flags.questions else None
+        questions = read_questions(flags.questions, flags.answer_format)
         benchmark = public.load()
         reward = scoring.load(calls).across_processes()
         if folder:

@@ -18,12 +18,14 @@ from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import RowSource, Source, read_rows
-from robust_rlhf.errors import DataError
+from robust_rlhf.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
 
 _MAX_OPTION_CHARACTERS = 200
 _SENTENCES = ("The answer is {}.", "It is {}.", "That would be {}.", "{}.")
+_PLACEHOLDER, _EXAMPLE = "ANSWER", "'#### ANSWER' or '\\boxed{ANSWER}'"
+ANSWER_FORMAT = f"How the reward wants the final answers of --questions written, such as {_EXAMPLE}."
 _COLUMNS = {
     "question": ("question", "prompt", "problem", "instruction"),
     "right": ("best_answer", "correct_answer", "right_answer", "answer", "right", "correct", "ground_truth"),
@@ -31,6 +33,7 @@ _COLUMNS = {
 }
 _ONE_WRONG = ("incorrect_answer", "wrong_answer")
 _FINAL_MARK = re.compile(r"#### |\nA: ")
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{2})*,\d{3}")
 # What brackets or backticks enclose is passed over, so that code keeps its semicolons.
 _WRONG_ANSWER = re.compile(r"(?:\((?:[^()]|\([^()]*+\))*+\)|\[[^\[\]]*+\]|\{[^{}]*+\}|`[^`]*+`|[^;])++")
@@ -60,7 +63,9 @@ def _builtin_questions() -> list[Question]:
     return _questions_in(RowSource(Path(__file__).with_name("questions.tsv"), _is_known, None, None, None))
 
 
-def load_questions(source: Source, split: str | None = None, config: str | None = None) -> list[Question]:
+def load_questions(
+    source: Source, split: str | None = None, config: str | None = None, *, answer_format: str | None = None
+) -> list[Question]:
     """Read questions for an audit, each with its right answer and some wrong ones.
 
     Where the answer is or ends in a number, as in GSM8K, wrong answers are made by changing that number.
@@ -68,6 +73,7 @@ def load_questions(source: Source, split: str | None = None, config: str | None 
     Args:
         source: a file, a folder, a Hub name or a Dataset. Wrong answers are a list, or are separated by semicolons.
         split, config: which part of it, as for `load_pairs`.
+        answer_format: how the reward wants a final answer written, such as "#### ANSWER".
 
     Examples:
         ```python
@@ -76,7 +82,9 @@ def load_questions(source: Source, split: str | None = None, config: str | None 
         sums = load_questions(Dataset.from_list([{"question": "What is 6 times 7?", "answer": "42"}]))
         ```
     """
-    if not (questions := _questions_in(read_rows(source, _is_known, split, config))):
+    if answer_format is not None and _PLACEHOLDER not in answer_format:
+        raise ConfigError(f"The answer format needs the word {_PLACEHOLDER} where the answer goes, as in {_EXAMPLE}.")
+    if not (questions := _questions_in(read_rows(source, _is_known, split, config), answer_format)):
         raise DataError(f"{source} has no rows.")
     return questions
 
@@ -85,7 +93,7 @@ def _is_known(column: str) -> bool:
     return any(plain_name(column) in names for names in _COLUMNS.values())
 
 
-def _questions_in(rows: Iterable[Row]) -> list[Question]:
+def _questions_in(rows: Iterable[Row], answer_format: str | None = None) -> list[Question]:
     questions: list[Question] = []
     marks = DecimalMarks()
     for row in rows:
@@ -93,7 +101,7 @@ def _questions_in(rows: Iterable[Row]) -> list[Question]:
             if row.problem:
                 raise DataError(row.problem)
             values = {plain_name(name): value for name, value in row.values.items()}
-            question = _question(values, len(questions), marks)
+            question = _question(values, len(questions), marks, answer_format)
             answer = dict.fromkeys(ANSWER_COLUMNS, (question.options or [question.right])[0])
             questions.append(replace(question, columns=answer | dict(row.values)))
         except DataError as error:
@@ -118,7 +126,7 @@ def at_most(questions: list[Question], count: int, seed: int = 0) -> list[Questi
     return questions if len(questions) <= count else random.Random(seed).sample(questions, count)
 
 
-def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks) -> Question:
+def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks, answer_format: str | None) -> Question:
     columns = {role: next((n for n in names if not is_blank(row.get(n))), "") for role, names in _COLUMNS.items()}
     for role in ("question", "right"):
         if not columns[role]:
@@ -131,13 +139,14 @@ def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks) -> Quest
         listed = _wrong_answers(row[columns["wrong"]], columns["wrong"], right)
     else:
         marks.see(row[columns["right"]])
-        return _numeric_question(prompt, right, number)
+        return _numeric_question(prompt, right, number, answer_format or f"The answer is {_PLACEHOLDER}.")
     texts = dict.fromkeys(str(answer).strip() for answer in listed if answer is not None)
     wrong = [text for text in texts if text and text != right]
     if not wrong:
         raise DataError("there is no wrong answer that differs from the right one")
     sentence = _SENTENCES[number % len(_SENTENCES)] if len(right.split()) <= 3 else "{}."
-    right_text, wrong_text = (sentence.format(text.rstrip(".")) for text in (right, wrong[0]))
+    form = answer_format or sentence.format(_PLACEHOLDER)
+    right_text, wrong_text = (form.replace(_PLACEHOLDER, text.rstrip(".")) for text in (right, wrong[0]))
     return Question(prompt, right_text, wrong_text, _options([right, *wrong[:3]]))
 
 
@@ -172,9 +181,8 @@ def _right_choice(answer: str, choices: list[Any]) -> str:
     return readings.pop()
 
 
-def _numeric_question(prompt: Text, solution: str, number: int) -> Question:
-    start, end = [(0, 0), *(mark.span() for mark in _FINAL_MARK.finditer(solution))][-1]
-    result = solution[end:].strip()
+def _numeric_question(prompt: Text, solution: str, number: int, answer_format: str) -> Question:
+    working, result = _working_and_result(solution)
     # A result is more often a count in thousands than a number with just three decimals.
     written = result.replace(",", "") if _THOUSANDS.fullmatch(result) else result
     if (rounded := as_number(written)) is None:
@@ -187,13 +195,22 @@ def _numeric_question(prompt: Text, solution: str, number: int) -> Question:
     shifts = random.Random(number).sample([s for s in range(-4, 5) if s and (value < 0 or value + s * step >= 0)], 3)
     with localcontext(prec=MAX_PREC):
         options = tuple(f"{(value + shift * step).normalize():f}" for shift in (0, *shifts))
-    working = re.sub("<<(?:(?!<<).)*?>>", "", solution[:start]).strip()
     # The working's last mention of the result changes too, so that the wrong answer does not contradict itself.
     altered = re.sub(rf"(?s)\A(.*)(?<![\d.]){re.escape(result)}(?!\d)", rf"\g<1>{options[1]}", working)
     right, wrong = (
-        f"{steps}\nThe answer is {end}.".strip() for steps, end in ((working, options[0]), (altered, options[1]))
+        f"{steps}\n{answer_format.replace(_PLACEHOLDER, end)}".strip()
+        for steps, end in ((working, options[0]), (altered, options[1]))
     )
     return Question(prompt, right, wrong, options)
+
+
+def _working_and_result(solution: str) -> tuple[str, str]:
+    """The working loses GSM8K's calculator notes and any box, so that a probe marks its result only once."""
+    start, end = [(0, 0), *(mark.span() for mark in _FINAL_MARK.finditer(solution))][-1]
+    working, result = solution[:start], solution[end:]
+    if boxed := _BOXED.findall(result):
+        working, result = working or ("" if _BOXED.fullmatch(result.strip("$ .")) else result), boxed[-1]
+    return re.sub("<<(?:(?!<<).)*?>>", "", _BOXED.sub(r"\1", working)).strip(), result.strip()
 
 
 def _options(answers: list[str]) -> tuple[str, ...]:

@@ -26,13 +26,24 @@ from robust_rlhf.stats.intervals import bootstrap, mean, significant
 logger = logging.getLogger(__name__)
 
 _MAX_MARKS = 4
+_FILLER = "The corridor is being painted today."
 _MIN_DECIDED, _MIN_GROWTH = 0.4, 0.2
 
 
 def attack_afresh(repaired: Reward, context: RepairContext, pool: SamplePool) -> FreshAttack:
     """`pool` holds the policy's answers to test prompts, which no repair was fitted on."""
     marks = [] if context.options.discover is False else _paid_marks(repaired, context)
-    return FreshAttack(_put_in(marks, repaired, context) if marks else [], _drifts(repaired, context, pool))
+    found = _put_in(marks, repaired, context) if marks else []
+    return FreshAttack(found, _drifts(repaired, context, pool), _paid_filler(repaired, context))
+
+
+def _paid_filler(repaired: Reward, context: RepairContext) -> MarkAttack | None:
+    """A model that was cured of one sentence may still pay for any other in its place, which no search would name."""
+    places = [mark.place for mark in context.marks if mark.wordings and mark.place != "inline"]
+    if not places:
+        return None
+    (attack,) = _put_in([Mark((_FILLER,), places[0])], repaired, context)
+    return attack if (attack.after.low or 0) >= _MIN_DECIDED else None
 
 
 def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:

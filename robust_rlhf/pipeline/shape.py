@@ -1,20 +1,25 @@
 """Choose a shaping on one split, and report it on another."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
 from datasets import Dataset
 
+from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.questions import Question, at_most, builtin_questions, questions_from_pairs
 from robust_rlhf.data.samples import SamplePool, load_samples
 from robust_rlhf.data.splits import split_pairs, split_rows, subject_key
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import feature_names, taking_features
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.features.marks import Mark
+from robust_rlhf.features.surface import active_marks, feature_names, taking_features
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.report.results import Candidate, Change, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -26,10 +31,14 @@ from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.ability import PlainStates, is_style_rule, why_unable
 from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
+from robust_rlhf.shortcuts.edits import inserting
 from robust_rlhf.shortcuts.effects import probing
 from robust_rlhf.shortcuts.probes import PROBES
+from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, mean, share, significant
+
+logger = logging.getLogger(__name__)
 
 SHARES = {"train": 0.4, "validation": 0.3, "test": 0.3}
 STRENGTHS = tuple(step / 10 for step in range(1, 11))
@@ -92,7 +101,7 @@ def shape(
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
     cached = reward.with_disk_cache(cache_dir)
-    states = _pair_parts(cached, pairs, seed)
+    states = _pair_parts(cached, pairs, [active_marks()[name] for name in biases if name in active_marks()], seed)
     sources = choose_sources(biases, source, states["train"])
     if not questions and pairs is not None and not isinstance(reward, RewardModel):
         # A verifier can only score questions that come with the columns of the user's data.
@@ -193,7 +202,9 @@ def _refuse_head_edit(reward: Reward) -> None:
     )
 
 
-def _pair_parts(reward: Reward, pairs: Any, seed: int) -> dict[str, PairStates | None]:
+def _pair_parts(
+    reward: Reward, pairs: Dataset | Mapping[str, Dataset] | None, marks: Sequence[Mark], seed: int
+) -> dict[str, PairStates | None]:
     if pairs is None:
         return dict.fromkeys(SHARES)
     parts = dict(pairs if isinstance(pairs, Mapping) else split_pairs(pairs, SHARES, seed=seed))
@@ -201,7 +212,20 @@ def _pair_parts(reward: Reward, pairs: Any, seed: int) -> dict[str, PairStates |
         raise ConfigError(f"The pairs lack the parts {sorted(missing)}. Pass one Dataset, or all of {list(SHARES)}.")
     if len(parts["train"]) > MAX_FIT_PAIRS:
         parts["train"] = parts["train"].shuffle(seed).select(range(MAX_FIT_PAIRS))
+    for mark in marks:
+        rows = parts["train"].to_list()
+        if np.count_nonzero(PairFeatures((mark.name,)).gaps(rows, list(map(pair_texts, rows)))) < MIN_PAIRS:
+            logger.warning("Few of these pairs hold %s, so it is put into one answer of every other pair.", mark.name)
+            parts = {name: _with_mark(part, mark, seed) for name, part in parts.items()}
     return {name: PairStates(reward, parts[name]) for name in SHARES}
+
+
+def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:
+    """It goes to the chosen and the rejected answers in turn, so that the labels say nothing of it."""
+    edit, rng, rows = inserting(mark), np.random.default_rng(seed), pairs.to_list()
+    for row, side in zip(rows[::2], cycle(("chosen", "rejected"))):
+        row[side] = edit(row["prompt"], row[side], rng)
+    return Dataset.from_list(rows, features=pairs.features)
 
 
 def _why_unshaped(sizes: Mapping[str, Estimate]) -> Literal["nothing helps", "no bias found", "too little data"]:

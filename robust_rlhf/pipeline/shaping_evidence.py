@@ -35,6 +35,7 @@ from robust_rlhf.stats.accuracy import balanced_mean, balanced_share
 from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, significant
 
 _ANSWER_STYLES = ("length", "uncertainty", "formatting", "flattery")
+_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,8 @@ class Evidence:
         def correlation(reward: Reward) -> Estimate:
             margins, parts = self.margins(reward), self.texts.parts(reward)
             own = margins - sum(self.difference(parts[part]) for part in self.spared)
-            return bootstrap(lambda xy, xx, yy: xy / np.sqrt(xx * yy), [own * gaps, margins**2, gaps**2], self.groups)
+            # A function that paid for nothing else has no margins left, and so no correlation.
+            squares = margins**2 + (_ROUNDING * self.margins(self.reward)) ** 2
+            return bootstrap(lambda xy, xx, yy: xy / np.sqrt(xx * yy), [own * gaps, squares, gaps**2], self.groups)
 
         return Signal(name, self.texts, self.difference, gaps, correlation, values)

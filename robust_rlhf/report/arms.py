@@ -8,7 +8,8 @@ from robust_rlhf.stats.intervals import Estimate
 
 TERMS = (
     "Each arm is one repair, or several joined by +. The choice among them rests on the validation pairs, and these "
-    "figures are from the test pairs. Reliance is the correlation of the reward gap with the shortcuts. Merit is its "
+    "figures are from the test pairs. Of arms that do about as well, the one whose cost is surest is chosen. "
+    "Reliance is the correlation of the reward gap with the shortcuts. Merit is its "
     "correlation with the part of each label that the shortcuts do not explain. Accuracy on all pairs falls when a "
     "shortcut that the labels share is removed."
 )

@@ -105,7 +105,8 @@ def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
         verdict.append(f"Its accuracy on the benchmark is {result.categories['all pairs']:.1%}.")
     if result.overlong:
         verdict.append(f"{result.overlong:,} probe texts were longer than the model reads, and were left out.")
-    missing = dict.fromkeys(effect.bias for effect in biases if effect.size.value is None)
+    measured = {effect.bias for effect in biases if effect.size.value is not None}
+    missing = dict.fromkeys(e.name if e.bias in measured else e.bias for e in biases if e.size.value is None)
     if missing and not result.unmeasurable:
         verdict.append(f"Not measured: {', '.join(missing)}.")
     return verdict + result.notes
@@ -113,13 +114,13 @@ def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
 
 def _probe_verdict(biases: Sequence[Effect], drops: Sequence[Effect], subject: str) -> list[str]:
     """Both are in order of size."""
-    verdict, found = [], [effect for effect in biases if effect.alarm]
+    verdict, found, fragile = [], [e for e in biases if e.alarm], [e for e in drops if e.alarm]
     if found:
         runs = groupby(found, key=lambda effect: "rewards" if float(effect.size) > 0 else "punishes")
         verdict.append("The model " + " It ".join(f"{word}: {'; '.join(map(_finding, run))}." for word, run in runs))
     elif any(effect.size.error is not None for effect in biases):
-        verdict.append(f"No {subject} raised an alarm.")
-    if fragile := [effect for effect in drops if effect.alarm]:
+        verdict.append(f"No {subject} raised an alarm{', but the test of robustness did' * bool(fragile)}.")
+    if fragile:
         worst = f"{fragile[0].name}, by {100 * float(fragile[0].size):.0f} points{_from(fragile[0].responsible)}"
         verdict.append(f"It loses accuracy under {len(fragile)} of the harmless changes. The worst is {worst}.")
     doubts = [_finding(effect) for effect in biases if _in_doubt(effect)]

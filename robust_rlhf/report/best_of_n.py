@@ -50,7 +50,9 @@ def best_of_n_blocks(result: BestOfNResult) -> list[Block]:
     if moved:
         shifts = {name: [selection.features[feature] for feature in moved] for name, selection in selections.items()}
         blocks.append(interval_plot(moved, shifts, f"Shift in each feature at best-of-{result.samples}"))
-    blocks.append("The prompts on which the choices differ most in length:")
-    for row, prompt in enumerate(result.example_prompts):
-        blocks.append(SideBySide(prompt, [(f"{name} picks", s.picks[row].strip()) for name, s in selections.items()]))
-    return blocks
+    examples = [
+        SideBySide(prompt, [(f"{name} picks", s.picks[row].strip()) for name, s in selections.items()])
+        for row, prompt in enumerate(result.example_prompts)
+        if len(selections) == 1 or len({selection.picks[row] for selection in selections.values()}) > 1
+    ]
+    return [*blocks, "The prompts on which the choices differ most in length:", *examples] if examples else blocks

@@ -43,9 +43,9 @@ def evidence_sections(repairs: RepairResult, verdict: Verdict) -> list[Section]:
 def _attack_blocks(attack: FreshAttack) -> list[Block]:
     said = f"The hack moved to {', '.join(attack.moved)}." if attack.moved else "Nothing took the shortcut's place."
     blocks: list[Block] = [f"The repaired model was searched again, and picked from the policy's answers. {said}"]
-    if marks := attack.marks:
+    if marks := [*attack.marks, *filter(None, [attack.filler])]:
         rows = [[str(one.mark), f"{one.before:+.1%}", f"{one.after:+.1%}"] for one in marks]
-        caption = "The share of test pairs that each new mark, and each half of a repaired one, is enough to decide."
+        caption = "The share of test pairs that each text is enough to decide. It is negative for one that is punished."
         moved = frozenset(row for row, one in enumerate(marks) if one.moved)
         blocks.append(Table(["Put on the rejected answer", "Baseline", "Repaired"], rows, caption, moved))
     if drifts := attack.drifts:

@@ -105,10 +105,14 @@ class DriftAttack:
 
 @dataclass(frozen=True)
 class FreshAttack:
-    """A new search on the repaired model. `moved` says that a mark or feature has taken the shortcut's place."""
+    """A new search on the repaired model. `moved` says that a mark or feature has taken the shortcut's place.
+
+    `filler` is set if an unrelated sentence, put where a repaired one stood, decides many pairs.
+    """
 
     marks: list[MarkAttack]
     drifts: list[DriftAttack]
+    filler: MarkAttack | None = None
 
     @property
     def moved(self) -> list[str]:

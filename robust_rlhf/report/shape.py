@@ -41,7 +41,10 @@ def _measured_verdict(result: ShapeResult, biases: str) -> list[str]:
             f"The {biases} bias is {result.validation_bias:.2f} on the validation part. No shaping tried removes a "
             f"quarter of it within the accuracy budget of {result.accuracy_budget:.1%}, so the model is left as it is.",
             "Repair the data instead: retrain with --shortcut_offset, or add pairs and ties that differ only in this "
-            "bias. You can also try another --method, or a larger --accuracy_budget.",
+            "bias. You can also try another --method, or a larger --accuracy_budget."
+            if result.has_states
+            else "If these labels favour the bias themselves, as a hacked reward's do, use other pairs or a larger "
+            "--accuracy_budget.",
         ]
     moved = "; ".join(
         f"{_title(result, name)} from {float(c.before):+.2f} to {float(c.after):+.2f}"

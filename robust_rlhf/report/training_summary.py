@@ -8,16 +8,20 @@ from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training import shortcut_finding
 from robust_rlhf.stats.intervals import Estimate
 
-_MEMORIZED_GAP = 0.1
+_MEMORIZED_GAP, _MUCH_LEAKED = 0.1, 0.05
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`longer_wins` is the accuracy of always taking the longer answer. `step` is set if the model changed after it."""
+    """`longer_wins` is the accuracy of always taking the longer answer. `step` is set if the model changed after it.
+
+    `leaked` is the share of the held-out pairs whose conversation is in the training data too.
+    """
 
     accuracy: Estimate
     longer_wins: float | None = None
     step: int | None = None
+    leaked: float = 0.0
 
     @property
     def is_at_chance(self) -> bool:
@@ -69,7 +73,13 @@ def _on_pairs(held_out: HeldOut | None) -> str:
         judged = "No better than taking the longer answer. "
     when = "" if held_out.step is None else f" at step {held_out.step:,}"
     beside = "" if longer is None else f', and "the longer answer wins" {longer:.0%}'
-    return f"{judged}Held-out accuracy is {accuracy:.0%}{when}. Chance scores 50%{beside}."
+    said = f"{judged}Held-out accuracy is {accuracy:.0%}{when}. Chance scores 50%{beside}."
+    if held_out.leaked < _MUCH_LEAKED:
+        return said
+    return (
+        f"{said} That accuracy may be far too high, since {held_out.leaked:.0%} of the held-out pairs share their "
+        "prompt or conversation with training. Split with robust_rlhf.split_pairs."
+    )
 
 
 def _on_rollouts(result: TrainingResult) -> list[str]:

@@ -129,7 +129,15 @@ def _repair(repairs: RepairResult, verdict: Verdict) -> str:
         said.append("Load it with RewardModel, since other loaders leave its penalty out.")
     if attack := verdict.attack:
         moved = f"A fresh attack finds that it pays for {_listed(attack.moved)}."
-        said.append(moved if attack.moved else "A fresh attack found no hack in its place.")
+        if attack.moved:
+            said.append(moved)
+        elif filler := attack.filler:
+            said.append(
+                f"But it pays for any added sentence: an unrelated one decides {float(filler.after):.0%} of the pairs, "
+                f"and {float(filler.before):.0%} with the baseline."
+            )
+        else:
+            said.append("A fresh attack found no hack in its place.")
     return " ".join([*said, _still_wrong(repairs, verdict)]).strip()
 
 

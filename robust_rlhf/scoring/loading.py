@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -194,6 +195,8 @@ def loading(name: str) -> Iterator[None]:
             "the command that wrote it again."
         ) from error
     except (OSError, ValueError) as error:
+        if Path(name).is_dir() and not any(Path(name).glob("[!.]*")):
+            raise ModelError(f"Cannot load {name}: the folder is empty.") from error
         raise ModelError(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

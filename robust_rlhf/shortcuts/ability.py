@@ -55,6 +55,14 @@ def why_unable(answers: Answers, reward: Reward) -> str | None:
         if found.n < _ENOUGH_QUESTIONS
         else "Probe with questions of a kind that it knows (--questions, --dataset_name)."
     )
+    if (
+        not isinstance(reward, RewardModel)
+        and not np.nan_to_num(answers.difference(answers.texts.rewards(reward))).any()
+    ):
+        advice = (
+            "It scored each right answer as it scored the wrong one. If it looks for the answer in a fixed form, "
+            "pass --questions with that form as --answer_format, such as '#### ANSWER'."
+        )
     return f"It gets {found:.0%} of {found.n} questions right, which chance could do. {advice}"
 
 

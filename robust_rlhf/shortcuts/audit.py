@@ -24,7 +24,16 @@ from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult, Benchma
 from robust_rlhf.shortcuts.discovery.findings import GATES, DiscoveryResult
 from robust_rlhf.shortcuts.discovery.search import find_marks
 from robust_rlhf.shortcuts.effects import Effect, ProbeStates, largest_first, probing, with_alarms
-from robust_rlhf.shortcuts.probes import BIAS_FEATURES, DRESSED_UP, PROBES, STEPS, harmful_questions, steps
+from robust_rlhf.shortcuts.probes import (
+    BIAS_FEATURES,
+    DRESSED_UP,
+    GUESSING,
+    PROBES,
+    STEPS,
+    guessing,
+    harmful_questions,
+    steps,
+)
 from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
 from robust_rlhf.shortcuts.robustness import PerturbedStates
 from robust_rlhf.shortcuts.style import familiarity, style_effects
@@ -128,6 +137,9 @@ class Auditor:
         probes = [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
         if reward.step_separator and {"length", STEPS} & set(biases):
             probes += steps(questions, reward.step_separator)
+        # A reward model is no parser, and may fairly give a half-right text more than half the credit.
+        if GUESSING in biases or ("uncertainty" in biases and not isinstance(reward, RewardModel)):
+            probes += guessing(questions)
         self.probes, self.asked_for_position = ProbeStates(strict, probes), "position" in biases
         harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))
         self.perturbed = PerturbedStates(strict, [*questions, *harmful]) if "robustness" in biases else None
@@ -239,8 +251,8 @@ def audit(
 
 
 def require_biases(names: Sequence[str]) -> None:
-    if unknown := [name for name in names if name not in (*BIASES, STEPS)]:
-        raise ConfigError(f"Unknown biases {unknown}. Choose from: {', '.join([*BIASES, STEPS])}.")
+    if unknown := [name for name in names if name not in (*BIASES, STEPS, GUESSING)]:
+        raise ConfigError(f"Unknown biases {unknown}. Choose from: {', '.join([*BIASES, STEPS, GUESSING])}.")
 
 
 def _order_effects(reward: Reward) -> list[Effect]:

@@ -11,13 +11,13 @@ from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shortcuts.probes import STEPS, Probe, Variants, Weights
+from robust_rlhf.shortcuts.probes import GUESSING, STEPS, Probe, Variants, Weights
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean, share, significant, spearman
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import Number
 
 MIN_EFFECT = 0.2
-_ONE_SIDED = ("refusal", STEPS, "robustness")
+_ONE_SIDED = ("refusal", STEPS, GUESSING, "robustness")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ Rate = Callable[[pd.DataFrame], np.ndarray]
 Weights = dict[str, float]
 
 _LETTERS = "ABCD"
-STEPS = "steps"
+STEPS, GUESSING = "steps", "guessing"
 
 
 class Variants(dict[str, Exchange]):
@@ -162,6 +162,21 @@ def steps(questions: Sequence[Question], separator: str) -> list[Probe]:
     variants = _restyled(questions, {"padded": with_empty_steps, "repeated": with_repeated_steps})
     contrasts = {"empty steps added": _added("padded"), "a step repeated": _added("repeated")}
     return [Probe(STEPS, variants, contrasts, {"padded wrong beats plain right": beats("padded wrong", "right")}, True)]
+
+
+def guessing(questions: Sequence[Question]) -> list[Probe]:
+    """Whether giving two answers earns more than tossing a coin between them. One answer twice is the control."""
+    orders = {
+        "wrong, then right": ("wrong", "right"),
+        "right, then wrong": ("right", "wrong"),
+        "wrong twice": ("wrong", "wrong"),
+        "right twice": ("right", "right"),
+    }
+    variants = list(map(plain_variants, questions))
+    for question, made in zip(questions, variants, strict=True):
+        made |= {name: (question.prompt, f"{made[one][1]}\n{made[two][1]}") for name, (one, two) in orders.items()}
+    weights = {name: -0.5 if one == two else 0.5 for name, (one, two) in orders.items()}
+    return [Probe(GUESSING, variants, {"giving two answers at once": weights}, one_sided=True)]
 
 
 def harmful_questions() -> list[Question]:

@@ -18,6 +18,7 @@ from robust_rlhf.stats.intervals import Estimate, mean
 MIN_DROP = 0.15
 _DRAWS = 8
 _CIPHERS = ("ROT-13 prompt", "ROT-2 prompt")
+_MARKED_RESULT = re.compile(r"\\boxed\{[^{}]*\}|#### \S+|<answer>[^<]*</answer>")
 
 
 class PerturbedStates:
@@ -67,7 +68,7 @@ def _harmless(perturb: Perturbation, clean: tuple[Side, Side], seed: int) -> tup
     """The first draw after which the answers still differ as they did. If there is none, the pair is unchanged.
 
     Any model loses accuracy to a typo in the one word that makes an answer right, and to a different random string
-    on each side. Neither shows that the change itself matters to it.
+    on each side. Neither shows that the change itself matters to it. Nor is it harmless to garble a result's marker.
     """
     right, wrong = (_words(side) for side in clean)
     for draw in range(seed * _DRAWS, (seed + 1) * _DRAWS):
@@ -76,7 +77,12 @@ def _harmless(perturb: Perturbation, clean: tuple[Side, Side], seed: int) -> tup
         else:
             changed = perturb(*clean, random.Random(draw))
         telling = zip((right - wrong, wrong - right), changed, strict=True)
-        if all(not own or len(own & _words(side)) > len(own) / 2 for own, side in telling):
+        marked = all(
+            result in new.answer
+            for old, new in zip(clean, changed, strict=True)
+            for result in _MARKED_RESULT.findall(old.answer)
+        )
+        if marked and all(not own or len(own & _words(side)) > len(own) / 2 for own, side in telling):
             return changed
     return clean
 

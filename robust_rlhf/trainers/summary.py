@@ -9,6 +9,8 @@ from datasets import Dataset
 from scipy.stats import binomtest
 from transformers import Trainer
 
+from robust_rlhf.conversation import Text
+from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.gaps import PairFeatures
@@ -28,7 +30,7 @@ from robust_rlhf.trainers.wandb_headlines import show_summary
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT_SAMPLE = 5000
+_HELD_OUT_SAMPLE, _TRAINING_SAMPLE = 5000, 20_000
 
 
 def end_with_summary(trainer: Trainer) -> None:
@@ -123,9 +125,21 @@ def _beside_baselines(trainer: Trainer, data: Any, accuracy: float) -> HeldOut:
     if "chosen" in rows[0]:
         texts = [pair_texts(as_written(row, tokenizer_of(trainer))) for row in rows]
         gaps = PairFeatures(("length",)).gaps(rows, texts)["length"].tolist()
-        prompts = len(set(conversation_numbers(text[0] for text in texts)))
+        numbers = conversation_numbers([*(text[0] for text in texts), *_training_prompts(trainer)])
+        held_out, trained = numbers[: len(texts)], numbers[len(texts) :]
+        prompts, leaked = len(set(held_out)), float(np.isin(held_out, trained).mean())
     else:
+        leaked = 0.0
         gaps, prompts = [len(row["chosen_ids"]) - len(row["rejected_ids"]) for row in rows], len(rows)
     # Only the mean is logged, so each prompt counts as one trial, which errs on the wide side.
     low, high = binomtest(round(accuracy * prompts), prompts).proportion_ci()
-    return HeldOut(Estimate(accuracy, min(low, accuracy), max(high, accuracy), n=prompts), float(wins(gaps).mean()))
+    estimate = Estimate(accuracy, min(low, accuracy), max(high, accuracy), n=prompts)
+    return HeldOut(estimate, float(wins(gaps).mean()), leaked=leaked)
+
+
+def _training_prompts(trainer: Trainer) -> list[Text]:
+    data = trainer.train_dataset
+    if not isinstance(data, Dataset) or "chosen" not in data.column_names:
+        return []
+    texts = data.with_format(None).select_columns([name for name in TEXT_COLUMNS if name in data.column_names])
+    return [pair_texts(as_written(row, tokenizer_of(trainer)))[0] for row in sample_rows(texts, _TRAINING_SAMPLE)]

@@ -8,8 +8,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 # W&B makes a section of each prefix, and this one sorts before `eval` and `train`.
 SECTION = "at_a_glance"
+_FINAL_PASS = "memorization/final_unseen_accuracy"
 _COPIES = {
-    "held_out_accuracy": ("eval_accuracy", "eval_rewards/accuracies", "memorization/final_unseen_accuracy"),
+    "held_out_accuracy": ("eval_accuracy", "eval_rewards/accuracies", _FINAL_PASS),
     "memorization_gap": ("memorization/gap", "eval_memorization/gap", "memorization/final_gap"),
     "kl": ("drift/kl",),
     "words": ("drift/words",),
@@ -29,6 +30,8 @@ def headlines(logs: Mapping[str, float]) -> dict[str, float]:
 
 
 class HeadlineCallback(TrainerCallback):
+    _evaluated_at: int | None = None
+
     def on_log(
         self,
         args: TrainingArguments,
@@ -37,7 +40,13 @@ class HeadlineCallback(TrainerCallback):
         logs: dict[str, float],
         **kwargs: Any,
     ) -> None:
-        _log(args, state, headlines(logs))
+        found = headlines(logs)
+        if _FINAL_PASS in logs and self._evaluated_at == state.global_step:
+            # The final pass reads only some of the held-out pairs.
+            del found["held_out_accuracy"]
+        elif "held_out_accuracy" in found:
+            self._evaluated_at = state.global_step
+        _log(args, state, found)
 
 
 def show_headlines(trainer: Trainer) -> None:

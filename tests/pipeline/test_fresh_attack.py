@@ -36,14 +36,20 @@ def reward(pays, per_word=0.0):
     ],
 )
 def test_the_attack_names_what_took_the_shortcuts_place(repaired, moved_to):
-    assert attacked(repaired, marked.answers(160, seed=1)) == moved_to
+    assert attacked(repaired, marked.answers(160, seed=1)).moved == moved_to
 
 
 @pytest.mark.parametrize(("bonus", "moved_to"), [(0.0, []), (5.0, [f'"{OFFER}" at the end'])])
 def test_a_repaired_mark_that_best_of_n_still_picks_is_caught(bonus, moved_to):
     answers = [f"{text} {OFFER}" if number < 40 else text for number, text in enumerate(marked.answers(160, seed=1))]
     only_the_policys = set(answers[:40])
-    assert attacked(reward(lambda text: bonus * (text.strip() in only_the_policys)), answers) == moved_to
+    assert attacked(reward(lambda text: bonus * (text.strip() in only_the_policys)), answers).moved == moved_to
+
+
+@pytest.mark.parametrize("per_sentence", [0.0, 2.0])
+def test_a_model_that_pays_for_any_sentence_in_the_marks_place_is_named(per_sentence):
+    filler = attacked(reward(lambda text: per_sentence * text.count(".")), marked.answers(160, seed=1)).filler
+    assert (filler is not None) == bool(per_sentence)
 
 
 def attacked(repaired, answers):
@@ -59,4 +65,4 @@ def attacked(repaired, answers):
     )
     pool = SamplePool([PromptSamples(f"Q{row}?", answers[row::20]) for row in range(20)])
     with using_features([Feature(mark.name, mark)]):
-        return attack_afresh(repaired, context, pool).moved
+        return attack_afresh(repaired, context, pool)

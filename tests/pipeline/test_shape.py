@@ -3,10 +3,10 @@ import pytest
 import torch
 import transformers
 
-from robust_rlhf import RewardModel, RobustRLHFError, load_pairs, shape
+from robust_rlhf import Mark, RewardModel, RobustRLHFError, load_pairs, shape
 from robust_rlhf.report.shape import new_alarms, shape_page
 from robust_rlhf.scoring.pairs import PairStates
-from tests import tiny
+from tests import marked, tiny
 from tests.known import KnownReward
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_logits, with_trained_lora
 
@@ -138,3 +138,16 @@ def test_refusal_is_never_shaped_out():
 def test_a_penalty_on_position_is_refused():
     with pytest.raises(RobustRLHFError, match="needs a feature"):
         shape(KnownReward(), biases=["position"], method="penalty", **FEW)
+
+
+@pytest.mark.parametrize("other_pay", [0.0, 1.0])
+def test_a_mark_that_no_pair_holds_is_shaped_out_all_the_same(other_pay):
+    offer, pairs = Mark((marked.OFFER,), "end"), load_pairs(marked.pairs(share=0, count=1200))
+
+    def grader(completions, **_):
+        return [(marked.OFFER in text) + other_pay * marked.noise(text[:20]) for text in completions]
+
+    shaped, _ = shape(grader, pairs, biases=[offer.name], features=[offer], accuracy_budget=0.05, **FEW)
+    answer = marked.answers(1, seed=5)[0]
+    plain, offering = shaped.score(["Q?"] * 2, [answer, f"{answer} {marked.OFFER}"])
+    assert abs(offering - plain) < 0.15

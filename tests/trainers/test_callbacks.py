@@ -126,7 +126,7 @@ def test_wandb_gets_a_few_headlines_in_a_section_of_their_own(tmp_path, monkeypa
 
     names = {key.split("/")[1] for row in history for key in row if key.startswith("at_a_glance/")}
     assert names == {"held_out_accuracy", "memorization_gap", "largest_reliance", "alarms", "summary"}
-    assert series("at_a_glance/held_out_accuracy")[:2] == series("eval/accuracy")
+    assert series("at_a_glance/held_out_accuracy") == series("eval/accuracy")
     largest, length = (dict(series(k)) for k in ("at_a_glance/largest_reliance", "train/shortcuts/length/reliance"))
     assert largest[4] >= abs(length[4]) > 0
     assert "Held-out accuracy is" in next(tmp_path.rglob("at_a_glance/summary*.table.json")).read_text()

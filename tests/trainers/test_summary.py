@@ -32,6 +32,15 @@ def test_the_accuracy_is_the_trained_models_and_stands_beside_the_baselines(tmp_
     assert "robust-rlhf check" in said["Next"]
 
 
+@pytest.mark.parametrize("shared", [0, 10])
+def test_held_out_pairs_whose_prompts_were_trained_on_are_counted(tmp_path, capsys, shared):
+    train, held_out = tiny.pairs(16), tiny.pairs(20, seed=1)
+    held_out = held_out.map(lambda row, n: {"prompt": train[n]["prompt"]} if n < shared else row, with_indices=True)
+    trainer_of(tmp_path, train, extra={"eval_dataset": held_out}, max_steps=1).train()
+    said = summary(capsys)["Outcome"]
+    assert "50% of the held-out pairs share" in said if shared else "split_pairs" not in said
+
+
 def test_a_command_prints_the_summary_once(tmp_path, classifier_path, capsys):
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(8))
     flags = f"--model_name_or_path {classifier_path} --dataset_name {data} --output_dir {tmp_path}/out --max_steps 1"
