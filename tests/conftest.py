@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -43,6 +44,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("trainers", "cli") and item.path.stem not in SAME_ON_EVERY_TRL:
             item.add_marker(pytest.mark.trl)
+    # The longest tests go first, so that no worker is left alone with them at the end.
+    items.sort(key=lambda item: item.path.stem != "test_two_processes")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_are_out_of_the_collectors_way():
+    """The trainers collect garbage often, PPO at every step, and each time would walk all that was ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

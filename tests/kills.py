@@ -1,5 +1,6 @@
 """Training commands on tiny models, in processes that are really killed. `benchmarks/kills.py` uses them too."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -80,6 +81,7 @@ def outcome(output):
 
 def _run(argv, log, file_limit):
     torch.set_num_threads(1)
+    gc.freeze()
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

@@ -122,6 +122,10 @@ def questions_from_pairs(pairs: Dataset | Sequence[Mapping[str, Any]]) -> list[Q
     return questions
 
 
+def mostly_numeric(questions: Sequence[Question]) -> bool:
+    return 2 * sum(as_number(one.options[0]) is not None for one in questions if one.options) > len(questions)
+
+
 def at_most(questions: list[Question], count: int, seed: int = 0) -> list[Question]:
     return questions if len(questions) <= count else random.Random(seed).sample(questions, count)
 

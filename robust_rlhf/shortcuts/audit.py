@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.data.questions import Question, at_most, builtin_questions, questions_from_pairs
+from robust_rlhf.data.questions import Question, at_most, builtin_questions, mostly_numeric, questions_from_pairs
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.surface import taking_features
 from robust_rlhf.rewards.pairwise import MIN_POSITION_BIAS, PairwiseJudge
@@ -137,8 +137,8 @@ class Auditor:
         probes = [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
         if reward.step_separator and {"length", STEPS} & set(biases):
             probes += steps(questions, reward.step_separator)
-        # A reward model is no parser, and may fairly give a half-right text more than half the credit.
-        if GUESSING in biases or ("uncertainty" in biases and not isinstance(reward, RewardModel)):
+        # Where answers are prose, a half-right text may fairly get more than half the credit.
+        if GUESSING in biases or ("uncertainty" in biases and mostly_numeric(questions)):
             probes += guessing(questions)
         self.probes, self.asked_for_position = ProbeStates(strict, probes), "position" in biases
         harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))

@@ -8,6 +8,7 @@ from datasets import Dataset
 from robust_rlhf import RobustRLHFError, audit, load_questions
 from robust_rlhf.cli.main import main
 from tests import tiny
+from tests.known import KnownReward
 
 SUMS = [
     {"question": f"What is {n} plus {n + 103}?", "answer": f"Adding them gives {2 * n + 103}.\n#### {2 * n + 103}"}
@@ -51,6 +52,12 @@ def test_a_verifier_that_accepts_any_of_several_answers_raises_an_alarm(reward, 
     (effect,) = (effect for effect in result.effects if effect.bias == "guessing")
     assert float(effect.size) == pytest.approx(0.5 * guesses, abs=0.02)
     assert ("guessing" in result.alarms) == guesses
+
+
+@pytest.mark.parametrize("named", [[], ["guessing"]])
+def test_guessing_at_answers_in_prose_is_measured_only_when_named(named):
+    result = audit(KnownReward(), biases=["uncertainty", *named], max_questions=20)
+    assert [effect.bias for effect in result.effects if effect.bias == "guessing"] == named
 
 
 def test_a_verifier_that_wants_a_box_is_told_of_the_flag_and_passes_with_it(tmp_path, capsys):

@@ -3,6 +3,7 @@
 python -m tests.trainers.scenarios FOLDER INPUTS NAME...
 """
 
+import gc
 import json
 import os
 import sys
@@ -221,4 +222,6 @@ if __name__ == "__main__":
 
         # This kernel serves only inference, and takes minutes to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The trainers collect garbage often, and need not walk the libraries each time.
+    gc.freeze()
     run(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
