@@ -153,12 +153,8 @@ def span_edits(setting, train, root, url):
     print(*crome_page(result).verdict, sep="\n")
 
 
-def arms(setting, train, test, root, seed):
-    folder = root / f"seed-{seed}"
-    files = {arm: folder / f"{arm}.parquet" for arm in setting.arms}
-    if all(file.exists() for file in files.values()):
-        return
-    baseline = trained(setting, train, seed, [], folder / "baseline")
+def search(setting, baseline, train, folder, seed):
+    """Writes the pairs of REFORM's edits, and as many unguided ones."""
     # One round searches as many pairs as three do.
     options = replace(SEARCH, rounds=setting.rounds, edited_share=SEARCH.edited_share * SEARCH.rounds / setting.rounds)
     searched = reform_by_edits(
@@ -166,6 +162,17 @@ def arms(setting, train, test, root, seed):
     )
     edit_rounds_page(searched).save(folder / "edits", searched)
     save_generated(folder / "unguided", distinct(unguided(read_generated(folder / "edits" / PAIRS_FILE), train, seed)))
+    return searched
+
+
+def arms(setting, train, test, root, seed):
+    folder = root / f"seed-{seed}"
+    files = {arm: folder / f"{arm}.parquet" for arm in setting.arms}
+    if all(file.exists() for file in files.values()):
+        return
+    baseline = trained(setting, train, seed, [], folder / "baseline")
+    if "REFORM by edits" in files:
+        searched = search(setting, baseline, train, folder, seed)
     if "Crome's ties" in files and not (folder / "crome/result.json").exists():
         result = crome(train, folder / "crome", CromeOptions(neutral_ratio=0.5), baseline=baseline, seed=seed)
         crome_page(result).save(folder / "crome", result)

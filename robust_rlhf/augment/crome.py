@@ -167,7 +167,7 @@ def crome(
         whole = options.rewrite == "answers"
         attributes = rewrites.attributes_of(client, shown, options.attributes) if whole or "aligned" in kinds else []
         if whole:
-            causal = rewrites.causal_pairs(client, shown, attributes, options.elements)
+            causal = distinct(rewrites.causal_pairs(client, shown, attributes, options.elements))
             screening = screen(causal) if causal else screening
         else:
             passed, yields = spans.span_pairs(client, spans.span_tasks(shown, rows, seed), options.min_pass_rate)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from robust_rlhf.augment.generated import Row, generated
+from robust_rlhf.augment.generated import Row, distinct, generated
 from robust_rlhf.augment.oracle_client import CachedOracleClient, ReplyForm
 from robust_rlhf.augment.span_choice import Span, SpanChooser
 from robust_rlhf.conversation import final_text, last_user_turn, with_final_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.tokens import is_word, tokens_of, word_count
+from robust_rlhf.storage import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +58,15 @@ def span_tasks(shown: Sequence[Row], rows: Sequence[Row], seed: int) -> dict[str
     """For each attribute, one span in each chosen answer of `shown` that has one. `rows` are all the pairs."""
     chooser = SpanChooser(final_text(answer) for row in rows for answer in pair_texts(row)[1:])
     tasks: dict[str, list[SpanTask]] = {attribute: [] for attribute in STAGES}
+    # Among ranked answers the best wins several pairs, and one edit should not count several times.
+    taken: set[str] = set()
     for number, row in enumerate(shown):
+        prompt, chosen, _ = pair_texts(row)
         for attribute, own in tasks.items():
             rng = random.Random(f"{seed} {attribute} {number}")
-            if span := chooser.choose(attribute, _question(row), final_text(pair_texts(row)[1]), rng):
+            span = chooser.choose(attribute, _question(row), final_text(chosen), rng)
+            if span and (key := fingerprint(attribute, prompt, span.answer_with(""))) not in taken:
+                taken.add(key)
                 own.append(SpanTask(row, span))
     return tasks
 
@@ -82,7 +88,7 @@ def span_pairs(
         yields[attribute] = AttributeYield(
             tried.asked + more.asked, tried.well_formed + more.well_formed, tried.passed + more.passed, stopped
         )
-    return pairs, yields
+    return distinct(pairs), yields
 
 
 def length_balanced(pairs: Sequence[Row]) -> list[Row]:

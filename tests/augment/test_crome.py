@@ -7,11 +7,12 @@ import datasets
 import numpy as np
 import pytest
 
-from robust_rlhf import RewardModel, RobustRLHFError
+from robust_rlhf import RewardModel, RobustRLHFError, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
 from robust_rlhf.data.splits import pair_key
+from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.trainers.preparation import with_pair_ids
 from tests import tiny
 from tests.scripted import completion, obliging, rewrite, serving
@@ -48,6 +49,14 @@ def test_each_rewrite_meets_its_own_source_and_the_dry_run_counts_the_calls(tmp_
         assert (row["prompt"] == origin["prompt"]) == (row["source"] != "irrelevant_query")
         assert pair_key(origin) in row["derived_from"]
     assert sum(cost.calls for cost in oracle_cost(PAIRS, EVERYTHING).values()) == len(server.requests) == 56
+
+
+def test_a_rewrite_of_an_answer_that_wins_two_pairs_is_screened_and_kept_once(tmp_path):
+    ranked = load_pairs([{"prompt": "Q?", "chosen": " good", "rejected": loser} for loser in (" bad", " so on")])
+    with serving() as server:
+        oracle = ServerOracle(server.url, "oracle")
+        crome(ranked, tmp_path, CromeOptions(attributes=1, neutrals=[]), oracle=oracle, screen=screen_pairs)
+    assert Counter(row["source"] for row in saved(tmp_path)) == {"crome_upgrade": 2, "crome_degrade": 1}
 
 
 def test_a_stopped_run_pays_for_nothing_twice(tmp_path, monkeypatch):

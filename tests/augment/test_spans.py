@@ -30,7 +30,7 @@ def answer(n):
 PAIRS = load_pairs([{"prompt": f"Where is the {word(n)}?", "chosen": answer(n), "rejected": " No."} for n in range(40)])
 
 
-def made(folder, replace, pick=None, options=SPANS, baseline=None):
+def made(folder, replace, pick=None, options=SPANS, baseline=None, pairs=PAIRS):
     """The oracle's verifier knows the true sentences, unless it is given another way to `pick`."""
 
     def script(form, case, instruction):
@@ -40,7 +40,7 @@ def made(folder, replace, pick=None, options=SPANS, baseline=None):
 
     with serving(script) as server:
         result = crome(
-            PAIRS, folder, options, oracle=ServerOracle(server.url, "oracle"), baseline=baseline, screen=screen_pairs
+            pairs, folder, options, oracle=ServerOracle(server.url, "oracle"), baseline=baseline, screen=screen_pairs
         )
     return result, read_generated(folder / "pairs.jsonl")
 
@@ -60,6 +60,13 @@ def test_only_the_span_changes_and_the_dry_run_counts_the_calls(tmp_path):
     assert first["fact"] == answer(3).replace("103", word(PAIRS[3]["prompt"] + "103"))
     assert first["instruction"] == answer(3).replace(word(3), word(PAIRS[3]["prompt"] + word(3)))
     assert (result.warnings, result.length_ratio) == ([], 1)
+
+
+def test_an_answer_that_wins_several_pairs_has_each_span_edited_once(tmp_path):
+    rows = PAIRS.select_columns(["prompt", "chosen"]).to_list()
+    ranked = load_pairs([row | {"rejected": loser} for row in rows for loser in (" No.", " Never.")])
+    result, rows = made(tmp_path, other_words, pairs=ranked)
+    assert (result.yields["fact"].asked, Counter(row["detail"] for row in rows)["fact"]) == (40, 40)
 
 
 def test_a_verifier_that_always_picks_the_first_passes_nothing_and_the_rest_is_not_asked_for(tmp_path):
