@@ -215,12 +215,13 @@ class Evidence:
 
     def _natural(self, name: str, values: np.ndarray) -> Signal:
         gaps = self.difference(values)
+        # A function that paid for nothing else has no margins left once shaped, and so no correlation.
+        floor = (_ROUNDING * self.margins(self.reward)) ** 2
 
         def correlation(reward: Reward) -> Estimate:
             margins, parts = self.margins(reward), self.texts.parts(reward)
             own = margins - sum(self.difference(parts[part]) for part in self.spared)
-            # A function that paid for nothing else has no margins left, and so no correlation.
-            squares = margins**2 + (_ROUNDING * self.margins(self.reward)) ** 2
+            squares = margins**2 + floor
             return bootstrap(lambda xy, xx, yy: xy / np.sqrt(xx * yy), [own * gaps, squares, gaps**2], self.groups)
 
         return Signal(name, self.texts, self.difference, gaps, correlation, values)

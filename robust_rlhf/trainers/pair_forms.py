@@ -10,14 +10,13 @@ import numpy as np
 from datasets import Dataset, IterableDataset, Json, Value
 
 from robust_rlhf.data.cells import is_blank
-from robust_rlhf.data.pairs import load_pairs
+from robust_rlhf.data.pairs import TEXT_COLUMNS, load_pairs
 from robust_rlhf.data.prompts import chat_texts, pair_texts
 from robust_rlhf.errors import DataError
 from robust_rlhf.trainers.preparation import Pairs, Row, columns_of, sample_rows
 
 logger = logging.getLogger(__name__)
 
-_TEXTS = ("prompt", "chosen", "rejected")
 _TEMPLATE_COLUMNS = {"tools": Value("string"), "chat_template_kwargs": Json()}
 _OTHER_ROLES = ("human", "gpt", "bot", "ai", "function_call", "tool_call", "observation", "tool_response")
 _SAMPLED, _TRIED = 1000, 32
@@ -45,12 +44,12 @@ def in_trl_form(pairs: Pairs, name: str) -> Pairs:
             f"The {name} dataset is streamed, and its columns {columns_of(pairs)} are not `chosen` and `rejected` as "
             "text or messages. Read it with load_pairs first, or map it to that form."
         )
-    kinds = {type(row[column]) for row in rows for column in _TEXTS if column in row}
+    kinds = {type(row[column]) for row in rows for column in TEXT_COLUMNS if column in row}
     if len(kinds) > 1:
         # As in UltraFeedback, where a string prompt stands beside two whole conversations.
         write = chat_texts if list in kinds else lambda *texts: texts
         mixed = {"on_mixed_types": "use_json"} if isinstance(pairs, Dataset) else {}
-        pairs = pairs.map(lambda row: dict(zip(_TEXTS, write(*pair_texts(row)), strict=True)), **mixed)
+        pairs = pairs.map(lambda row: dict(zip(TEXT_COLUMNS, write(*pair_texts(row)), strict=True)), **mixed)
     return _with_usable_template_columns(pairs)
 
 
@@ -85,9 +84,9 @@ def _loader_finds_more(pairs: Dataset) -> bool:
         return False
     if isinstance(sample[0]["chosen"], str) and not isinstance(read[0]["chosen"], str):
         return True
-    if set(sample.column_names) <= set(_TEXTS):
+    if set(sample.column_names) <= set(TEXT_COLUMNS):
         return False
-    bare = _tried(sample.select_columns([name for name in _TEXTS if name in sample.column_names]))
+    bare = _tried(sample.select_columns([name for name in TEXT_COLUMNS if name in sample.column_names]))
     return bare is None or bare["prompt"][:] != read["prompt"][:]
 
 

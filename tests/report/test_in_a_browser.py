@@ -41,7 +41,7 @@ def test_the_report_is_whole_offline_fits_the_screen_and_shows_html_as_text(brow
     page.goto(report.as_uri())
     assert events == [report.as_uri()]
     assert page.locator("h1").all_inner_texts() == ["Reward model run"]
-    assert any(text.startswith(HTML) for text in page.locator(".sides .text").all_inner_texts())
+    assert HTML + "baseline" in page.locator(".sides .text").all_inner_texts()
     assert page.locator(".verdict p").first.inner_text().startswith("The reward model learned to follow length")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert min(page.evaluate("[...document.images].map(image => image.naturalWidth)")) > 0
