@@ -29,6 +29,8 @@ nav:
       - training.md
       - run.md
       - rewards.md
+      - models.md
+      - judges.md
       - audit.md
       - discovery.md
       - shaping.md
