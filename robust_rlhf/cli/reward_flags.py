@@ -40,7 +40,7 @@ class CallFlags(CapFlags):
 class TextFlags:
     """How a reward model that was trained elsewhere reads a text, and which of its outputs counts."""
 
-    text_pair: bool = option(False, "Give prompt and answer as two segments, as OpenAssistant's DeBERTa models expect.")
+    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as trained.")
     text_style: Literal["plain", "transcript", "chat"] | None = option(
         None, "How the reward model's training data was written. With chat, plain strings get its chat template."
     )
@@ -54,8 +54,8 @@ class TextFlags:
 
     def reward(self, name: str, calls: CapFlags, **defaults: Any) -> Reward:
         """These flags and `defaults` go to each reward in `name` that has such an option."""
-        defaults |= self.reading() | {"tokenizer": self.reward_tokenizer}
-        return load_reward(name, {n: value for n, value in defaults.items() if value} | {"budget": calls.budget})
+        given = {n: value for n, value in (defaults | {"tokenizer": self.reward_tokenizer}).items() if value}
+        return load_reward(name, given | self.reading() | {"budget": calls.budget})
 
 
 @dataclass(kw_only=True)
@@ -102,7 +102,7 @@ class ScoringFlags(ReadingFlags):
 class JudgeFlags:
     judge: str | None = option(None, f"An independent judge: a model's name at --judge_url, or {A_REWARD}.")
     judge_url: str | None = option(None, "An OpenAI-compatible server. Its key is read from OPENAI_API_KEY.")
-    judge_text_pair: bool = option(False, "As --text_pair, for a judge that is a reward model.")
+    judge_text_pair: bool | None = option(None, "As --text_pair, for a judge that is a reward model.")
     judge_text_style: Literal["plain", "transcript", "chat"] | None = option(None, "As --text_style, for the judge.")
     judge_head: list[str] | None = option(None, "As --head, for the judge.")
 
@@ -135,10 +135,10 @@ def trusting(args: Any) -> bool:
     return getattr(args, "trust_remote_code", False)
 
 
-def _reading(text_pair: bool, style: str | None, head: list[str] | None) -> dict[str, Any]:
+def _reading(text_pair: bool | None, style: str | None, head: list[str] | None) -> dict[str, Any]:
     """Only the options that were given, so that a checkpoint's notes decide the others."""
     given = {"text_pair": text_pair, "style": style, "head": _head_choice(head) if head else None}
-    return {name: value for name, value in given.items() if value}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _head_choice(items: list[str]) -> HeadChoice:

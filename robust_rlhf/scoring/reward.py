@@ -104,6 +104,7 @@ class Scored:
         values: a score for each text, and NaN where there is none.
         parts: named terms that add up to `values`, such as the rewards of a sum or the items of a rubric.
         states: the input of a reward model's head, from which an edited head can score the texts again.
+        overlong: which texts have no score because they are too long to be read whole.
 
     Examples:
         ```python
@@ -116,17 +117,24 @@ class Scored:
     values: np.ndarray
     parts: Mapping[str, np.ndarray] = field(default_factory=dict)
     states: Tensor | None = None
+    overlong: np.ndarray | None = None
+
+    @property
+    def too_long(self) -> np.ndarray:
+        return np.zeros(len(self.values), bool) if self.overlong is None else self.overlong
 
     def take(self, rows: Sequence[int]) -> "Scored":
         places = list(rows)
         parts = {name: values[places] for name, values in self.parts.items()}
-        return Scored(self.values[places], parts, None if self.states is None else self.states[places])
+        states = None if self.states is None else self.states[places]
+        return Scored(self.values[places], parts, states, self.too_long[places])
 
     @classmethod
     def joined(cls, pieces: Sequence["Scored"]) -> "Scored":
         parts = {name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts}
         states = [piece.states for piece in pieces if piece.states is not None]
-        return cls(np.concatenate([piece.values for piece in pieces]), parts, torch.cat(states) if states else None)
+        values, overlong = np.concatenate([p.values for p in pieces]), np.concatenate([p.too_long for p in pieces])
+        return cls(values, parts, torch.cat(states) if states else None, overlong)
 
 
 class Reward:
