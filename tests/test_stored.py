@@ -4,7 +4,8 @@ import importlib
 import json
 import pkgutil
 import shutil
-from pathlib import Path
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -34,12 +35,13 @@ from robust_rlhf.report import testbed
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.report.real_testbed import RealTestbedResult
 from robust_rlhf.report.results import CheckResult, RunResult, ShapeResult, TrainingResult
+from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
 from robust_rlhf.shortcuts.ranking import RankingResult
-from robust_rlhf.storage import FORMATS, atomic, format_name_in, read_json, write_json
+from robust_rlhf.storage import _RECORDS, FORMATS, atomic, format_name_in, read_json, read_table, write_json
 from robust_rlhf.trainers.drift_callback import DriftState
 from robust_rlhf.trainers.memorization_callback import MemorizationWindows
 from robust_rlhf.trainers.ppo_setup import critic_from
@@ -49,8 +51,7 @@ from robust_rlhf.trainers.stopping import StopState
 from robust_rlhf.workspace import Work
 from tests import tiny
 from tests.scripted import serving
-
-V1 = Path(__file__).parent / "stored/v1"
+from tests.stored import F1AE955, V1, unpacked
 
 
 def without_later_fields(now, then):
@@ -105,15 +106,50 @@ def test_a_record_opens_whole(tmp_path, name, kind):
     assert without_later_fields(json.loads((tmp_path / name).read_bytes()), stored) == stored
 
 
-def test_every_format_has_a_sample():
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
     for module in pkgutil.walk_packages(robust_rlhf.__path__, "robust_rlhf."):
         if "ppo" not in module.name and "__main__" not in module.name:
             importlib.import_module(module.name)
-    sampled = {format_name_in(file) for file in V1.parent.rglob("*.json")}
-    sampled |= {pd.read_parquet(file).attrs["format"] for file in V1.parent.rglob("*.parquet")}
-    # These hold no name, and each is opened by a test below.
+    return unpacked(F1AE955 / "work.tar.xz", tmp_path_factory.mktemp("f1ae955"))
+
+
+def test_every_format_has_a_sample(work):
+    sampled = {format_name_in(file) for file in work.rglob("*.json")}
+    sampled |= {pd.read_parquet(file).attrs.get("format") for file in work.rglob("*.parquet")}
+    # These hold no name, and each is opened by a test of its own.
     sampled |= {"GeneratedPairs", "OracleReplies", "StateCache", "Critic"}
     assert FORMATS.keys() - sampled == set()
+
+
+def test_every_record_and_table_of_a_release_opens_whole(work, tmp_path):
+    kinds = {format_.name: kind for kind, format_ in _RECORDS.items()}
+    for file in work.rglob("*.json"):
+        if name := format_name_in(file):
+            write_json(tmp_path / "again.json", read_json(file, kinds[name]))
+            now, then = (
+                json.loads(one.read_bytes()) | {"format_version": 0} for one in (tmp_path / "again.json", file)
+            )
+            assert without_later_fields(now, then) == then, file
+    for file in work.rglob("*.parquet"):
+        if name := (table := pd.read_parquet(file)).attrs.get("format"):
+            assert read_table(file, FORMATS[name]).equals(table)
+
+
+@pytest.mark.parametrize("name", ["run/raw", "run/shaped", "run/recommended", "penalised", "shaped-function"])
+def test_a_released_reward_scores_as_it_did(work, name, monkeypatch):
+    monkeypatch.chdir(work)
+    then = json.loads((work / "scores.json").read_bytes())
+    scores = robust_rlhf.as_reward(name).score(**then["texts"], answer=["good"] * 3)
+    assert scores.tolist() == pytest.approx(then["scores"][name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["replies", "crome"])
+def test_paid_replies_are_all_there(work, name):
+    with closing(sqlite3.connect(work / name / "replies.sqlite")) as file:
+        then = dict(file.execute("SELECT key, text FROM replies"))
+    with reply_cache(work / name) as cache:
+        assert {key: reply.text for key, reply in cache.get(then).items()} == then != {}
 
 
 def test_a_saved_reward_scores_as_it_did():

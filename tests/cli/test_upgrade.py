@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import tarfile
 
 import pytest
 import torch
@@ -14,7 +13,8 @@ from robust_rlhf.cli.main import main
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny
-from tests.test_stored import V1
+from tests.stored import F1AE955, V1, command, unpacked
+from tests.trainers.test_ppo import HAS_PPO, needs_ppo
 
 # The command by which the first release made `run.tar.xz`. The archive leaves out the files that are pickles.
 FIRST_RUN = (
@@ -39,9 +39,7 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def old_run(tmp_path, monkeypatch):
-    with tarfile.open(V1 / "run.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(unpacked(V1 / "run.tar.xz", tmp_path))
     return tmp_path / "out"
 
 
@@ -69,6 +67,38 @@ def test_an_old_stage_that_cannot_be_verified_is_kept_and_named(old_run, policy_
     assert (old_run / "earlier/raw.1/model.safetensors").read_bytes() == weights
     assert "out/earlier/raw.1" in caplog.text
     assert steps == ["out/raw"]
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpacked(F1AE955 / "work.tar.xz", tmp_path))
+    return tmp_path
+
+
+def costly_files(folder):
+    """What took training or sampling, and when it was written. Shaped models are made anew from these."""
+    names = ("memorization.parquet", "policy-*/*.safetensors", "margins.parquet", "round.json", "searches-*/*-0.json")
+    return {file.stat().st_mtime_ns for name in names for file in folder.rglob(name)}
+
+
+@pytest.mark.skipif(HAS_PPO, reason="the same on the newest TRL")
+@pytest.mark.parametrize("name", ["run", "ensemble", "remedies", "reform", "edits"])
+def test_finished_work_of_f1ae955_is_not_done_again(work, name, steps):
+    before = costly_files(work / name)
+    assert main(command(name)) == 0
+    assert (steps, costly_files(work / name), list(work.rglob("earlier"))) == ([], before, [])
+
+
+@pytest.mark.parametrize("name", ["reward", "dpo", "grpo", pytest.param("ppo", marks=needs_ppo)])
+def test_an_interrupted_training_of_f1ae955_goes_on(work, name, caplog):
+    before = json.loads((work / name / "checkpoint-2/trainer_state.json").read_bytes())
+    assert main(command(name)) == 0
+    after = json.loads((work / name / "checkpoint-4/trainer_state.json").read_bytes())
+    assert f"Resuming from {name}/checkpoint-2" in caplog.text
+    assert after["log_history"][: len(before["log_history"])] == before["log_history"]
+    if name != "reward":
+        checks = [json.loads((work / name / f"checkpoint-{n}/drift_state.json").read_bytes()) for n in (2, 4)]
+        assert checks[1]["meter"]["checks"][0] == checks[0]["meter"]["checks"][0]
 
 
 @dataclasses.dataclass
