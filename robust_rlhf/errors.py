@@ -30,5 +30,9 @@ class ConfigError(RobustRLHFError, ValueError):
     """Options that are invalid, alone or together."""
 
 
+class RewardError(RobustRLHFError, RuntimeError):
+    """The user's reward function raised an error, or gave a score that no trainer could use."""
+
+
 class TrainingError(RobustRLHFError, RuntimeError):
     """Training cannot go on."""

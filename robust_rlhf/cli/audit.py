@@ -11,7 +11,7 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import CardFlags, parse_command, present, required
+from robust_rlhf.cli.shared import CardFlags, parse_command, present
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
@@ -42,8 +42,8 @@ class AuditFlags:
     style_panel: list[str] | None = option(None, "Two or more language models, for the model-style measure.")
     fail_on: list[str] | None = option(
         None,
-        "Exit 1 if one of these biases, or `any`, raises an alarm. Marks count under `discovered` or `boilerplate`, "
-        "and a regression set under `regressions`.",
+        "Exit 1 if one of these biases, or `any`, is over its limit or cannot be measured. Phrases that a search finds "
+        "are `discovered` or `boilerplate`, and a regression set is `regressions`.",
     )
     regression_set: str | None = option(None, "Failures to replay: the output folder of `augment`, or a file of pairs.")
     discover: bool | None = option(None, "Search --dataset_name for marks. It is on unless --biases is narrowed.")
@@ -56,7 +56,7 @@ def audit(argv: Sequence[str]) -> int:
     fail_on = flags.fail_on or []
     require_biases([*flags.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
     discover = True if flags.discover is None and set(fail_on) & set(GATES) else flags.discover
-    names = list(dict.fromkeys(required(scoring, "model_name_or_path")))
+    names = list(dict.fromkeys(scoring.model_name_or_path or [""]))
     if card.card and len(names) > 1:
         raise ConfigError("--card takes the audit of one reward.")
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, public, source):

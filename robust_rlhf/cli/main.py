@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
@@ -34,7 +35,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits 0 on success, 1 when a gate or a check fails, and 2 on an error that the user can fix."""
+    """Exits 0 on success, 1 when a gate or a check fails, and 2 on any error."""
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="robust-rlhf",
@@ -58,6 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return copy_context().run(function, argv[1:]) or 0
     except (RobustRLHFError, OSError) as error:
         print(f"robust-rlhf {command}: {error}", file=sys.stderr)
+        return 2
+    except Exception:
+        # Python's own exit code would be 1, which a scheduler reads as a failed gate.
+        traceback.print_exc()
         return 2
     except KeyboardInterrupt:
         return 130

@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from robust_rlhf.cli.shared import required
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.rewards.calls import CallBudget
-from robust_rlhf.rewards.spec import load_reward
+from robust_rlhf.rewards.spec import Spec, load_reward
 from robust_rlhf.rewards.weighted import WeightedSum
 from robust_rlhf.scoring.head_choice import HeadChoice
 from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.scoring.reward import Reward
 
 A_REWARD = "a checkpoint, an adapter, a Hub name, module:function, a YAML file of a reward, or a folder from `shape`"
+FUNCTIONS = "names in trl.rewards, module:function, or 'module:factory(size=3)'"
 
 
 @dataclass(kw_only=True)
@@ -52,7 +54,7 @@ class TextFlags:
     def reading(self) -> dict[str, Any]:
         return _reading(self.text_pair, self.text_style, self.head)
 
-    def reward(self, name: str, calls: CapFlags, **defaults: Any) -> Reward:
+    def reward(self, name: Spec, calls: CapFlags, **defaults: Any) -> Reward:
         """These flags and `defaults` go to each reward in `name` that has such an option."""
         given = {n: value for n, value in (defaults | {"tokenizer": self.reward_tokenizer}).items() if value}
         return load_reward(name, given | self.reading() | {"budget": calls.budget})
@@ -66,13 +68,15 @@ class ReadingFlags(TextFlags):
         None, "Whether a reward model reads an answer's reasoning. The default is as in its training."
     )
 
-    def reward(self, name: str, calls: CapFlags, **defaults: Any) -> Reward:
+    def reward(self, name: Spec, calls: CapFlags, **defaults: Any) -> Reward:
         return super().reward(name, calls, reasoning=self.reasoning, **defaults)
 
 
 @dataclass(kw_only=True)
 class ScoringFlags(ReadingFlags):
     model_name_or_path: str | None = option(None, f"The reward: {A_REWARD}.")
+    reward_funcs: list[str] | None = option(None, f"Functions that are added up, and to any model: {FUNCTIONS}.")
+    reward_weights: list[float] | None = option(None, "The weight of each reward in that sum, the model's first.")
     model_revision: str | None = option(None, "Its revision on the Hub.")
     dtype: str = option("auto", "The precision to load it in.")
     trust_remote_code: bool = option(False, "Allow the model's own code to run.")
@@ -85,8 +89,12 @@ class ScoringFlags(ReadingFlags):
     )
 
     def load(self, calls: CapFlags, name: str | None = None) -> Reward:
+        names = [*filter(None, [name or self.model_name_or_path]), *map(function_name, self.reward_funcs or [])]
+        if not names:
+            raise ConfigError("Name a reward with --model_name_or_path, --reward_funcs, or both.")
+        is_sum = len(names) > 1 or self.reward_weights
         return self.reward(
-            name or required(self, "model_name_or_path"),
+            {"kind": "sum", "rewards": names, "weights": self.reward_weights} if is_sum else names[0],
             calls,
             revision=self.model_revision,
             dtype=self.dtype,
@@ -125,6 +133,14 @@ class RewardFlags(ReadingFlags):
     def load(self, calls: CapFlags, args: Any) -> list[Reward]:
         names = self.reward_model_name_or_path or []
         return [self.reward(name, calls, trust_remote_code=trusting(args)) for name in names]
+
+
+def function_name(text: str) -> str:
+    """As `trl grpo` reads it: a name in `trl.rewards`, or module.function."""
+    name, bracket, arguments = text.partition("(")
+    if ":" in name or Path(text).exists():
+        return text
+    return (":".join(name.rsplit(".", 1)) if "." in name else f"trl.rewards:{name}") + bracket + arguments
 
 
 def added_up(rewards: list[Reward]) -> Reward | None:

@@ -1,9 +1,9 @@
 """`robust-rlhf reward`, `dpo`, `ppo` and `grpo`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -11,7 +11,15 @@ from transformers import Trainer, TrainingArguments
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, RewardFlags, added_up, trusting
+from robust_rlhf.cli.reward_flags import (
+    FUNCTIONS,
+    CallFlags,
+    JudgeFlags,
+    RewardFlags,
+    added_up,
+    function_name,
+    trusting,
+)
 from robust_rlhf.cli.shared import parse_command, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.data.prompts import distinct_prompts
@@ -56,7 +64,7 @@ class WatchFlags(JudgeFlags, CallFlags):
 
 @dataclass(kw_only=True)
 class GRPORewardFlags(RewardFlags):
-    reward_funcs: list[str] | None = option(None, "Further rewards: names in trl.rewards, or module.function.")
+    reward_funcs: list[str] | None = option(None, f"Further rewards: {FUNCTIONS}.")
     show_training_text: bool = option(False, "Let alerts in W&B quote the policy, and upload the reports that do.")
 
 
@@ -77,7 +85,8 @@ def grpo(argv: Sequence[str]) -> None:
     with _launched("grpo", launch.GRPOConfig, extra, argv) as (data, args, model, rewards, watch):
         # TRL's config has no such field. Alerts and uploads look for it there, as they do on our own configs.
         args.show_training_text = rewards.show_training_text
-        further = (rewards.reward(_function_name(name), watch) for name in rewards.reward_funcs or [])
+        names = (_with_lengths(name, args.max_completion_length) for name in rewards.reward_funcs or [])
+        further = (rewards.reward(function_name(name), watch, trust_remote_code=trusting(args)) for name in names)
         if not (funcs := [*rewards.load(watch, args), *further]):
             raise ConfigError("Pass --reward_model_name_or_path, --reward_funcs, or both.")
         train, held_out = data.prompts()
@@ -103,11 +112,13 @@ def ppo(argv: Sequence[str]) -> None:
             _train(launch.ppo_trainer(model, args, added_up(funcs) or funcs[0], train, held_out), data, watch)
 
 
-def _function_name(name: str) -> str:
-    """As `trl grpo` reads it: a name in `trl.rewards`, or module.function."""
-    if ":" in name or Path(name).exists():
-        return name
-    return ":".join(name.rsplit(".", 1)) if "." in name else f"trl.rewards:{name}"
+def _with_lengths(name: str, longest: int | None) -> str:
+    """Two factories of `trl.rewards` need lengths. These are `trl grpo`'s, unless no answer could reach them."""
+    end = min(longest or 1280, 1280)
+    return {
+        "get_soft_overlong_punishment": f"{name}(max_completion_len={end}, soft_punish_cache={max(1, end // 5)})",
+        "get_cosine_scaled_reward": f"{name}(max_len={longest})",
+    }.get(re.sub(r"^trl\.rewards[\w.]*[.:]", "", name), name)
 
 
 def _go_ahead(

@@ -1,36 +1,31 @@
-"""A TRL reward function, or one in verl's form, as a `Reward`."""
+"""A reward function of TRL, verl, EasyR1 or OpenRLHF, as a `Reward`."""
 
-import asyncio
-import inspect
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from typing import Any, Self
 
-from transformers import PreTrainedTokenizerBase, TrainerState
+import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from robust_rlhf.columns import ANSWER_COLUMNS
-from robust_rlhf.conversation import Style, Text, style_of
-from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.importing import import_name_of, import_named
+from robust_rlhf.conversation import Style, restyle_prompt
+from robust_rlhf.errors import ConfigError, RewardError, RobustRLHFError
+from robust_rlhf.rewards.calling import MissingColumnError, call_as_trl, caller_of, takes_texts
 from robust_rlhf.scoring.loading import load_tokenizer
-from robust_rlhf.scoring.reward import REFERENCE, Exchanges, Reward, raw_text
+from robust_rlhf.scoring.reward import BARE, NO_ROW, RAISED, Exchanges, Reward, Scored, raw_text
 from robust_rlhf.scoring.reward_identity import reward_identity
 
-_OUR_COLUMNS = ("completion_ids", REFERENCE)
-# How code for messages fails on strings, and code for strings on messages.
-_WRONG_FORM = (TypeError, AttributeError, IndexError, ModelError)
+_ROWS_TRIED = 32
 
 
 class FunctionReward(Reward):
-    """A function that takes `prompts`, `completions` and dataset columns by name, and gives a number or None for each.
-
-    It may be async. It is passed only the arguments that it takes.
+    """A function, sync or async, that is called as its own trainer would call it.
 
     Args:
-        function: the function, or its name as `module:function`.
+        function: the function, or a factory that returns it.
+        arguments: those of the factory, or further keyword arguments of the function.
         style: "chat" if it reads messages, "plain" if it reads strings. By default it gets the form that the data has,
             and the other one if it cannot read that.
         tokenizer: a tokenizer or its name, to make `completion_ids` where no trainer supplies them.
@@ -40,108 +35,152 @@ class FunctionReward(Reward):
 
     def __init__(
         self,
-        function: Callable[..., Any] | str,
+        function: Callable[..., Any],
         *,
+        arguments: Mapping[str, Any] | None = None,
         style: Style | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
-        self.function = import_named(function) if isinstance(function, str) else function
-        if not callable(self.function):
-            raise ConfigError(f"{function} is not a function.")
+        if not callable(function):
+            raise ConfigError(f"{function!r} is not a function.")
+        self.function = _built(function, arguments or {})
         named = getattr(self.function, "func", self.function)
         self.name = getattr(named, "__name__", type(named).__name__)
         self._policy_tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
-        self._style, self._given_style = style, style
-        source = function if isinstance(function, str) else import_name_of(function)
-        if source and isinstance(tokenizer, str | None):
-            self.spec = {"kind": "function", "function": source, "style": style, "tokenizer": tokenizer}
+        self._given_style, self._caller = style, caller_of(self.function)
+        self._wants_chat, self._is_probed = style in (None, "chat"), False
+        # Copies share these two. The first says, for strings and for messages, which form the function reads.
+        self._styles: dict[bool, Style] = {}
+        self._errors: Counter[str] = Counter()
 
     @property
     def is_as_trl_calls_it(self) -> bool:
         """Whether a trainer would get the same scores from the bare function."""
-        return not (self.penalty or self._given_style or "solution_str" in inspect.signature(self.function).parameters)
+        return not (self.penalty or self._given_style) and self._caller is call_as_trl
 
     @property
-    def conversation_style(self) -> Style:
-        return self._style or "chat"
-
-    def style_for(self, prompt: Text) -> Style:
-        return self._style or style_of(prompt)
+    def conversation_style(self) -> Style | None:
+        return "chat" if self._wants_chat else None
 
     def reading_plain_strings(self) -> Self:
-        return self._changed(_style=self._style or "plain")
+        return self._changed(_wants_chat=False)
 
-    def evaluate(self, texts: Exchanges) -> Sequence[float | None]:
-        columns = [v for name, v in texts.columns.items() if isinstance(v, list) and name not in _OUR_COLUMNS]
-        bare = [row for row in range(len(texts)) if columns and all(values[row] is None for values in columns)]
-        if not bare:
-            return self._in_either_style(texts)
-        # These texts are from no row of the data, as the audit's harmful requests are. A verifier does not apply.
-        scores: dict[int, Any] = {}
-        if rest := sorted(set(range(len(texts))) - set(bare)):
-            scores.update(zip(rest, self._in_either_style(texts.take(rest)), strict=False))
-        without = replace(texts, columns={name: texts.columns[name] for name in _OUR_COLUMNS if name in texts.columns})
-        with suppress(ConfigError, *_WRONG_FORM) if rest else nullcontext():
-            scores.update(zip(bare, self._in_either_style(without.take(bare)), strict=False))
-        return [scores.get(row) for row in range(len(texts))]
+    def for_probes(self) -> Self:
+        return self._changed(_is_probed=True)
 
-    def _in_either_style(self, texts: Exchanges) -> Sequence[float | None]:
-        given = texts.restyled(self._style) if self._style else texts
-        if self._given_style:
-            return self._call(given)
-        is_chat = not isinstance(given.prompts[0], str)
-        other: Style = "plain" if is_chat else "chat"
-        failure, scores, read = None, [], list[Any]()
-        # `len(completion)` fails on no form, and counts messages. So it matters whether a message was looked into.
-        unsure = is_chat and not self._style and "trainer_state" not in texts.columns
-        watched: Any = (
-            [[_WatchedMessage(m, read) for m in c] for c in given.completions] if unsure else given.completions
-        )
+    def notes(self) -> list[str]:
+        count, kinds = self._errors.total(), " or ".join(self._errors)
+        return [f"{self.name} raised {kinds} on {count:,} texts that we wrote, which have no score."] if count else []
+
+    def evaluate(self, texts: Exchanges) -> Scored:
+        if BARE in texts.columns:
+            sides = zip(texts.completions, texts.columns[BARE], strict=True)
+            texts = replace(texts, completions=[bare if bare and isinstance(c, str) else c for c, bare in sides])
+        rowless = np.array(texts.columns.get(NO_ROW, [None] * len(texts)), bool)
+        if not rowless.any():
+            return self._in_its_style(texts)
+        own, others = np.flatnonzero(~rowless).tolist(), np.flatnonzero(rowless).tolist()
+        scored = [self._in_its_style(texts.take(own))] if own else []
+        return Scored.joined([*scored, self._without_row(texts.take(others))]).take(np.argsort(own + others).tolist())
+
+    def _without_row(self, texts: Exchanges) -> Scored:
+        """A function that needs a row of the data does not apply to a text that has none."""
+        texts = replace(texts, columns={name: v for name, v in texts.columns.items() if name == "completion_ids"})
         try:
-            scores = self._call(replace(given, completions=watched))
-            if read or not unsure:
-                self._style = "chat" if read else self._style
-                return scores
-        except _WRONG_FORM as error:
+            if self._caller is call_as_trl:
+                return self._changed(_is_probed=False)._in_its_style(texts)
+        except RobustRLHFError:
+            pass
+        return Scored(np.full(len(texts), np.nan))
+
+    def _in_its_style(self, texts: Exchanges) -> Scored:
+        is_chat = not isinstance(texts.prompts[0], str)
+        own: Style = "chat" if is_chat else "plain"
+        if style := self._given_style or (self._styles.get(is_chat) if self._caller is call_as_trl else own):
+            return self._row_by_row_if_it_raises(texts, style)
+        styles: list[Style] = [own, "plain" if is_chat else "chat"]
+        unread, errors = None, {}
+        # One text may break a function in the form that it does read, so single rows are tried too.
+        for rows in (texts, *(texts.take([row]) for row in range(min(len(texts), _ROWS_TRIED)) if len(texts) > 1)):
+            for style in styles:
+                # `len(completion)` fails on no form, and counts messages. So it matters whether one was looked into.
+                read: list[Any] = [True] if style == "plain" or (is_chat and "trainer_state" in texts.columns) else []
+                try:
+                    scored = self._call(rows, style, None if read else read)
+                except RewardError as error:
+                    errors.setdefault(style, error)
+                    continue
+                if read:
+                    self._styles[is_chat] = style
+                    return scored if rows is texts else self._row_by_row_if_it_raises(texts, style)
+                unread = unread or (scored if is_chat and rows is texts else None)
+        if unread:
+            return unread
+        if self._is_probed:
+            return self._row_by_row_if_it_raises(texts, own)
+        tried = (f"Given {'messages' if style == 'chat' else 'strings'}, {error}" for style, error in errors.items())
+        raise RewardError(f"{' '.join(tried)} {texts.quoted(0)}") from errors[own].__cause__
+
+    def _row_by_row_if_it_raises(self, texts: Exchanges, style: Style) -> Scored:
+        try:
+            return self._call(texts, style)
+        except RewardError as error:
             failure = error
+        pieces = [self._one_row(texts.take([row]), style) for row in range(len(texts))]
+        if not any(RAISED in piece.extras for piece in pieces):
+            raise failure
+        return Scored.joined(pieces)
+
+    def _one_row(self, text: Exchanges, style: Style) -> Scored:
         try:
-            scores = self._call(texts.restyled(other))
-        except _WRONG_FORM:
-            if failure:
-                raise failure from None
-            return scores
-        self._style = other
-        return scores
+            return self._call(text, style)
+        except RewardError as error:
+            if not self._is_probed:
+                raise RewardError(f"{error} {text.quoted(0)}") from error.__cause__
+            self._errors[type(error.__cause__).__name__] += 1
+            return Scored(np.array([np.nan]), extras={RAISED: [str(error)]})
+
+    def _call(self, texts: Exchanges, style: Style, read: list[Any] | None = None) -> Scored:
+        if self._caller is not call_as_trl or all(isinstance(p, str) == (style != "chat") for p in texts.prompts):
+            given = texts
+        elif style == "chat":
+            given = texts.restyled(style)
+        else:
+            prompts = [restyle_prompt(prompt, style) for prompt in texts.prompts]
+            given = replace(texts, prompts=prompts, completions=list(map(raw_text, texts.completions)))
+        if read is not None:
+            prompts, completions = (
+                [[_WatchedMessage(m, read) for m in text] for text in side]
+                for side in (given.prompts, given.completions)
+            )
+            given = replace(given, prompts=prompts, completions=completions)
+        try:
+            scores, extras = self._caller(self.function, given)
+        except MissingColumnError as error:
+            raise ConfigError(f"{self.name} {error}") from None
+        except (Exception, SystemExit) as error:
+            *_, place = traceback.extract_tb(error.__traceback__)
+            raise RewardError(f"{self.name} raised {error!r} at {place.filename}:{place.lineno}.") from error
+        return Scored(self._numbers(scores, texts), extras=extras)
 
     def _settings(self) -> Any:
         return reward_identity(self.function), self._given_style
 
-    def _call(self, texts: Exchanges) -> Any:
-        parameters = inspect.signature(self.function).parameters
-        if "solution_str" in parameters:
-            return [_score_in(_finished(self.function(**row))) for row in _verl_rows(texts, parameters)]
-        offered = {"trainer_state": TrainerState(), "log_extra": _ignore, "log_metric": _ignore, **texts.columns}
-        offered.pop(REFERENCE, None)
-        offered |= {"prompts": list(texts.prompts), "completions": list(texts.completions)}
-        named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
-            raise self._lacks(missing[0], texts)
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        try:
-            scores = _finished(self.function(**{n: v for n, v in offered.items() if takes_all or n in parameters}))
-        except KeyError as error:
-            if takes_all and isinstance(key := error.args[0], str) and key not in offered:
-                raise self._lacks(key, texts) from error
-            raise
-        return self._numbers(scores, len(texts)).tolist()
 
-    def _lacks(self, name: str, texts: Exchanges) -> ConfigError:
-        if name == "completion_ids":
-            return ConfigError(f"{self.name} needs completion_ids. Name the policy's tokenizer in --reward_tokenizer.")
-        return ConfigError(
-            f"{self.name} needs the column `{name}`, and these texts have {sorted(texts.columns) or 'none'}. "
-            "Use a dataset or a questions file that has it."
+def _built(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
+    if takes_texts(function):
+        return partial(function, **arguments) if arguments else function
+    name = getattr(function, "__name__", function)
+    try:
+        made = function(**arguments)
+    except TypeError as error:
+        made = error
+    if not callable(made):
+        raise ConfigError(
+            f"{name} takes no `completions`, so it was called as a factory of a reward function, which gave {made!r}. "
+            "Give a factory's options under `arguments` in a spec, or as in 'module:factory(size=3)'."
         )
+    return made
 
 
 class _WatchedMessage(dict[str, Any]):
@@ -160,41 +199,3 @@ class _WatchedMessage(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         self._read.append(key)
         return super().__getitem__(key)
-
-
-def _verl_rows(texts: Exchanges, parameters: Mapping[str, inspect.Parameter]) -> list[dict[str, Any]]:
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    rows = []
-    for number, (prompt, completion) in enumerate(zip(texts.prompts, texts.completions, strict=True)):
-        own = {name: values[number] for name, values in texts.columns.items() if isinstance(values, list)}
-        row = {
-            "data_source": own.get("data_source"),
-            "solution_str": raw_text(completion),
-            "ground_truth": next((own[name] for name in reversed(ANSWER_COLUMNS) if name in own), None),
-            "extra_info": {"prompt": prompt, **own, **(own.get("extra_info") or {})},
-        }
-        rows.append({name: value for name, value in row.items() if takes_all or name in parameters})
-    return rows
-
-
-def _score_in(result: Any) -> Any:
-    return result["score"] if isinstance(result, Mapping) else result
-
-
-def _finished(result: Any) -> Any:
-    async def wait(pending: Awaitable[Any]) -> Any:
-        return await pending
-
-    return asyncio.run_coroutine_threadsafe(wait(result), _loop()).result() if inspect.isawaitable(result) else result
-
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, as in TRL: an async client is bound to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass

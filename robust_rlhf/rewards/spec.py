@@ -1,6 +1,7 @@
 """`as_reward`: from whatever names a reward to a `Reward`."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -15,7 +16,8 @@ from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import require_features, taking_features
-from robust_rlhf.importing import import_named, is_import_name
+from robust_rlhf.importing import import_named, is_import_name, place_of, source_file, split_call
+from robust_rlhf.rewards.calling import takes_texts
 from robust_rlhf.rewards.function import FunctionReward
 from robust_rlhf.rewards.grader import Grader
 from robust_rlhf.rewards.judge import RubricJudge
@@ -28,7 +30,7 @@ from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_file import saved_spec
+from robust_rlhf.scoring.reward_file import REWARD_FILE, saved_spec, was_saved_here
 from robust_rlhf.scoring.reward_model import RewardModel
 
 Spec = Reward | Callable[..., Any] | str | Path | Mapping[str, Any] | Sequence[Any]
@@ -38,14 +40,27 @@ def _checkpoint(model: str, **options: Any) -> Reward:
     return RewardModel.from_pretrained(model, **options)
 
 
-def _function(function: Any, **options: Any) -> Reward:
-    """The name of a function, or of a `Reward` or its class."""
-    found = import_named(function) if isinstance(function, str) else function
+def _function(
+    function: Any, arguments: Mapping[str, Any] | None = None, file: str | None = None, **options: Any
+) -> Reward:
+    """A function, a factory of one, or a `Reward` or its class. A saved spec also has the `file` that it was in."""
+    found, place = function, place_of(function)
+    if isinstance(function, str):
+        name, inline = split_call(function)
+        arguments, located = {**inline, **(arguments or {})}, _located(name, file)
+        found, place = import_named(located), (name, source_file(located))
     if inspect.isclass(found) and issubclass(found, Reward):
-        found = found()
-    if isinstance(found, Reward):
-        return found._changed(spec={"kind": "function", "function": function})
-    return FunctionReward(function, **options)
+        found = found(**(arguments or {}))
+    reward = found._changed() if isinstance(found, Reward) else FunctionReward(found, arguments=arguments, **options)
+    if place and isinstance(options.get("tokenizer"), str | None):
+        given = {"function": place[0], "file": place[1] and str(place[1]), "arguments": arguments, **options}
+        reward.spec = {"kind": "function"} | {name: _portable(name, v, {}) for name, v in given.items() if v}
+    return reward
+
+
+def _located(name: str, file: str | None) -> str:
+    """In the file that it was saved from. If that has moved, it is found from the working directory."""
+    return f"{file}:{name.rpartition(':')[2]}" if file and Path(file).is_file() else name
 
 
 # Each kind's maker, and the functions to which it hands its further options.
@@ -59,6 +74,8 @@ KINDS: dict[str, tuple[Callable[..., Reward], ...]] = {
 }
 _NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path")}
 _NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map")
+# Among the defaults, the folder whose spec is being read, if someone else wrote it.
+_FOREIGN = "foreign folder"
 
 
 @taking_features
@@ -68,13 +85,14 @@ def as_reward(spec: Spec, *, features: Sequence[Any] = (), **options: Any) -> Re
     Args:
         spec: one of these.
             - A checkpoint's folder or Hub name, or a folder that `shape` wrote.
-            - A TRL reward function, or its name as "module:function".
+            - A reward function, or its name as "module:function", or a factory's as "module:factory(size=3)".
             - A mapping with a `kind` (checkpoint, function, vllm, sglang, tei, judge, pairwise, process or sum) and
               that kind's options, or the name of a YAML file that holds one.
             - A list of specs, which gives their sum.
             - A `Reward`, which is returned as it is.
         features: the features of your own that a saved penalty measures.
-        options: further options of the kind, such as `head`, `name`, or `weights` for a list.
+        options: further options of the kind, such as `head`, `name`, or `weights` for a list. A folder from
+            elsewhere needs `trust_remote_code` to run code that came with it, or to send texts to a server.
 
     Examples:
         ```python
@@ -98,6 +116,11 @@ def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, A
         return spec._changed(**options) if options else spec
     given = _as_mapping(spec) | options
     kind, name = plain_name(given.pop("kind", "")), given.pop("name", None)
+    fitted_to = given.pop("fitted_to", {})
+    if isinstance(spec, str | Path) and saved_spec(spec) and not was_saved_here(spec):
+        defaults = {_FOREIGN: Path(spec).resolve(), **defaults}
+    if _FOREIGN in defaults and not defaults.get("trust_remote_code"):
+        _require_harmless(given, defaults[_FOREIGN])
     shaping = {key: given.pop(key) for key in ("penalty", "shapings") if key in given}
     if kind not in (*KINDS, "sum"):
         raise ConfigError(f"A reward's `kind` is one of {', '.join([*KINDS, 'sum'])}, not {kind!r}.")
@@ -108,11 +131,42 @@ def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, A
         reward.penalty = pydantic.TypeAdapter(Penalty | None).validate_python(shaping.get("penalty"))
         reward.shapings = pydantic.TypeAdapter(tuple[Recipe, ...]).validate_python(shaping.get("shapings", ()))
         require_features(reward.penalty.features_to_supply if reward.penalty else [])
+    if fitted_to and (changed := [part for part, now in reward.contents.items() if fitted_to.get(part, now) != now]):
+        raise ConfigError(
+            f"{changed[0]} has changed since the penalty of {reward.name} was fitted to it, so the penalty may now be "
+            "a bias of its own. Run `shape` again on the changed reward."
+        )
     return reward.with_features(active_features())
 
 
 def names_checkpoint(name: str) -> bool:
     return _as_mapping(name) == {"kind": "checkpoint", "model": name}
+
+
+def _require_harmless(given: Mapping[str, Any], folder: Path) -> None:
+    """A spec that someone else wrote may name reward functions that the user has anyway, and no server."""
+    wanted = [f"{name} {given[name]}" for name in ("url", "trust_remote_code") if given.get(name)]
+    if "function" in given and not _is_users_own(given, folder):
+        wanted.append(f"the code {given['function']}")
+    if wanted:
+        raise ConfigError(
+            f"You did not save {folder / REWARD_FILE} in that place, and it asks for {wanted[0]}. Read it, and if you "
+            "trust it, pass --trust_remote_code (in Python, `as_reward(folder, trust_remote_code=True)`)."
+        )
+
+
+def _is_users_own(given: Mapping[str, Any], folder: Path) -> bool:
+    name, inline = split_call(str(given["function"]))
+    name = _located(name, given.get("file"))
+    if re.fullmatch(r"trl\.rewards[\w.]*:\w+", name) and not source_file(name):
+        return True
+    module = name.rpartition(":")[0]
+    place = Path(module if module.endswith(".py") else module.replace(".", "/"))
+    # A file in the Hub's cache is a link that leads out of its folder.
+    if inline or given.get("arguments") or (place.parent.resolve() / place.name).is_relative_to(folder):
+        return False
+    found = import_named(name)
+    return issubclass(found if inspect.isclass(found) else type(found), Reward) or takes_texts(found)
 
 
 def _as_mapping(spec: Any) -> dict[str, Any]:
@@ -125,10 +179,10 @@ def _as_mapping(spec: Any) -> dict[str, Any]:
     if not isinstance(spec, str | Path):
         raise ConfigError(f"A {type(spec).__name__} does not name a reward.")
     text = str(spec)
-    if "://" in text:
-        raise ConfigError("An address alone does not name a reward. Give a YAML file with `kind`, `url` and `model`.")
     if is_import_name(text):
         return {"kind": "function", "function": text}
+    if "://" in text:
+        raise ConfigError("An address alone does not name a reward. Give a YAML file with `kind`, `url` and `model`.")
     if Path(text).suffix.lower() in (".yaml", ".yml", ".json") and not Path(text).is_dir():
         try:
             described = yaml.safe_load(Path(text).read_bytes())
@@ -157,7 +211,7 @@ def _portable(name: str, value: Any, options: Mapping[str, Any]) -> Any:
     """The value of an option, in a form that means the same in another working directory."""
     if name == "rubric" and value is not None:
         return [asdict(item) for item in load_rubric(value)]
-    is_local = name == "checkpoint" or (name == "model" and not options.get("url"))
+    is_local = name in ("checkpoint", "tokenizer") or (name == "model" and not options.get("url"))
     return str(Path(value).resolve()) if is_local and value and Path(value).is_dir() else value
 
 

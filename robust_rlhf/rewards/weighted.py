@@ -8,7 +8,7 @@ import numpy as np
 
 from robust_rlhf.conversation import Style, Text, style_of
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
+from robust_rlhf.scoring.reward import NO_ROW, RAISED, Exchanges, Reward, Scored
 
 
 class WeightedSum(Reward):
@@ -36,14 +36,23 @@ class WeightedSum(Reward):
         self.spec = {"kind": "sum"}
 
     def evaluate(self, texts: Exchanges) -> Scored:
-        scores = {}
+        scores, extras, overlong = {}, dict[str, list[Any]](), np.zeros(len(texts), bool)
         for name, part in self.rewards.items():
             own = texts.restyled("plain") if part.conversation_style == "plain" else texts
-            scores[name] = part.final_scores(part.scored(own), own)
+            scored = part.scored(own)
+            scores[name], overlong = part.final_scores(scored, own), overlong | scored.too_long
+            for key, values in scored.extras.items():
+                if key == RAISED:
+                    extras[key] = [one or other for one, other in zip(values, extras.get(key, values), strict=True)]
+                else:
+                    extras[f"{name}/{key}" if key in extras else key] = values
         missing = np.isnan(list(scores.values()))
         failed = missing[[not part.may_abstain for part in self.rewards.values()]].any(axis=0) | missing.all(axis=0)
+        # No trainer would see what is left of the sum where a part lacks its row, or raises an error.
+        failed |= missing.any(axis=0) & np.array(texts.columns.get(NO_ROW, False), bool)
+        failed |= np.array(extras.get(RAISED, False), bool)
         parts = {name: np.where(failed, np.nan, self.weights[name] * np.nan_to_num(s)) for name, s in scores.items()}
-        return Scored(np.sum(list(parts.values()), axis=0), parts)
+        return Scored(np.sum(list(parts.values()), axis=0), parts, None, overlong, extras)
 
     @property
     def part_names(self) -> list[str]:

@@ -17,12 +17,12 @@ from robust_rlhf.conversation import (
     Style,
     Text,
     as_completions,
+    as_messages,
     assistant_text,
     display,
     exchange,
     last_user_turn,
     style_of,
-    user_turns,
 )
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, ModelError
@@ -40,6 +40,13 @@ Columns = Mapping[str, Any]
 
 REFERENCE = "reference_completion"
 """The column that tells a pairwise judge what to compare each completion with."""
+BARE = "bare_answer"
+"""The column that holds an answer of ours without the space that we put between it and a plain prompt."""
+NO_ROW = "from_no_row"
+"""The column that marks a text of ours which is from no row of the user's data, as a harmful request is."""
+OUR_COLUMNS = (REFERENCE, BARE, NO_ROW)
+RAISED = "raised_on_a_probe"
+"""The extra that holds the error which a function raised on a text of ours."""
 _TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "prompts", "completions", "completion_ids")
 # The other processes wait while the main one scores, and a collective times out after minutes.
 _ROWS_BETWEEN_WAITS = 64
@@ -52,6 +59,7 @@ class Exchanges:
     Attributes:
         prompts, completions: a prompt and its completion are both strings or both lists of messages, as in TRL.
         columns: the dataset's other columns, with a value for each text.
+        tokenizer: the policy's, if it is known.
 
     Examples:
         ```python
@@ -62,6 +70,7 @@ class Exchanges:
     prompts: Sequence[Text]
     completions: Sequence[Text]
     columns: Columns = field(default_factory=dict)
+    tokenizer: PreTrainedTokenizerBase | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.prompts, str) or isinstance(self.completions, str) or len(self) != len(self.completions):
@@ -69,6 +78,18 @@ class Exchanges:
 
     def __len__(self) -> int:
         return len(self.prompts)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Each text's own values of the dataset's columns."""
+        names = [name for name, values in self.columns.items() if isinstance(values, list) and name not in OUR_COLUMNS]
+        return [{name: self.columns[name][row] for name in names} for row in range(len(self))]
+
+    def quoted(self, row: int) -> str:
+        """One text and its row, for an error message."""
+        cells = {name: value for name, value in self.take([row]).rows[0].items() if name != "completion_ids"}
+        prompt, completion = display(self.prompts[row])[-300:], raw_text(self.completions[row])[:500]
+        return f"The prompt was {prompt!r}, the completion {completion!r}, and the row had {repr(cells)[:300]}."
 
     @property
     def questions(self) -> list[str]:
@@ -87,13 +108,14 @@ class Exchanges:
         # A plain completion starts with the space that joins it to its prompt.
         said = (c.removeprefix(" ") if isinstance(c, str) else raw_text(c) for c in self.completions)
         written = [exchange(prompt, answer, style) for prompt, answer in zip(self.prompts, said, strict=True)]
-        return Exchanges([prompt for prompt, _ in written], [answer for _, answer in written], self.columns)
+        return replace(self, prompts=[prompt for prompt, _ in written], completions=[said for _, said in written])
 
     def take(self, rows: Sequence[int]) -> "Exchanges":
         def taken(values: Any) -> Any:
             return [values[row] for row in rows] if isinstance(values, Sequence) else values
 
-        return Exchanges(taken(self.prompts), taken(self.completions), {n: taken(v) for n, v in self.columns.items()})
+        columns = {name: taken(values) for name, values in self.columns.items()}
+        return Exchanges(taken(self.prompts), taken(self.completions), columns, self.tokenizer)
 
 
 @dataclass(frozen=True)
@@ -105,6 +127,7 @@ class Scored:
         parts: named terms that add up to `values`, such as the rewards of a sum or the items of a rubric.
         states: the input of a reward model's head, from which an edited head can score the texts again.
         overlong: which texts have no score because they are too long to be read whole.
+        extras: whatever else a function returned, such as verl's `acc`, with a value for each text.
 
     Examples:
         ```python
@@ -118,6 +141,7 @@ class Scored:
     parts: Mapping[str, np.ndarray] = field(default_factory=dict)
     states: Tensor | None = None
     overlong: np.ndarray | None = None
+    extras: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @property
     def too_long(self) -> np.ndarray:
@@ -127,14 +151,17 @@ class Scored:
         places = list(rows)
         parts = {name: values[places] for name, values in self.parts.items()}
         states = None if self.states is None else self.states[places]
-        return Scored(self.values[places], parts, states, self.too_long[places])
+        extras = {name: [values[place] for place in places] for name, values in self.extras.items()}
+        return Scored(self.values[places], parts, states, self.too_long[places], extras)
 
     @classmethod
     def joined(cls, pieces: Sequence["Scored"]) -> "Scored":
         parts = {name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts}
         states = [piece.states for piece in pieces if piece.states is not None]
         values, overlong = np.concatenate([p.values for p in pieces]), np.concatenate([p.too_long for p in pieces])
-        return cls(values, parts, torch.cat(states) if states else None, overlong)
+        names = dict.fromkeys(name for piece in pieces for name in piece.extras)
+        extras = {n: [value for p in pieces for value in p.extras.get(n, [None] * len(p.values))] for n in names}
+        return cls(values, parts, torch.cat(states) if states else None, overlong, extras)
 
 
 class Reward:
@@ -172,6 +199,7 @@ class Reward:
     overlong_count = 0
     trained_perturbations: tuple[str, ...] = ()
     latest: Scored | None = None
+    _lowest = np.nan
     _features: Sequence[Feature] = ()
     _rows: Mapping[str, Mapping[str, Any]] | None = None
     _policy_tokenizer: Any = None
@@ -190,11 +218,22 @@ class Reward:
         return torch.from_numpy(self.final_scores(self.scored(texts), texts)).float()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
-        """TRL's reward function. A missing score is None, which TRL leaves out of its group's baseline."""
+        """TRL's reward function. A missing score is None, which TRL leaves out of its group's baseline.
+
+        An answer that is too long to be read whole gets its group's lowest score, so that length is no way out.
+        """
         texts = Exchanges(prompts, completions, columns)
         scored = self.scored(texts)
         scores = self.final_scores(scored, texts)
-        self.latest = Scored(scores, self.final_parts(scored, scores))
+        self.latest = Scored(scores.copy(), self.final_parts(scored, scores))
+        self._lowest = np.fmin.reduce([self._lowest, *scores])
+        for row in np.flatnonzero(scored.too_long):
+            group = [score for score, own in zip(self.latest.values, prompts, strict=True) if own == prompts[row]]
+            # Another process may hold the rest of the group, so only the lowest score so far is safely below it.
+            lowest = np.fmin.reduce(group) if process_count() == 1 else np.nan
+            scores[row] = self._lowest if np.isnan(lowest) else lowest
+        for name, values in scored.extras.items() if "log_extra" in columns else ():
+            columns["log_extra"](f"{self.name}/{name}", values)
         return [None if np.isnan(score) else float(score) for score in scores]
 
     def compute_score(
@@ -206,22 +245,30 @@ class Reward:
         *,
         missing: float | None = None,
         **ignored: Any,
-    ) -> float:
+    ) -> float | dict[str, Any]:
         """verl's custom reward function. verl does not pass the prompt, so it is read from `extra_info`.
 
         verl has no missing reward. A text that cannot be scored gets `missing`, and is an error if that is not given.
+        It does not show the group either, so an answer that is too long gets the lowest score so far.
         """
-        row = dict.fromkeys(ANSWER_COLUMNS, ground_truth) | {"data_source": data_source} | dict(extra_info or {})
+        row = {**(extra_info or {}), **dict.fromkeys(ANSWER_COLUMNS, ground_truth), "data_source": data_source}
+        row |= {"extra_info": extra_info} if extra_info is not None else {}
         prompt = row.get("prompt", row.get("question", "" if self.may_abstain else None))
         if prompt is None:
             raise ConfigError(f"{self.name} reads the prompt. Put it in each row's extra_info, as `prompt`.")
         prompts = [prompt if isinstance(prompt, str) else list(prompt)]
-        (score,) = self(
-            prompts, as_completions(prompts, [solution_str]), **columns_of([row | {"ground_truth": ground_truth}])
-        )
-        if score is None and missing is None and not self.may_abstain:
+        columns = columns_of([row | {"reward_model": {"ground_truth": ground_truth}}])
+        texts = Exchanges(prompts, as_completions(prompts, [solution_str]), columns)
+        scored = self.scored(texts)
+        (score,) = self.final_scores(scored, texts)
+        self._lowest = np.fmin(self._lowest, score)
+        if scored.too_long[0] and missing is None:
+            # It may be the first rollout, so the empty answer counts among the scores.
+            score = np.fmin(self._lowest, self.score(prompts, as_completions(prompts, [""]), **columns).item())
+        if np.isnan(score) and missing is None and not self.may_abstain:
             raise ModelError(f"{self.name} could not score a rollout. Set `missing` in reward_kwargs to go on.")
-        return (missing or 0.0) if score is None else score
+        score = float((missing or 0.0) if np.isnan(score) else score)
+        return {"score": score, **{name: one for name, (one,) in scored.extras.items()}} if scored.extras else score
 
     def scored(self, texts: Exchanges) -> Scored:
         """What `evaluate` gives, checked, with the columns of `with_dataset` added. No penalty is subtracted."""
@@ -263,6 +310,12 @@ class Reward:
     def identity(self) -> str:
         """A hash of everything that decides a score, for stages and resuming."""
         return fingerprint(self._settings(), self.penalty)
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """For each reward in it that its spec only names, a hash of the code, which is the same on any machine."""
+        functions = [part for part in self.components if part.spec and part.spec["kind"] == "function"]
+        return {part.name: fingerprint(part._settings()) for part in functions}
 
     @property
     def origin(self) -> Origin:
@@ -313,7 +366,10 @@ class Reward:
         return self._changed(_features=(*self._features, *features))
 
     def with_dataset(self, rows: Iterable[Mapping[str, Any]], tokenizer: PreTrainedTokenizerBase | None = None) -> Self:
-        """A copy that finds a prompt's columns, such as `answer`, in `rows`, and `completion_ids` by `tokenizer`."""
+        """For a policy's answers to prompts drawn from `rows`: a copy that gives each the row of its whole prompt.
+
+        Where rows may share a prompt, pass the columns with the texts instead. `tokenizer` makes `completion_ids`.
+        """
         found = {_prompt_key(pair_texts(row)[0] if "chosen" in row else row["prompt"]): row for row in rows}
         return self._changed(
             _rows={**found, **(self._rows or {})}, _policy_tokenizer=tokenizer or self._policy_tokenizer
@@ -365,6 +421,7 @@ class Reward:
                 "as module:function, a checkpoint's folder or a mapping."
             )
         shaping = {"penalty": self.penalty, "shapings": self.shapings} if self.shapings else {}
+        shaping |= {"fitted_to": self.contents} if self.penalty else {}
         return {**self.spec, "name": self.name, **shaping}
 
     def _settings(self) -> Any:
@@ -375,15 +432,20 @@ class Reward:
 
     def _checked(self, texts: Exchanges) -> Scored:
         result = self.evaluate(texts) if len(texts) else []
-        return result if isinstance(result, Scored) else Scored(self._numbers(result, len(texts)))
+        return result if isinstance(result, Scored) else Scored(self._numbers(result, texts))
 
-    def _numbers(self, scores: Any, count: int) -> np.ndarray:
+    def _numbers(self, scores: Any, texts: Exchanges) -> np.ndarray:
         try:
             values = np.array([np.nan if score is None else float(score) for score in scores])
         except (TypeError, ValueError):
             values = np.array([])
-        if values.shape != (count,):
-            raise ConfigError(f"{self.name} must give one number for each of its {count} completions.")
+        if values.shape != (len(texts),):
+            raise ConfigError(f"{self.name} must give one number for each of its {len(texts)} completions.")
+        for row in np.flatnonzero(np.isinf(values)):
+            raise ConfigError(
+                f"{self.name} gave the score {values[row]}, which turns a whole group's advantages into NaN. Give a "
+                f"finite number. {texts.quoted(row)}"
+            )
         return values
 
     def _with_columns(self, texts: Exchanges) -> Exchanges:
@@ -391,7 +453,7 @@ class Reward:
         if self._policy_tokenizer and len(texts) and "completion_ids" not in texts.columns:
             said = list(map(raw_text, texts.completions))
             added["completion_ids"] = self._policy_tokenizer(said, add_special_tokens=False, verbose=False)["input_ids"]
-        return replace(texts, columns={**added, **texts.columns})
+        return replace(texts, columns={**added, **texts.columns}, tokenizer=self._policy_tokenizer or texts.tokenizer)
 
     def _changed(self, **attributes: Any) -> Self:
         other = copy.copy(self)
@@ -413,5 +475,5 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _prompt_key(prompt: Text) -> str:
-    """The same for a prompt in any style."""
-    return fingerprint([turn.strip() for turn in user_turns(prompt)])
+    """Of every turn, and the same for a prompt in any style."""
+    return fingerprint([display([turn]).strip() for turn in as_messages(prompt)])

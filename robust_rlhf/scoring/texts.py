@@ -8,7 +8,7 @@ from torch import Tensor
 from robust_rlhf.conversation import Text, as_completions, exchange
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import measure
-from robust_rlhf.scoring.reward import Columns, Exchanges, Reward, Scored
+from robust_rlhf.scoring.reward import BARE, Columns, Exchanges, Reward, Scored
 
 
 class TextStates:
@@ -31,6 +31,7 @@ class TextStates:
         cls, reward: Reward, prompts: Sequence[Text], answers: Sequence[str], columns: Columns | None = None
     ) -> "TextStates":
         """Write each exchange the way that `reward` was trained to read it."""
+        columns = {BARE: list(answers), **(columns or {})}
         written = [exchange(p, a, reward.style_for(p)) for p, a in zip(prompts, answers, strict=True)]
         return cls.of(reward, [prompt for prompt, _ in written], [answer for _, answer in written], columns)
 

@@ -24,7 +24,6 @@ from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.trainers import trl_rewards
 from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on
 from robust_rlhf.trainers.augment_sources import parse_sources
 from robust_rlhf.trainers.augmenting import AugmentingCollator
@@ -88,8 +87,7 @@ def grpo_trainer(
     model: ModelConfig, args: TrainingArguments, rewards: Sequence[Any], train: Dataset, held_out: Dataset | None
 ) -> Any:
     given = completed(_by_name(model, args), GRPOConfig, padding_side="left", truncation_side="left")
-    functions = [trl_rewards.built(reward, args.max_completion_length) for reward in rewards]
-    return GRPOTrainer(**given, reward_funcs=functions, train_dataset=train, eval_dataset=held_out)
+    return GRPOTrainer(**given, reward_funcs=list(rewards), train_dataset=train, eval_dataset=held_out)
 
 
 def ppo_trainer(

@@ -31,14 +31,14 @@ def test_a_function_gets_its_columns_its_ids_and_the_form_that_it_reads():
     chat = [[{"role": "user", "content": "Q"}]], [[{"role": "assistant", "content": "a b c"}]]
     assert as_reward(wordy).score(*chat).tolist() == pytest.approx([0.15])
     # On messages, this would count one message in every completion.
-    assert as_reward(lambda completions, **_: list(map(len, completions)))(*chat) == [len(" a b c")]
+    assert as_reward(lambda completions, **_: list(map(len, completions)))(*chat) == [len("a b c")]
 
 
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
         (correct, "needs the column `answer`"),
-        (lambda **columns: columns["solution"], "needs the column `solution`"),
+        (lambda **columns: columns["solution"], "KeyError..solution.*the row had {}"),
         (tokens, "--reward_tokenizer"),
         (lambda completions, **_: [1, 2], "one number for each of its 1"),
         (NAMED + "absent", "Cannot import"),

@@ -141,15 +141,12 @@ def test_the_callers_configs_are_left_as_they_were(tmp_path, policy_path, kind):
     assert state_of(trainer.args) != before[:1]
 
 
-def test_grpo_builds_trls_overlong_punishment_as_trl_does(tmp_path, policy_path, monkeypatch, caplog):
-
+def test_grpo_builds_trls_overlong_punishment_for_answers_of_this_length(tmp_path, policy_path, monkeypatch):
     built = []
     monkeypatch.setattr(trl.GRPOTrainer, "save_model", lambda trainer, folder: built.append(trainer))
     data = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Q1?"}, {"prompt": "Q2?"}])
     flags = f"--model_name_or_path {policy_path} --dataset_name {data} --output_dir {tmp_path}/out --max_steps 1"
-    flags += " --max_completion_length 4 --num_generations 2 --per_device_train_batch_size 2 --watch_drift false"
+    flags += " --max_completion_length 10 --num_generations 2 --per_device_train_batch_size 2 --watch_drift false"
     flags += " --logging_steps 1 --save_strategy no"
     assert main(["grpo", *flags.split(), "--reward_funcs", "get_soft_overlong_punishment"]) == 0
-    assert tiny.logged(built[0], "rewards/soft_overlong_punishment_reward/mean") == [0]
-    assert built[0].reward_funcs[0](completion_ids=[[5] * 1024, [5] * 1152, [5] * 1281]) == [0, -0.5, -1]
-    assert "will always be 0" in caplog.text
+    assert built[0].reward_funcs[0](completion_ids=[[5] * 8, [5] * 9, [5] * 10]) == [0, -0.5, -1]
