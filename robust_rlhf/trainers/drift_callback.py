@@ -333,10 +333,9 @@ class DriftCallback(Monitor):
 
     def _rows_of(self, trainer: Trainer) -> list[Any]:
         data = trainer.eval_dataset if trainer.eval_dataset is not None else trainer.train_dataset
-        rows = sample_rows(next(iter(data.values())) if isinstance(data, dict) else data, 16 * self.num_prompts)
-        if hasattr(trainer, "prompt_of"):
-            return [{"prompt": trainer.prompt_of(row["input_ids"])} for row in rows]
-        return list(rows)
+        if hasattr(trainer, "prompt_rows"):
+            data = trainer.prompt_rows[-len(data) :] if trainer.eval_dataset is not None else trainer.prompt_rows
+        return list(sample_rows(next(iter(data.values())) if isinstance(data, dict) else data, 16 * self.num_prompts))
 
 
 def _reading(spec: Spec | None, rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> Reward | None:

@@ -1,17 +1,18 @@
 """`RobustPPOTrainer`: TRL's `PPOTrainer`, optimising the shaped reward."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
 from peft import PeftModel
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import DataCollatorWithPadding, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from robust_rlhf.conversation import Text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import require_features
 from robust_rlhf.flags import option
@@ -27,7 +28,14 @@ from robust_rlhf.trainers.defaults import RemembersDefaults
 from robust_rlhf.trainers.lora import with_target_modules
 from robust_rlhf.trainers.monitor import Monitor
 from robust_rlhf.trainers.ppo_resume import REWARD_FILE, LateStart, load_models, save_critic
-from robust_rlhf.trainers.ppo_setup import PromptBook, as_reward_model, critic_from, padding_safely
+from robust_rlhf.trainers.ppo_setup import (
+    ROW,
+    PromptBook,
+    as_reward_model,
+    collate_with_rows,
+    critic_from,
+    padding_safely,
+)
 from robust_rlhf.trainers.rollout_reward import RolloutReward, RolloutRewardState
 from robust_rlhf.trainers.summary import end_with_summary
 from robust_rlhf.trainers.trl_private import complete_ppo, standing_in
@@ -101,9 +109,7 @@ class RobustPPOTrainer(PPOTrainer):
         self._prompts = PromptBook(LanguageModel(model, processing_class, use_template=False), args.response_length)
         train_dataset = self._prompts.tokenized(train_dataset)
         eval_dataset = None if eval_dataset is None else self._prompts.tokenized(eval_dataset)
-        if not isinstance(reward, RewardModel):
-            reward = reward.with_dataset(self._prompts.rows, processing_class)
-            _require_score_of_one_answer(reward, self._prompts.rows)
+        _require_score_of_one_answer(reward, self._prompts.rows)
         self._original_tokenizer = processing_class
         used_ids = {*self._prompts.used_ids, args.stop_token_id}
         tokenizer = processing_class if data_collator else padding_safely(processing_class, used_ids)
@@ -115,10 +121,12 @@ class RobustPPOTrainer(PPOTrainer):
         if ref_model is None and peft_config is None and not isinstance(model, PeftModel):
             # TRL's own copy is refused under ZeRO-3.
             ref_model = (copy.deepcopy(model) if start is model else start).requires_grad_(False).eval()
+        collate = partial(collate_with_rows, data_collator or DataCollatorWithPadding(tokenizer))
         super().__init__(
-            args, tokenizer, model, ref_model, self._scorer, train_dataset, critic, data_collator, eval_dataset,
+            args, tokenizer, model, ref_model, self._scorer, train_dataset, critic, collate, eval_dataset,
             optimizers, callbacks, peft_config,
         )  # fmt: skip
+        self.train_dataset = train_dataset.remove_columns(ROW)
         if len(train_dataset) < args.batch_size:
             raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
         self._own_eos, self.reward_model = own_eos, self._scorer
@@ -151,11 +159,8 @@ class RobustPPOTrainer(PPOTrainer):
 
     @property
     def prompt_rows(self) -> list[dict[str, Any]]:
-        """The rows that have columns beside the prompt. PPO's own datasets keep only token ids."""
+        """The rows of the train and then the eval dataset. PPO's own datasets keep only token ids."""
         return self._prompts.rows
-
-    def prompt_of(self, ids: list[int]) -> Text:
-        return self._prompts.prompt_of(ids)
 
     def train(self, resume_from_checkpoint: str | None = None) -> None:
         """To resume, build the trainer from the starting policy again, which stays the reference."""
@@ -215,7 +220,7 @@ class RobustPPOTrainer(PPOTrainer):
 
 @dataclass
 class _Announced:
-    """Tells the scorer each batch's width as PPO takes it. A collator cannot: accelerate collates one batch ahead."""
+    """Tells the scorer each batch's rows as PPO takes it. A collator cannot: accelerate collates one batch ahead."""
 
     loader: Any
     scorer: RolloutReward
@@ -236,6 +241,7 @@ class _Announced:
                 self._after_skipping()
                 self._after_skipping = None
             self.scorer.prompt_width, self.scorer.recording = batch["input_ids"].shape[1], self.recording
+            self.scorer.waiting = deque(batch.pop(ROW).tolist())
             yield batch
 
     def __len__(self) -> int:

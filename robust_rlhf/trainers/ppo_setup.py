@@ -6,12 +6,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import PeftModel, inject_adapter_in_model
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
-from robust_rlhf.conversation import Text
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
@@ -24,57 +24,41 @@ from robust_rlhf.scoring.sharding import never_sharded
 
 logger = logging.getLogger(__name__)
 
+ROW = "row_number"
 # The byte 0xFF, which valid text never contains, as byte-level and byte-fallback vocabularies write it.
 _IMPOSSIBLE_BYTES = ("<0xFF>", "\N{LATIN SMALL LETTER Y WITH DIAERESIS}")
 
 
 class PromptBook:
-    """Remembers what is behind each prompt's ids, so that the reward gets its messages and template arguments.
-
-    `rows` holds the prompts that have further columns, which a reward function may read.
-    """
+    """PPO keeps only token ids. So each prompt travels with the number of its row, which the reward is given."""
 
     def __init__(self, policy: LanguageModel, response_length: int) -> None:
         self.policy, self.response_length = policy, response_length
-        self._texts: dict[tuple[int, ...], Text] = {}
-        self._arguments: dict[tuple[int, ...], dict[str, Any]] = {}
         self.used_ids: set[int] = set()
         self.rows: list[dict[str, Any]] = []
 
     def tokenized(self, dataset: Dataset) -> Dataset:
-        """Only `input_ids`, from that column or from `prompt`."""
+        """Only `input_ids`, from that column or from `prompt`, and each row's place in `rows`."""
         if not {"prompt", "input_ids"} & set(dataset.column_names):
             raise DataError(f"PPO needs a column `prompt` or `input_ids`, and the columns are {dataset.column_names}.")
         if "prompt" not in dataset.column_names and self.policy.tokenizer.chat_template:
             logger.warning(
                 "With only input_ids, the reward model reads each prompt as decoded text. Add a `prompt` column."
             )
-        rows, confused = [], []
-        for number, row in enumerate(dataset):
-            arguments = template_arguments(row)
-            policy = replace(self.policy, template_arguments=arguments)
-            ids = row["input_ids"] if "input_ids" in row else policy.prompt_ids(row["prompt"], self.response_length)
-            rows.append([int(token) for token in ids])
-            self.used_ids.update(rows[-1])
-            if "prompt" in row:
-                self._texts[tuple(rows[-1])] = row["prompt"]
-            if columns := {name: value for name, value in row.items() if name not in ("prompt", "input_ids")}:
-                self.rows.append(columns | {"prompt": self.prompt_of(rows[-1])})
-            if self._arguments.setdefault(tuple(rows[-1]), arguments) != arguments:
-                confused.append(number)
-        if confused:
-            logger.warning(
-                "%d rows, such as row %d, give the policy the same tokens as an earlier row with other tools or "
-                "chat_template_kwargs. PPO cannot tell them apart, so the reward gets those of the earlier row.",
-                *(len(confused), confused[0]),
-            )
-        return Dataset.from_dict({"input_ids": rows})
+        first, prompts = len(self.rows), []
+        for row in dataset:
+            policy = replace(self.policy, template_arguments=template_arguments(row))
+            ids = row.pop("input_ids") if "input_ids" in row else policy.prompt_ids(row["prompt"], self.response_length)
+            prompts.append([int(token) for token in ids])
+            self.used_ids.update(prompts[-1])
+            prompt = row.get("prompt") or self.policy.tokenizer.decode(ids, skip_special_tokens=True)
+            self.rows.append(row | {"prompt": prompt})
+        return Dataset.from_dict({"input_ids": prompts, ROW: range(first, len(self.rows))})
 
-    def prompt_of(self, ids: list[int]) -> Text:
-        return self._texts.get(tuple(ids)) or self.policy.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def arguments_of(self, ids: list[int]) -> dict[str, Any]:
-        return self._arguments.get(tuple(ids), {})
+def collate_with_rows(collate: Any, examples: list[dict[str, Any]]) -> dict[str, Any]:
+    batch = collate([{"input_ids": example["input_ids"]} for example in examples])
+    return {**batch, ROW: torch.tensor([example[ROW] for example in examples])}
 
 
 def padding_safely(tokenizer: PreTrainedTokenizerBase, used_ids: set[int | None]) -> Any:

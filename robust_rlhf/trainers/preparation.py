@@ -32,10 +32,10 @@ def columns_of(pairs: Pairs) -> list[str]:
     return pairs.column_names or list(next(iter(pairs), {}))
 
 
-def sample_rows(pairs: Pairs, count: int) -> list[Row]:
+def sample_rows(pairs: Pairs | list[Row], count: int) -> list[Row]:
     """Up to `count` rows: spread over a dataset, or the first of a stream."""
-    if isinstance(pairs, Dataset) and len(pairs) > count:
-        pairs = pairs.select(np.linspace(0, len(pairs) - 1, count, dtype=int))
+    if isinstance(pairs, Dataset | list) and len(pairs) > count:
+        return [pairs[row] for row in np.linspace(0, len(pairs) - 1, count, dtype=int).tolist()]
     return list(islice(pairs, count))
 
 

@@ -18,11 +18,11 @@ from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.processes import from_each, process_count, process_index
-from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
+from robust_rlhf.scoring.reward import Exchanges, Reward, Scored, columns_of, raw_text
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shaping.refit import refit
-from robust_rlhf.storage import stored
+from robust_rlhf.storage import Number, stored
 from robust_rlhf.trainers.ppo_setup import PromptBook
 
 Observer = Callable[[Sequence[Text], Sequence[Text], Sequence[float]], None]
@@ -32,7 +32,7 @@ Observer = Callable[[Sequence[Text], Sequence[Text], Sequence[float]], None]
 @dataclass(frozen=True)
 class RolloutRewardState:
     """`recipe` is None until the first refit. `recent` holds each process's latest prompts and answers, and
-    `arguments` what the chat template was given with each."""
+    `rows` the number of each one's row."""
 
     recipe: Recipe | None
     weight: list[float]
@@ -40,7 +40,8 @@ class RolloutRewardState:
     penalty: Penalty | None
     shift: float
     recent: list[list[tuple[Text, Text]]]
-    arguments: list[list[dict[str, Any]]] = field(default_factory=list)
+    rows: list[list[int]] = field(default_factory=list)
+    lowest: Number = np.nan
 
 
 class RolloutReward(nn.Module):
@@ -50,6 +51,7 @@ class RolloutReward(nn.Module):
 
     Attributes:
         prompt_width: where prompts end in the ids, which PPO does not say. The trainer sets it for each batch.
+        waiting: the row numbers of the batch's prompts that PPO has yet to score, which it does in order.
         parts: the named terms of the latest rollouts' rewards.
         recording: False while PPO scores its display samples.
     """
@@ -58,27 +60,27 @@ class RolloutReward(nn.Module):
 
     def __init__(self, reward: Reward, tokenizer: PreTrainedTokenizerBase, prompts: PromptBook, memory: int) -> None:
         super().__init__()
-        self.reward, self.tokenizer, self.prompts = reward, tokenizer, prompts
-        self.initial = reward
+        self.reward = self.initial = reward.with_dataset([], tokenizer)
+        self.tokenizer, self.prompts = tokenizer, prompts
         self.score = nn.Identity()
         # PPO hands its reward model to DeepSpeed, which wants a config and a weight. The real model stays whole.
         self.config, self.placeholder = SimpleNamespace(), nn.Parameter(torch.zeros(1))
         self.prompt_width, self.recording = 0, True
+        self.waiting: deque[int] = deque()
         self.stop_ids: set[int | None] = {tokenizer.eos_token_id}
         self.observers: list[Observer] = []
         self.parts: dict[str, np.ndarray] = {}
-        self._shift = 0.0
-        self._recent: deque[tuple[Text, Text, dict[str, Any], Scored]] = deque(maxlen=memory)
+        self._shift, self._lowest = 0.0, np.nan
+        self._recent: deque[tuple[Text, Text, int, Scored]] = deque(maxlen=memory)
         self._unlogged: list[dict[str, float]] = []
 
     def backbone(self, input_ids: Tensor, attention_mask: Tensor, **ignored: Any) -> SimpleNamespace:
         prompt_ids, answer_ids, ended = zip(*map(self._decode, input_ids, attention_mask.bool()), strict=True)
-        prompts = tuple(map(self.prompts.prompt_of, prompt_ids))
-        arguments = list(map(self.prompts.arguments_of, prompt_ids))
+        numbers = [self.waiting.popleft() for _ in prompt_ids]
+        prompts = tuple(self.prompts.rows[number]["prompt"] for number in numbers)
         answers = tuple(map(self.prompts.policy.decode, answer_ids, prompt_ids))
         overlong_before = self.reward.overlong_count
-        columns = {"chat_template_kwargs": arguments, "completion_ids": list(answer_ids)}
-        texts = TextStates.of_completions(self.reward, prompts, answers, columns)
+        texts = TextStates.of_completions(self.reward, prompts, answers, self._columns(numbers, list(answer_ids)))
         raw, shaped = texts.rewards(self.reward.raw), texts.rewards(self.reward) + self._shift
         if self.recording:
             overlong = (self.reward.overlong_count - overlong_before) / len(raw)
@@ -93,12 +95,13 @@ class RolloutReward(nn.Module):
                 }
                 for r, s, e in zip(raw, shaped, ended, strict=True)
             ]
-            self._remember(texts, arguments)
+            self._remember(texts, numbers)
             self.parts = texts.parts(self.reward) or {self.reward.name: shaped}
             for observe in self.observers:
                 observe(prompts, answers, shaped.tolist())
-        # PPO has no missing reward. The batch's lowest keeps an answer that cannot be scored from being encouraged.
-        floor = np.nanmin(shaped) if np.isfinite(shaped).any() else 0.0
+            self._lowest = np.fmin.reduce([self._lowest, *shaped])
+        # PPO has no missing reward and no groups. The lowest so far keeps such an answer from being encouraged.
+        floor = np.nan_to_num(self._lowest)
         scores = torch.tensor(np.nan_to_num(shaped, nan=floor), dtype=torch.float32, device=input_ids.device)
         return SimpleNamespace(hidden_states=[scores[:, None, None].expand(*input_ids.shape, 1)])
 
@@ -121,9 +124,18 @@ class RolloutReward(nn.Module):
         head = reward.head if isinstance(reward, RewardModel) else Head(torch.zeros(0), None)
         recipe = None if reward is self.initial else reward.shapings[-1]
         recent = from_each([(prompt, answer) for prompt, answer, _, _ in self._recent])
-        arguments = from_each([given for _, _, given, _ in self._recent])
+        rows = from_each([number for _, _, number, _ in self._recent])
         weight = head.weight.tolist()
-        return RolloutRewardState(recipe, weight, head.bias, reward.penalty, self._shift, recent, arguments)
+        return RolloutRewardState(
+            recipe,
+            weight,
+            head.bias,
+            reward.penalty,
+            self._shift,
+            recent,
+            rows,
+            np.fmin.reduce(from_each(self._lowest)),
+        )
 
     def restore(self, state: RolloutRewardState) -> None:
         raw = self.initial.raw
@@ -131,16 +143,21 @@ class RolloutReward(nn.Module):
             self.reward = raw.shaped(Head(torch.tensor(state.weight), state.bias), state.penalty, state.recipe)
         elif state.recipe:
             self.reward = raw.with_penalty(state.penalty, state.recipe)
-        self._shift = state.shift
+        self._shift, self._lowest = state.shift, state.lowest
         shares = slice(process_index(), None, process_count())
         if own := [rollout for share in state.recent[shares] for rollout in share]:
             prompts, answers = zip(*own, strict=True)
-            arguments = [given for share in state.arguments[shares] for given in share] or [{}] * len(own)
-            self._remember(TextStates.of(self.reward, prompts, answers, {"chat_template_kwargs": arguments}), arguments)
+            numbers = [number for share in state.rows[shares] for number in share]
+            numbers = numbers or list(map([row["prompt"] for row in self.prompts.rows].index, prompts))
+            ids = self.tokenizer(list(map(raw_text, answers)), add_special_tokens=False)["input_ids"]
+            self._remember(TextStates.of(self.reward, prompts, answers, self._columns(numbers, ids)), numbers)
 
-    def _remember(self, texts: TextStates, arguments: list[dict[str, Any]]) -> None:
-        scored = (texts.scored.take([row]) for row in range(len(arguments)))
-        self._recent.extend(zip(texts.prompts, texts.answers, arguments, scored, strict=True))
+    def _columns(self, numbers: list[int], ids: list[list[int]]) -> dict[str, Any]:
+        return columns_of([self.prompts.rows[number] for number in numbers]) | {"completion_ids": ids}
+
+    def _remember(self, texts: TextStates, numbers: list[int]) -> None:
+        scored = (texts.scored.take([row]) for row in range(len(numbers)))
+        self._recent.extend(zip(texts.prompts, texts.answers, numbers, scored, strict=True))
 
     def _decode(self, ids: Tensor, real: Tensor) -> tuple[list[int], list[int], bool]:
         """The prompt's ids, the answer's up to its first EOS or stop token, and whether it had one."""

@@ -236,3 +236,17 @@ def test_the_critic_takes_the_policys_adapter_by_name_or_by_pattern(tmp_path, ki
     trainer.train()
     assert trainer.value_model.score.weight.any()
     assert any("q_proj.lora_B" in name for name, _ in trainer.value_model.named_parameters())
+
+
+@needs_ppo
+def test_rows_with_one_prompt_are_each_scored_with_their_own_columns(tmp_path):
+    data = Dataset.from_dict({"prompt": ["Q1?", "Q2? and"] * 8, "worth": list(range(16))})
+    seen = []
+
+    def worth(prompts, completions, worth, **_):
+        seen.extend(zip(prompts, worth, strict=True))
+        return worth
+
+    trainer, _ = trainer_of(tmp_path, worth, data=data, total_episodes=16, local_rollout_forward_batch_size=3)
+    trainer.train()
+    assert sorted(seen, key=lambda row: row[1]) == list(zip(data["prompt"], data["worth"], strict=True))
