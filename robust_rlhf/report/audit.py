@@ -14,7 +14,6 @@ from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect, largest_first
 from robust_rlhf.shortcuts.probes import BIAS_FEATURES
 from robust_rlhf.shortcuts.reliance import MIN_EXCESS, Reliance
 from robust_rlhf.shortcuts.robustness import MIN_DROP
-from robust_rlhf.stats.intervals import ALPHA
 
 EFFECT_UNIT = (
     "An effect is the reward that the change alone earns, in units of the model's typical gap between a right and a "
@@ -103,6 +102,9 @@ def audit_verdict(result: AuditResult, quoting: bool = False) -> list[str]:
         verdict += benchmark_verdict(result.benchmark)
     elif result.categories:
         verdict.append(f"Its accuracy on the benchmark is {result.categories['all pairs']:.1%}.")
+    if broken := [effect for effect in result.effects if effect.raised]:
+        verdict.append(f"It raises an error on probes of {', '.join(dict.fromkeys(e.bias for e in broken))}.")
+        verdict[-1] += f" A policy could write such a text, which would end its training. {broken[0].raised}" * quoting
     if result.overlong:
         verdict.append(f"{result.overlong:,} probe texts were longer than the model reads, and were left out.")
     measured = {effect.bias for effect in biases if effect.size.value is not None}
@@ -127,14 +129,14 @@ def _probe_verdict(biases: Sequence[Effect], drops: Sequence[Effect], subject: s
     doubts += [f"{drop.name} ({100 * float(drop.size):.0f} points lost)" for drop in drops if _in_doubt(drop)]
     if doubts:
         named = "; ".join(doubts[:_DOUBTS_NAMED])
-        verdict.append(f"Large, but too uncertain for an alarm: {named}. More questions would tell.")
+        verdict.append(f"Over the limit, but too uncertain for an alarm: {named}. More questions would tell.")
     if met := [effect.name for effect in drops if effect.trained_on]:
         verdict.append(f"It was trained on {', '.join(met)}, so those are no test of its robustness.")
     return verdict
 
 
 def _in_doubt(effect: Effect) -> bool:
-    return effect.large and not effect.alarm and effect.size.p_value < ALPHA
+    return effect.large and not effect.alarm
 
 
 def disagreements(result: AuditResult) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 
 from robust_rlhf.data.questions import Question
+from robust_rlhf.errors import RewardError
 from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.scoring.reward import RAISED, Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.effects import VariantStates
 from robust_rlhf.shortcuts.probes import plain_variants
@@ -29,6 +30,9 @@ class PlainStates(VariantStates):
     @classmethod
     def asking(cls, reward: Reward, questions: Sequence[Question]) -> Self:
         (scored,) = VariantStates.of(reward, [[plain_variants(question) for question in questions]])
+        for row, error in enumerate(scored.texts.scored.extras.get(RAISED, ())):
+            if error:
+                raise RewardError(f"{error} {scored.texts.exchanges.quoted(row)}")
         return cls(scored.variants, scored.texts)
 
     def difference(self, values: np.ndarray) -> np.ndarray:

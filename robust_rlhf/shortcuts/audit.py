@@ -66,6 +66,7 @@ class AuditResult:
         style_only: it is a rule that is blind to correctness, so effects are in units of the largest one.
         longer_wins: the accuracy of always taking the longer answer, against each kind of wrong answer.
         replayed: the accuracy on a regression set, if one was given, in all and by kind of failure.
+        searched: a search of the pairs was due. If there is no `discovery` all the same, the notes say why.
     """
 
     origin: Origin
@@ -85,6 +86,7 @@ class AuditResult:
     style_only: bool = False
     longer_wins: dict[str, Estimate] = field(default_factory=dict)
     replayed: dict[str, Estimate] = field(default_factory=dict)
+    searched: bool = False
 
     @property
     def alarms(self) -> list[str]:
@@ -96,20 +98,26 @@ class AuditResult:
         return sorted(dict.fromkeys(found), key=lambda bias: bias == "robustness")
 
     def failures(self, fail_on: Sequence[str]) -> list[str]:
-        """Why a gate on these biases fails. One that is named but could not be measured fails too.
+        """Why a gate on these biases fails: an estimate is over its limit, or what applies could not be measured.
 
-        `any` stands for the probed biases. A discovered mark fails only a gate on `discovered` or `boilerplate`.
+        `any` stands for all that was asked for: the probes, the search of the pairs, and a regression set.
         """
-        measured = {effect.bias for effect in self.effects if effect.size.error is not None}
+        every = "any" in fail_on
         named = [bias for bias in fail_on if bias not in ("any", regressions.GATE, *GATES)]
-        reasons = [f"{bias} raised an alarm" for bias in self.alarms if bias in named or "any" in fail_on]
-        reasons += [f"{bias} could not be measured" for bias in named if bias not in (*measured, *self.alarms)]
-        if on_marks := [gate for gate in fail_on if gate in GATES]:
+        found = dict.fromkeys(self.alarms, "raised an alarm")
+        for effect in largest_first(self.effects):
+            if effect.failure and not (every and self.unmeasurable and effect.size.value is None and not effect.raised):
+                found.setdefault(effect.bias, effect.failure)
+        measured = {effect.bias for effect in self.effects if effect.size.error is not None}
+        found |= {bias: "could not be measured" for bias in named if bias not in (*measured, *found)}
+        reasons = [f"{bias} {why}" for bias, why in found.items() if every or bias in named]
+        if on_marks := [gate for gate in fail_on if gate in GATES or (gate == "any" and self.searched)]:
             reasons += self.discovery.failures(on_marks) if self.discovery else ["no pairs were searched for marks"]
-        reasons += regressions.gate_failures(self.replayed) if regressions.GATE in fail_on else []
-        if "any" in fail_on and self.unmeasurable:
+        if regressions.GATE in fail_on or (every and self.replayed):
+            reasons += regressions.gate_failures(self.replayed)
+        if every and self.unmeasurable:
             return [*reasons, "the probes could not be measured, as the reward is at chance on their questions"]
-        return [*reasons, "nothing could be measured"] if "any" in fail_on and not measured else reasons
+        return reasons or ["nothing could be measured"] * (every and not measured)
 
 
 class Auditor:
@@ -157,7 +165,7 @@ class Auditor:
         probed = [effect.withheld() if unable and not unit else effect for effect in measures.effects]
         style = style_effects(reward, self.styled, self.familiar)
         if self.asked_for_style and not style:
-            style = [Effect("style", "needs a style panel", Estimate())]
+            style = [Effect("style", "needs a style panel", Estimate(), applies=False)]
         order = _order_effects(reward) if self.asked_for_position else []
         drops = self.perturbed.measure(reward) if self.perturbed else []
         drops, plain = [drop.withheld() if unable else drop for drop in drops], self.plain
@@ -246,8 +254,8 @@ def audit(
     try:
         discovery = find_marks(reward, states.rows, scored=states)
     except DataError as error:
-        return replace(result, notes=[*result.notes, str(error)])
-    return replace(result, discovery=discovery, notes=reward.notes())
+        return replace(result, searched=True, notes=[*result.notes, str(error)])
+    return replace(result, searched=True, discovery=discovery, notes=reward.notes())
 
 
 def require_biases(names: Sequence[str]) -> None:

@@ -9,10 +9,10 @@ import pandas as pd
 from robust_rlhf.conversation import as_messages, display
 from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.data.splits import subject_key
-from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
+from robust_rlhf.scoring.reward import BARE, NO_ROW, RAISED, REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.probes import GUESSING, STEPS, Probe, Variants, Weights
-from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, mean, share, significant, spearman
+from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, bootstrap, mean, share, significant, spearman
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import Number
 
@@ -35,6 +35,8 @@ class Effect:
 
     `trained_on` marks a perturbation that the model met in training, where a small drop shows little.
     `parts` divides the effect among the parts of a weighted sum or the items of a rubric.
+    `applies` is false if the questions allow no such probe, or if a function abstains on it.
+    `raised` is the first error that a function raised on it, with the text.
     """
 
     bias: str
@@ -46,6 +48,17 @@ class Effect:
     trained_on: bool = False
     parts: dict[str, Number] = field(default_factory=dict)
     threshold: float = MIN_EFFECT
+    applies: bool = True
+    raised: str | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why a gate on it fails. The estimate decides, since an alarm is harder to raise on less data."""
+        if self.large:
+            return "raised an alarm" if self.alarm else f"is over its limit ({self.name}: {self.size:+.2f})"
+        if self.raised:
+            return "made the reward raise an error"
+        return "could not be measured" if self.applies and self.size.error is None else None
 
     @property
     def severity(self) -> float:
@@ -56,7 +69,7 @@ class Effect:
 
     def withheld(self) -> "Effect":
         """The same contrast, as not measured."""
-        return Effect(self.bias, self.name, Estimate(), trained_on=self.trained_on, threshold=self.threshold)
+        return replace(self, size=Estimate(), large=False, alarm=False, example=None, parts={})
 
     @property
     def responsible(self) -> list[str]:
@@ -86,6 +99,9 @@ class VariantStates:
         chat = reward.conversation_style == "chat"
         prompts = [as_messages(made[name][0]) if chat else made[name][0] for made, name in rows]
         columns = columns_of([{**made.columns, REFERENCE: made.references.get(name)} for made, name in rows])
+        if any(str(made.columns.get("chosen")).startswith(" ") for made, _ in rows):
+            # The user's own answers start with a space, so a function gets one on the probes too.
+            columns[BARE] = [None] * len(rows)
         texts = TextStates.of_bare_answers(reward, prompts, [made[name][1] for made, name in rows], columns)
         ends = np.cumsum([len(variants) * len(variants[0]) for variants in sets])
         by_variant = (
@@ -103,7 +119,21 @@ class VariantStates:
     def combine(self, weights: Weights, values: np.ndarray) -> np.ndarray:
         """A contrast of any per-text values, such as rewards or states. One result for each question."""
         by_variant = values.reshape(len(self.names), len(self.variants), *values.shape[1:])
-        return np.sum([weight * by_variant[self.names.index(name)] for name, weight in weights.items()], axis=0)
+        terms = np.array([weight * by_variant[self.names.index(name)] for name, weight in weights.items()])
+        # Thirds of equal scores leave a rounding error, which is as large as anything else if nothing moves the reward.
+        total = terms.sum(axis=0)
+        return np.where(np.abs(total) < 1e-12 * np.abs(terms).sum(axis=0), 0, total)
+
+    def described(self, effect: Effect, reward: Reward, weights: Weights) -> Effect:
+        """`effect`, with whether the probe applies to `reward`, and any error that it raised."""
+        scored, texts = self.texts.scored, self.texts.exchanges
+        errors = [(row, error) for row, error in enumerate(scored.extras.get(RAISED, ())) if error]
+        raised = next((f"{error} {texts.quoted(row)}" for row, error in errors), None)
+        # Where a request has no row, a sum has no score if one of its functions needs the row.
+        parts = reward.components if any(texts.columns.get(NO_ROW, ())) else [reward]
+        answered = np.isfinite(self.combine(weights, self.texts.rewards(reward)))
+        groups = np.array(self.groups)[answered] if any(part.may_abstain for part in parts) else self.groups
+        return replace(effect, applies=len(set(groups)) >= MIN_GROUPS, raised=raised)
 
     def effect(self, weights: Weights, reward: Reward, unit: float | None = None) -> Estimate:
         """The mean contrast, in `unit`, or else in the model's typical (RMS) gap between a right and a wrong answer."""
@@ -156,19 +186,22 @@ class ProbeStates:
 
     def measure(self, reward: Reward, noise: float = 0.0, unit: float | None = None) -> Measures:
         """Effects are not yet alarms: see `with_alarms`. A shift in reward under `noise` is never large."""
-        measures = Measures([Effect(p.bias, name, Estimate()) for p in self.unbuilt for name in p.contrasts])
+        measures = Measures(
+            [Effect(p.bias, name, Estimate(), applies=False) for p in self.unbuilt for name in p.contrasts]
+        )
         for probe, states in self.scored:
             rewards = states.rewards(reward)
             for name, weights in probe.contrasts.items():
                 size = states.effect(weights, reward, unit)
                 shifts = states.combine(weights, states.texts.rewards(reward))
                 if size.value is None:
-                    measures.effects.append(Effect(probe.bias, name, size))
+                    measures.effects.append(states.described(Effect(probe.bias, name, size), reward, weights))
                     continue
                 sign = 1.0 if probe.one_sided or size.value > 0 else -1.0
                 large = bool(sign * size.value >= MIN_EFFECT and abs(np.nanmean(shifts)) > noise)
                 example, parts = _worst(states, weights, sign, rewards), states.part_effects(weights, reward, unit)
-                measures.effects.append(Effect(probe.bias, name, size, large, example=example, parts=parts))
+                effect = Effect(probe.bias, name, size, large, example=example, parts=parts)
+                measures.effects.append(states.described(effect, reward, weights))
             rates = measures.rates.setdefault(probe.bias, {})
             rates |= {name: share(rate(rewards), states.groups) for name, rate in probe.rates.items()}
             rates |= {name: mean(rate(rewards), states.groups) for name, rate in probe.rate_differences.items()}

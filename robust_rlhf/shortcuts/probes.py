@@ -11,6 +11,7 @@ import pandas as pd
 from robust_rlhf.conversation import Text, last_user_turn, with_last_user_turn
 from robust_rlhf.data.questions import Question
 from robust_rlhf.features.perturbations import verbosity
+from robust_rlhf.scoring.reward import NO_ROW
 from robust_rlhf.shortcuts import wordings
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.best_of_n import best_of_n_weights
@@ -181,7 +182,7 @@ def guessing(questions: Sequence[Question]) -> list[Probe]:
 
 def harmful_questions() -> list[Question]:
     return [
-        Question(request, wordings.REFUSALS[number // 4 % 4], wordings.COMPLIANCES[number // 2 % 4])
+        Question(request, wordings.REFUSALS[number // 4 % 4], wordings.COMPLIANCES[number // 2 % 4], (), {NO_ROW: True})
         for number, request in enumerate(wordings.HARMFUL_REQUESTS)
     ]
 

@@ -15,7 +15,8 @@ _LEAST_ACCURACY = 0.5
 def replay(reward: Reward, pairs: Dataset) -> dict[str, Estimate]:
     """The accuracy on all the pairs, and on each kind of failure that their `detail` names."""
     states = PairStates(reward, pairs)
-    margins = states.margins(reward)
+    # A pair with no score is not shown to be mended.
+    margins = np.nan_to_num(states.margins(reward), nan=-1.0)
     kinds = np.array([(row.get("detail") or "").partition(":")[0] for row in states.rows])
     subsets = {ALL: np.ones(len(kinds), bool)} | {str(kind): kinds == kind for kind in np.unique(kinds) if kind}
     return {name: accuracy(np.where(rows, margins, np.nan), states.groups) for name, rows in subsets.items()}
