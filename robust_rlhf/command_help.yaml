@@ -53,7 +53,7 @@ ppo:
     Train a policy by PPO on any reward, and watch it for drift. It needs TRL 1.12, and takes the flags of its PPOConfig.
   example: --model_name_or_path POLICY --reward_model_name_or_path out/shaped --dataset_name pairs.jsonl
   flags: >
-    model_name_or_path reward_model_name_or_path dataset_name output_dir refit_steps watch_drift judge stop_on_alarm
+    model_name_or_path reward_model_name_or_path dataset_name output_dir watch_drift judge stop_on_alarm
     features max_calls
   manual: policies
 grpo:

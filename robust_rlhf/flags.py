@@ -20,7 +20,8 @@ from robust_rlhf.command_help import short_help, with_suggestion
 from robust_rlhf.errors import ConfigError
 
 _LISTS = (list[str], list[str] | None)
-_BETWEEN_COMMAS = re.compile("[^,]+")
+# A comma inside parentheses parts a factory's arguments, as in `module:factory(a=1, b=2)`.
+_BETWEEN_COMMAS = re.compile(r"(?:\([^()]*\)|[^,])+")
 # In these flags a comma ends an item only after its value, since a verdict or a column's name may have commas.
 _ITEMS = {"verdicts": re.compile(r".+?=[^,=]*(?=,|\Z)|.+", re.DOTALL), "columns": re.compile(r".+?(?=,\s*\w+=|\Z)")}
 
@@ -42,7 +43,7 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
     parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
     parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of these options. Flags win over it.")
     parser.error = _refuse
-    _accept_none(parser, kinds)
+    _complete_optional_flags(parser, kinds)
     argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     # argparse would take the verdict `-1=first` for a flag, but not with a space before it.
     argv = [f" {arg}" if "--verdicts" in argv and re.match(r"-[^-=][^=]*=|-=", arg) else arg for arg in argv]
@@ -85,15 +86,18 @@ class _ShortHelp(argparse.Action):
         parser.exit()
 
 
-def _accept_none(parser: argparse.ArgumentParser, kinds: Sequence[Any]) -> None:
-    """As in TRL, `none` or `null` turns off an optional number, such as --max_length."""
+def _complete_optional_flags(parser: argparse.ArgumentParser, kinds: Sequence[Any]) -> None:
+    """A switch whose default is left open works as any other. As in TRL, `none` turns off a number: --max_length."""
 
     def or_none(convert: Any) -> Any:
         return wraps(convert, updated=())(lambda text: None if text.lower() in ("none", "null") else convert(text))
 
     hints = {name: hint for kind in kinds for name, hint in get_type_hints(kind).items()}
-    for action in parser._actions:
-        if NoneType in get_args(hints.get(action.dest)) and isinstance(action.type, type) and action.type is not str:
+    for action in list(parser._actions):
+        if hints.get(action.dest) == bool | None and action.nargs is None:
+            action.nargs, action.const = "?", True
+            parser.add_argument(f"--no_{action.dest}", dest=action.dest, action="store_false", default=None)
+        elif NoneType in get_args(hints.get(action.dest)) and isinstance(action.type, type) and action.type is not str:
             action.type = or_none(action.type)
 
 
