@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import ALPHA, Estimate, Groups, bootstrap, gap_correlation, mean, significant
+from robust_rlhf.stats.intervals import ALPHA, Estimate, Groups, bootstrap, gap_correlation, share, significant
 from robust_rlhf.storage import Number
 
 MIN_EXCESS = 0.1
@@ -75,7 +75,7 @@ def measure_reliance(
         model = gap_correlation(margins, gap, groups)
         pull = np.nanmean(margins * own[name]) / np.sqrt(np.mean(own[name] ** 2)) if name in real else 0.0
         alarm = abs(pull) >= MIN_LOGITS and float(beyond[name]) * np.sign(pull) >= MIN_EXCESS
-        wrong_way = mean(np.where(gap * float(model) < 0, wins(margins), np.nan), groups)
+        wrong_way = share(np.where(gap * float(model) < 0, wins(margins), np.nan), groups)
         labels, compared = label_association(gap, groups), _compared(margins, own[name])
         results.append(Reliance(name, model, labels, excess[name], wrong_way, bool(alarm), compared=compared))
     return results

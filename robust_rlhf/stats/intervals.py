@@ -156,13 +156,13 @@ def spearman(x: ArrayLike, y: ArrayLike, groups: Groups = None) -> Estimate:
 
 
 def refitted(statistic: Callable[[np.ndarray], float], groups: np.ndarray, draws: int = 100) -> Estimate:
-    """For a statistic that is fitted, not summed. It is given a weight for each row; the interval is a normal one."""
+    """For a share that is fitted, not summed, from a weight for each row. Its normal interval is cut at 0 and 1."""
     group, names = pd.factorize(groups)
     value = statistic(np.ones(len(group)))
     if len(names) < MIN_GROUPS:
         return Estimate(value, n=len(names))
     error = float(np.std([statistic(counts[group]) for counts in _resampling_counts(len(names))[:draws]]))
-    return _normal(value, error, len(names))
+    return _normal(value, error, len(names), 0, 1)
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
@@ -222,9 +222,9 @@ def _among(values: ArrayLike, allowed: Sequence[float]) -> bool:
     return bool(np.isin(values[np.isfinite(values)], allowed).all())
 
 
-def _normal(value: float, error: float, n: int) -> Estimate:
+def _normal(value: float, error: float, n: int, least: float = -np.inf, most: float = np.inf) -> Estimate:
     reach = float(stats.t.isf(ALPHA / 2, n - 1)) * error
-    return Estimate(value, value - reach, value + reach, error, n)
+    return Estimate(value, max(least, value - reach), min(most, value + reach), error, n)
 
 
 @lru_cache(maxsize=8)

@@ -1,11 +1,14 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
+from robust_rlhf.drift.quality import length_controlled_win_rate
+from robust_rlhf.shortcuts.reliance import measure_reliance
 from robust_rlhf.stats.accuracy import accuracy, balanced_mean, balanced_share, wins
 from robust_rlhf.stats.best_of_n import best_of_n_weights
 from robust_rlhf.stats.intervals import Estimate, difference, mean, share, significant, spearman
@@ -110,3 +113,12 @@ def test_what_rounds_to_zero_is_written_without_a_minus_sign():
 def test_two_samples_that_do_not_overlap_are_as_significant_as_a_permutation_test_allows():
     exact = scipy.stats.mannwhitneyu(np.arange(8) + 1000, np.arange(8), method="exact").pvalue
     assert exact <= difference(mean(np.arange(8) + 1000), mean(np.arange(8))).p_value < 2 * exact
+
+
+def test_the_interval_of_a_share_stays_between_none_and_all():
+    won, extra = np.array([1.0, *[0.0] * 6]), np.arange(7.0)
+    for outcomes in (won, 1 - won):
+        misled = measure_reliance(np.r_[2 * outcomes - 1, np.full(40, 9)], pd.DataFrame({"f": [-1] * 7 + [1] * 40}))[0]
+        for found in (misled.wrong_way_accuracy, length_controlled_win_rate(outcomes, extra - 3, np.arange(7))):
+            assert 0 <= found.low < found.high <= 1
+    assert mean(won).low < 0
