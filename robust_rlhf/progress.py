@@ -1,11 +1,13 @@
-"""How long work shows its progress: in bars, and in a command's log."""
+"""What work shows as it goes: bars, a command's log, and text that cannot steer a terminal."""
 
 import io
 import logging
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TextIO, TypeVar, cast
 
 from tqdm.auto import tqdm
 
@@ -16,6 +18,31 @@ T = TypeVar("T")
 BAR_DELAY = 3
 
 _has_log = ContextVar("has_log", default=False)
+_stock_record = logging.getLogRecordFactory()
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With each control character but the tab and the line break spelt out, so that a terminal shows it as text."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _printable_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    record = _stock_record(*args, **kwargs)
+    if str(record.name).startswith("robust_rlhf"):
+        record.msg, record.args = printable(record.getMessage()), ()
+    return record
+
+
+# A filter on the package's logger would not see its modules' records, and in a script the handlers are the user's.
+logging.setLogRecordFactory(_printable_record)
+
+
+@contextmanager
+def printing_plainly() -> Iterator[None]:
+    """Whatever is printed inside is `printable`, such as TRL's tables of a policy's answers."""
+    with redirect_stdout(cast(TextIO, _Plain(sys.stdout))):
+        yield
 
 
 def track(items: Iterable[T], description: str) -> Iterable[T]:
@@ -56,3 +83,18 @@ class _LoggedLines(io.StringIO):
         for line in filter(str.strip, lines):
             logger.info("%s", line)
         return len(text)
+
+
+class _Plain:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable(text))
+
+    def isatty(self) -> bool:
+        """So that libraries send no colours of their own."""
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

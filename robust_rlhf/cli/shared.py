@@ -1,5 +1,6 @@
 """Flags that several commands have, and what they stand for."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.registry import add_features
 from robust_rlhf.features.surface import as_features
 from robust_rlhf.flags import option, parse
+from robust_rlhf.progress import printable
 from robust_rlhf.report.page import Page
 from robust_rlhf.scoring.processes import is_main
 
@@ -60,3 +62,10 @@ def present(page: Page, result: Any, folder: str | Path | None, marks: Sequence[
     page.show()
     if path:
         print(f"Report: {path}")
+
+
+def gate(failures: Sequence[str]) -> int:
+    """The exit code, which is 1 for a failed gate and nothing else."""
+    if failures and is_main():
+        print(printable(f"The gate failed: {'; '.join(failures)}."), file=sys.stderr)
+    return int(bool(failures))

@@ -8,8 +8,8 @@ import jinja2
 import rich.box
 import rich.console
 import rich.table
-import rich.text
 
+from robust_rlhf.progress import printable
 from robust_rlhf.storage import write_json, write_text
 
 _LONGEST_NAME = 24
@@ -69,20 +69,20 @@ class Page:
         console = rich.console.Console(markup=False, highlight=False, emoji=False)
         console.print()
         for sentence in self.verdict:
-            console.print(sentence, soft_wrap=True)
+            console.print(printable(sentence), soft_wrap=True)
         if self.summary:
             table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
             for column, *cells in zip(self.summary.columns, *self.summary.rows, strict=True):
                 names = all(" " not in cell and len(cell) <= _LONGEST_NAME for cell in (column, *cells))
-                table.add_column(rich.text.Text(column), overflow="fold", no_wrap=names)
+                table.add_column(printable(column), overflow="fold", no_wrap=names)
             for number, row in enumerate(self.summary.rows):
                 style = (
                     "bold red" if number in self.summary.flagged else "bold" if number in self.summary.chosen else None
                 )
-                table.add_row(*map(rich.text.Text, row), style=style)
+                table.add_row(*map(printable, row), style=style)
             console.print(table)
         for note in self.notes:
-            console.print(note, soft_wrap=True)
+            console.print(printable(note), soft_wrap=True)
 
     def save(self, folder: str | Path, result: Any) -> Path:
         """Write `result.json` and `report.html`, and return the report's path."""

@@ -14,7 +14,7 @@ from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.progress import printing_to_log
+from robust_rlhf.progress import printing_plainly, printing_to_log
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
 from robust_rlhf.stats.accuracy import wins
@@ -40,6 +40,7 @@ def end_with_summary(trainer: Trainer) -> None:
     checkpoints = make_resumable(trainer)
     trainer.prints_summary, stock_train = True, trainer.train
 
+    @printing_plainly()
     def train(*args: Any, **kwargs: Any) -> Any:
         output = stock_train(*args, **kwargs)
         wanted = trainer.prints_summary or "wandb" in trainer.args.report_to

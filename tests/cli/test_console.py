@@ -6,12 +6,15 @@ import warnings
 import pytest
 from tqdm.auto import tqdm
 
-from robust_rlhf import RobustRLHFError
+from robust_rlhf import DriftCallback, RobustRLHFError
 from robust_rlhf.cli import console, outputs
 from robust_rlhf.cli.console import LOG_FILE
+from robust_rlhf.cli.shared import gate
 from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.report.page import Page, Table
 from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny
+from tests.trainers.test_drift_callback import SMALL, longer, online
 
 
 @pytest.fixture
@@ -78,3 +81,29 @@ def test_a_bar_is_drawn_only_on_a_terminal_and_leaves_no_line(monkeypatch, termi
         assert list(tqdm(range(3), "Map")) == [0, 1, 2]
     assert ("Map" in stream.getvalue()) == terminal
     assert "\n" not in stream.getvalue()
+
+
+ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b1A\r"
+SPELT_OUT = r"\x1b]0;title\x07\x1b[2J\x9b1A\r"
+
+
+def test_a_report_a_log_record_and_a_gate_show_escape_codes_as_text(screen):
+    text = f"[b]é{ESCAPES}"
+    Page("Title", "subject", [text], Table([text], [[text]]), notes=[text]).show()
+    logging.getLogger("robust_rlhf.trainers.monitor").warning("100%% of %s", text)
+    assert gate([text]) == 1
+    shown = screen()
+    assert sum(f"[b]é{SPELT_OUT}" in line for line in shown) == 6
+    assert f"100% of [b]é{SPELT_OUT}" in shown
+    assert not set("".join(shown)) & set("\x1b\x07\x9b")
+
+
+def test_so_does_trls_table_of_completions(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    trainer = online(tmp_path, longer, max_steps=1, max_completion_length=2, log_completions=True)
+    trainer.train_dataset = trainer.train_dataset.map(lambda row: {"prompt": "\x1b[2J" + row["prompt"]})
+    DriftCallback(**SMALL).attach(trainer)
+    trainer.train()
+    shown = "".join(capsys.readouterr())
+    assert r"\x1b[2JQ" in shown
+    assert "\x1b" not in shown
