@@ -123,9 +123,6 @@ def check_output(folder: str | Path, outputs: Outputs, *flags: Any) -> None:
     folder, inputs = Path(folder), list(_inputs(flags))
     if (folder / "stage.json").exists():
         raise ConfigError(f"{folder} is a stage of a longer run, which needs it as it is. Choose another --output_dir.")
-    inside = [path for path in inputs if path.resolve().is_relative_to(folder.resolve())]
-    if inside and any(getattr(given, "push_to_hub", False) for given in flags):
-        raise ConfigError(f"{inside[0]} would be uploaded with the model. Choose another --output_dir.")
     if outputs.keys() & {"pairs.jsonl", "pairs.parquet"} and folder.resolve() in map(Path.resolve, inputs):
         raise ConfigError(f"{folder} is an input, and new pairs would be mixed into it. Choose another --output_dir.")
     model_files = [file for path in inputs for name in (*_MODEL_FILES, "reward.json") for file in path.glob(name)]

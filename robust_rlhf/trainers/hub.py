@@ -1,25 +1,37 @@
-"""Keeps users' text out of what a trainer uploads to the Hub, which is all of its output folder."""
+"""What a trainer may upload to the Hub. The stock Trainer sends all of its output folder."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from transformers import Trainer
 
-from robust_rlhf.storage import LOCK_FILE, SCRATCH
-from robust_rlhf.trainers.trl_private import uploads_ignoring
+from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.trl_private import uploading_only
 
-# These quote prompts, or a policy's answers to them. `completions` is TRL's log of rollouts.
-_QUOTING = ("result.json", "report.html", "drift.json", "drift_state.json", "ppo_reward.json", "completions/*")
+# Not `training_args.bin`, which is a pickle of the config, with `hub_token` in it.
+_MODEL = """
+    config.json generation_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
+    adapter_config.json adapter_model.safetensors modeling_*.py configuration_*.py tokenization_*.py processing_*.py
+    tokenizer.json tokenizer_config.json chat_template.jinja additional_chat_templates/*.jinja
+    processor_config.json preprocessor_config.json video_preprocessor_config.json robust_rlhf.json
+""".split()
+_FIGURES = "README.md card.json runs/*/events.out.tfevents.*".split()
+# For `hub_strategy="checkpoint"`. The folders are DeepSpeed's and FSDP's.
+_CHECKPOINT = """
+    trainer_state.json optimizer.pt optimizer.bin scheduler.pt scaler.pt rng_state*.pth critic.safetensors
+    latest global_step*/*_states.pt pytorch_model_fsdp* optimizer_*/*.distcp optimizer_*/.metadata
+""".split()
+_QUOTING = "result.json report.html drift.json *_state.json ppo_reward.json memorization.parquet completions/*".split()
 
 
 def withholding_text(trainer: Trainer, upload: Callable[..., Any]) -> Callable[..., Any]:
-    """`upload`, less the files that quote the user's text, unless the config has `show_training_text`."""
+    """`upload`, of only the files that are known to hold no text of the user's, unless `show_training_text` is set."""
 
-    @wraps(upload)
     def filtered(*args: Any, **kwargs: Any) -> Any:
-        names = [LOCK_FILE, f"{SCRATCH}*", *(() if getattr(trainer.args, "show_training_text", False) else _QUOTING)]
-        with uploads_ignoring([pattern for name in names for pattern in (name, f"*/{name}")]):
+        model = [*_MODEL, *tokenizer_of(trainer).vocab_files_names.values()]
+        # `best` is the policy before an alarm, and `ref` the adapter that a training started from.
+        allowed = [*(folder + name for folder in ("", "best/", "ref/") for name in model), *_FIGURES, *_CHECKPOINT]
+        with uploading_only(allowed + _QUOTING * getattr(trainer.args, "show_training_text", False)):
             return upload(*args, **kwargs)
 
     return filtered

@@ -1,9 +1,9 @@
 """Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL."""
 
 import copy
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,20 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, Trai
 from transformers import trainer as trainer_module
 from trl.trainer import utils as trl_utils
 
+from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.renamed_weights import load_if_renamed
 
-logger = logging.getLogger(__name__)
+# By the class that defines them. Most we override or stand in for, so under another name they would fail in silence.
+PRIVATE_METHODS = {
+    "Trainer": (
+        "_finalize_training _get_collator_with_removed_columns _get_output_dir _load_best_model _load_from_checkpoint "
+        "_load_optimizer_and_scheduler _load_rng_state _push_from_checkpoint _remove_unused_columns _run_epoch _save "
+        "_save_checkpoint _set_signature_columns_if_needed"
+    ).split(),
+    **{name: ["_prepare_dataset"] for name in ("RewardTrainer", "DPOTrainer")},
+    **{name: ["_calculate_rewards"] for name in ("GRPOTrainer", "RLOOTrainer")},
+}
 
 # A mixin's base is whichever TRL trainer it stands before.
 if TYPE_CHECKING:
@@ -26,8 +36,21 @@ else:
     _AnyTrainer = object
 
 
+def _require_private_methods(trainer: Trainer) -> None:
+    for kind in type(trainer).__mro__:
+        if gone := [name for name in PRIVATE_METHODS.get(kind.__name__, ()) if not hasattr(kind, name)]:
+            raise ConfigError(
+                f"The installed {kind.__name__} has no {gone[0]}, which robust-rlhf builds on. Upgrade robust-rlhf, or "
+                f"install an earlier {kind.__module__.partition('.')[0]}."
+            )
+
+
 class TrlHooks(_AnyTrainer):
     """Gives public names to the private hooks that our pair trainers need."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _require_private_methods(self)
+        super().__init__(*args, **kwargs)
 
     def prepare_pairs(self, pairs: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str) -> Any:
         raise NotImplementedError
@@ -42,13 +65,6 @@ class TrlHooks(_AnyTrainer):
         """The columns that the stock trainer would let through to its collator."""
         self._set_signature_columns_if_needed()
         return list(self._signature_columns)
-
-    def replace_last_metric(self, name: str, value: float | None) -> None:
-        """Correct what TRL has just noted for the next log. None takes it back. Released for subclasses to call."""
-        metrics = self._metrics["train" if self.model.training else "eval"]
-        metrics[name][-1:] = [] if value is None else [value]
-        if not metrics[name]:
-            del metrics[name]
 
     def last_metric(self, *names: str) -> float:
         """What TRL has just noted under the first of these names that it uses, or NaN."""
@@ -106,16 +122,16 @@ def forget_precision() -> None:
 
 
 @contextmanager
-def standing_in(trainer: Trainer, **attributes: Any) -> Iterator[None]:
-    """For the length of the block, the trainer has these attributes."""
-    own = {name: vars(trainer)[name] for name in attributes if name in vars(trainer)}
-    vars(trainer).update(attributes)
+def standing_in(owner: Any, **attributes: Any) -> Iterator[None]:
+    """For the length of the block, `owner` has these attributes."""
+    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
     try:
         yield
     finally:
         for name in attributes:
-            del vars(trainer)[name]
-        vars(trainer).update(own)
+            del vars(owner)[name]
+        vars(owner).update(own)
 
 
 def taking_no_steps(trainer: Trainer) -> AbstractContextManager[None]:
@@ -129,6 +145,7 @@ class SavingHooks:
     def __init__(
         self, trainer: Trainer, *, save_checkpoint: Callable[..., None], save_files: Callable[..., None]
     ) -> None:
+        _require_private_methods(trainer)
         self._trainer, self._save_checkpoint, self.save_files = trainer, trainer._save_checkpoint, trainer._save
         trainer._save_checkpoint, trainer._save = save_checkpoint, save_files
         _load_renamed_weights_too(trainer)
@@ -161,26 +178,11 @@ def _load_renamed_weights_too(trainer: Trainer) -> None:
     trainer._load_from_checkpoint, trainer._load_best_model = resume, best
 
 
-@contextmanager
-def uploads_ignoring(patterns: list[str]) -> Iterator[None]:
-    """In the block, the Trainer's uploads also leave out `patterns`. It has no option for that."""
-    stock = trainer_module.hf_api
-
-    def filtered_api() -> Any:
-        api = copy.copy(stock())
-
-        def upload_folder(**options: Any) -> Any:
-            ignored = [*(options.get("ignore_patterns") or ()), *patterns]
-            return stock().upload_folder(**options | {"ignore_patterns": ignored})
-
-        api.upload_folder = upload_folder
-        return api
-
-    trainer_module.hf_api = filtered_api
-    try:
-        yield
-    finally:
-        trainer_module.hf_api = stock
+def uploading_only(patterns: list[str]) -> AbstractContextManager[None]:
+    """In the block, the Trainer uploads only the files that match `patterns`. It has no option for that."""
+    api = copy.copy(trainer_module.hf_api())
+    api.upload_folder = partial(api.upload_folder, allow_patterns=patterns)
+    return standing_in(trainer_module, hf_api=lambda: api)
 
 
 def complete_ppo(trainer: Trainer) -> None:
@@ -263,12 +265,7 @@ def ignore_bias_buffers(model: PreTrainedModel) -> None:
 
 def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
     """Show `observe` this process's training rollouts in GRPO or RLOO: their reward, its terms, and their ids."""
-    if not hasattr(trainer, "reward_funcs"):
-        return
     if not hasattr(trainer, "_calculate_rewards"):
-        logger.warning(
-            "This release of TRL does not show us its rollouts, so drift is measured on fixed prompts alone."
-        )
         return
     calculate = trainer._calculate_rewards
 
