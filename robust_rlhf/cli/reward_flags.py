@@ -42,34 +42,34 @@ class CallFlags(CapFlags):
 class TextFlags:
     """How a reward model that was trained elsewhere reads a text, and which of its outputs counts."""
 
-    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as trained.")
     text_style: Literal["plain", "transcript", "chat"] | None = option(
-        None, "How the reward model's training data was written. With chat, plain strings get its chat template."
+        None, "How the reward model's training data was written. By default, one with a chat template gets it."
     )
     head: list[str] | None = option(
         None, "Of several outputs: an index or label, a weight for each, or LABEL=WEIGHT for some."
     )
     reward_tokenizer: str | None = option(None, "The policy's tokenizer, for a function that reads completion_ids.")
 
-    def reading(self) -> dict[str, Any]:
-        return _reading(self.text_pair, self.text_style, self.head)
+    def reading(self, text_pair: bool | None = None) -> dict[str, Any]:
+        return _reading(text_pair, self.text_style, self.head)
 
-    def reward(self, name: Spec, calls: CapFlags, **defaults: Any) -> Reward:
+    def reward(self, name: Spec, calls: CapFlags, text_pair: bool | None = None, **defaults: Any) -> Reward:
         """These flags and `defaults` go to each reward in `name` that has such an option."""
         given = {n: value for n, value in (defaults | {"tokenizer": self.reward_tokenizer}).items() if value}
-        return load_reward(name, given | self.reading() | {"budget": calls.budget})
+        return load_reward(name, given | self.reading(text_pair) | {"budget": calls.budget})
 
 
 @dataclass(kw_only=True)
 class ReadingFlags(TextFlags):
-    """With `--reasoning`, which a command that trains a reward model has from its config instead."""
+    """With the flags that a command which trains a reward model has from its config instead."""
 
+    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as trained.")
     reasoning: Literal["template", "show", "hide"] | None = option(
         None, "Whether a reward model reads an answer's reasoning. The default is as in its training."
     )
 
-    def reward(self, name: Spec, calls: CapFlags, **defaults: Any) -> Reward:
-        return super().reward(name, calls, reasoning=self.reasoning, **defaults)
+    def reward(self, name: Spec, calls: CapFlags, text_pair: bool | None = None, **defaults: Any) -> Reward:
+        return super().reward(name, calls, self.text_pair, reasoning=self.reasoning, **defaults)
 
 
 @dataclass(kw_only=True)

@@ -72,7 +72,7 @@ KINDS: dict[str, tuple[Callable[..., Reward], ...]] = {
     "pairwise": (PairwiseJudge, Grader),  # type: ignore[dict-item]
     "process": (ProcessReward,),
 }
-_NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path")}
+_NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path", "notes")}
 _NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map")
 # Among the defaults, the folder whose spec is being read, if someone else wrote it.
 _FOREIGN = "foreign folder"

@@ -79,11 +79,9 @@ class RolloutReward(nn.Module):
         numbers = [self.waiting.popleft() for _ in prompt_ids]
         prompts = tuple(self.prompts.rows[number]["prompt"] for number in numbers)
         answers = tuple(map(self.prompts.policy.decode, answer_ids, prompt_ids))
-        overlong_before = self.reward.overlong_count
         texts = TextStates.of_completions(self.reward, prompts, answers, self._columns(numbers, list(answer_ids)))
         raw, shaped = texts.rewards(self.reward.raw), texts.rewards(self.reward) + self._shift
         if self.recording:
-            overlong = (self.reward.overlong_count - overlong_before) / len(raw)
             self._unlogged += [
                 {
                     "raw_reward": r,
@@ -93,7 +91,7 @@ class RolloutReward(nn.Module):
                     "overlong": overlong,
                     "unscored": np.isnan(s),
                 }
-                for r, s, e in zip(raw, shaped, ended, strict=True)
+                for r, s, e, overlong in zip(raw, shaped, ended, texts.scored.too_long, strict=True)
             ]
             self._remember(texts, numbers)
             self.parts = texts.parts(self.reward) or {self.reward.name: shaped}
