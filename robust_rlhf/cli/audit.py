@@ -1,6 +1,5 @@
 """`robust-rlhf audit`."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import CardFlags, parse_command, present
+from robust_rlhf.cli.shared import CardFlags, gate, parse_command, present
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
@@ -89,6 +88,4 @@ def audit(argv: Sequence[str]) -> int:
         calls.report()
         if card.card and is_main():
             print(f"Card: {update_card(card.card, audit=result)}")
-        if (failures := result.failures(fail_on)) and is_main():
-            print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
-        return int(bool(failures))
+        return gate(result.failures(fail_on))

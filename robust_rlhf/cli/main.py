@@ -5,7 +5,6 @@ import logging
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext
 from contextvars import copy_context
 from importlib import import_module
 from importlib.metadata import version
@@ -13,6 +12,7 @@ from importlib.metadata import version
 from robust_rlhf.cli.console import passing_bars
 from robust_rlhf.command_help import with_suggestion
 from robust_rlhf.errors import RobustRLHFError
+from robust_rlhf.progress import printable, printing_plainly
 
 # Each command's module, and what it does.
 COMMANDS = {
@@ -55,14 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         function = getattr(import_module(f"robust_rlhf.cli.{COMMANDS[command][0]}"), command)
         # The training commands keep the console of TRL's.
-        with nullcontext() if COMMANDS[command][0] == "train" else passing_bars():
+        with printing_plainly() if COMMANDS[command][0] == "train" else passing_bars():
             return copy_context().run(function, argv[1:]) or 0
     except (RobustRLHFError, OSError) as error:
-        print(f"robust-rlhf {command}: {error}", file=sys.stderr)
+        print(printable(f"robust-rlhf {command}: {error}"), file=sys.stderr)
         return 2
     except Exception:
         # Python's own exit code would be 1, which a scheduler reads as a failed gate.
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -101,7 +101,13 @@ def grpo(argv: Sequence[str]) -> None:
 
 
 def ppo(argv: Sequence[str]) -> None:
-    from robust_rlhf.trainers.ppo import RobustPPOConfig
+    try:
+        from robust_rlhf.trainers.ppo import RobustPPOConfig
+    except ConfigError:
+        if {"-h", "--help", "--help_all"} & set(argv):
+            # The help says what to install, and lacks only the flags of PPO's own config.
+            _launched("ppo", TrainingArguments, [RewardFlags, WatchFlags], argv).__enter__()
+        raise
 
     with _launched("ppo", RobustPPOConfig, [RewardFlags, WatchFlags], argv) as (data, args, model, rewards, watch):
         if args.reward_model_path != RobustPPOConfig.reward_model_path and not rewards.reward_model_name_or_path:
