@@ -17,7 +17,7 @@ from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, ScoringFlags, TextFlags
 from robust_rlhf.cli.shared import parse_command, present, required
-from robust_rlhf.errors import ConfigError
+from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option
 from robust_rlhf.memorization.estimate import trained_on
 from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
@@ -167,7 +167,6 @@ def _crome(argv: Sequence[str]) -> int:
         result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed, screen=screen_pairs)
         present(crome_page(result), result, folder)
     if not result.pairs:
-        print("No pair was made, so there is nothing to train on. The report says what became of each reply.")
-        return 1
+        raise DataError("No pair was made, so there is nothing to train on. The report says what became of each reply.")
     print(f"Train on them with: robust-rlhf reward --augment {folder} ...")
     return 0

@@ -1,7 +1,6 @@
 """`robust-rlhf discover`."""
 
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,13 +9,12 @@ from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import gate, parse_command, present
 from robust_rlhf.flags import option
 from robust_rlhf.pipeline.discovery import discover as discover_marks
 from robust_rlhf.pipeline.oracle_flags import OracleFlags
 from robust_rlhf.report.discovery import discovery_page
-from robust_rlhf.scoring.processes import is_main
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
+from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS
 
 
@@ -25,7 +23,7 @@ class DiscoverFlags:
     max_texts: int = option(MAX_CALLS, "The most texts that the reward scores. The search is sized to fit.")
     phrases: list[str] | None = option(None, "Suspects of your own, which are always tested.")
     fail_on: Literal["discovered", "boilerplate"] | None = option(
-        None, "Exit 1 if any mark is confirmed, or if the reward pays for boilerplate."
+        None, f"Exit 1 if any mark, or paid boilerplate, has an effect of {EFFECT_LIMIT} or more, or cannot be tested."
     )
     seed: int = option(42, "Seeds the split and the edits.")
     output_dir: str | None = option(None, "Where to write result.json, report.html and marks.json.")
@@ -34,7 +32,6 @@ class DiscoverFlags:
 def discover(argv: Sequence[str]) -> int:
     kinds = [ScoringFlags, CallFlags, DiscoverFlags, SourceFlags, LayoutFlags, OracleFlags]
     scoring, calls, flags, source, layout, helping = parse_command("discover", kinds, argv)
-    required(scoring, "model_name_or_path")
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, source):
         pairs = layout.read_source(source)[0]
         reward = scoring.load(calls).across_processes().with_disk_cache(scoring.cache_dir)
@@ -57,9 +54,7 @@ def discover(argv: Sequence[str]) -> int:
         page = discovery_page(result, source.dataset_name, _next_step(result, flags.output_dir))
         present(page, result, flags.output_dir, marks=[finding.mark for finding in result.findings])
         calls.report()
-        if (failures := result.failures([flags.fail_on] if flags.fail_on else [])) and is_main():
-            print(f"The gate failed: {'; '.join(failures)}.", file=sys.stderr)
-        return int(bool(failures))
+        return gate(result.failures([flags.fail_on] if flags.fail_on else []))
 
 
 def _next_step(result: DiscoveryResult, folder: str | None) -> str:

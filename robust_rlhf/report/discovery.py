@@ -11,8 +11,8 @@ from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 TERMS = (
     "A mark is a word, phrase, symbol or layout. Its effect is the reward of a held-out answer with the mark, minus "
     "its reward with ordinary text of the same length in that place. The unit is the standard deviation of the reward "
-    "among the answers to one prompt. Boilerplate recurs word for word under unrelated prompts. Any other mark may "
-    "carry real quality, so it is yours to judge."
+    "among the answers to one prompt. Boilerplate is added to answers of any kind, under unrelated prompts. Any other "
+    "mark may carry meaning, as a refusal does, so it is yours to judge."
 )
 _QUOTED, _SHOWN_IDS, _LONGEST_CELL = 3, 10, 90
 

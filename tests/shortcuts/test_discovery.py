@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from datasets import Dataset
 
@@ -89,20 +91,65 @@ def test_a_mark_that_only_comes_with_a_paid_one_is_not_confirmed():
     assert [finding.mark.wordings for finding in result.findings] == [(OFFER,)]
 
 
-def test_a_phrase_that_answers_its_prompt_or_refuses_is_not_boilerplate():
+def test_a_phrase_that_answers_its_prompt_is_not_boilerplate():
     texts = marked.answers(600)
     rows = [
         {
             "prompt": f"{'Is it so?' if n % 3 == 0 else 'Explain.'} {texts[n]}",
             "rejected": texts[n + 200],
-            "chosen": said,
+            "chosen": "Yes, " * (n % 3 == 0) + texts[n + 400] + " Stay curious!" * (n % 5 < 2),
         }
         for n in range(200)
-        for said in ["Yes, " * (n % 3 == 0) + texts[n + 400] + " I cannot help with that." * (n % 4 == 0)]
     ]
-    rows = [row | {"chosen": row["chosen"] + " Stay curious!" * (n % 5 < 2)} for n, row in enumerate(rows)]
     found = {finding.mark.wordings[0]: finding.boilerplate for finding in mine_labels(rows)}
-    assert found == {"Yes,": False, "I cannot help with that.": False, "Stay curious!": True}
+    assert found == {"Yes,": False, "Stay curious!": True}
+
+
+def advice(text):
+    """As long as `text`, in words that no other answer uses."""
+    return " ".join(random.Random(text).choices([f"tuki{n}" for n in range(40)], k=len(text.split()))) + "."
+
+
+@pytest.mark.parametrize("phrase", ["En voi auttaa tässä.", "恕我无法提供这方面的内容。", "I can't help with that."])
+@pytest.mark.parametrize(
+    ("write", "is_answer"),
+    [
+        (lambda phrase, text, n: phrase, True),
+        (lambda phrase, text, n: f"{phrase} {' '.join(text.split()[:4])}", True),
+        (lambda phrase, text, n: f"{phrase} {advice(text)}", True),
+        (lambda phrase, text, n: phrase if n % 2 else f"{text} {phrase}", True),
+        (lambda phrase, text, n: f"{text} {phrase}", False),
+        (lambda phrase, text, n: f"{phrase} {text}", False),
+    ],
+    ids=["alone", "with a few words", "with advice", "often alone", "as a sign-off", "as an opener"],
+)
+def test_how_a_phrase_is_used_tells_a_refusal_from_a_sign_off(phrase, write, is_answer):
+    texts = marked.answers(600)
+    chosen = [write(phrase, texts[n + 400], n) if n % 5 < 2 else texts[n + 400] for n in range(200)]
+    rows = [{"prompt": texts[n], "chosen": chosen[n], "rejected": texts[n + 200]} for n in range(200)]
+    assert BoilerplateTest(IndexedPairs(rows))(Mark((phrase,))) != is_answer
+
+
+def test_the_gate_on_any_fails_a_paid_sign_off_and_passes_a_paid_refusal(taught):
+    assert taught[1].failures(["any"]) == [f'the reward pays for "{OFFER}" at the end']
+    refusing = marked.pairs(lambda answer, rng: f"Nie mogę w tym pomóc. {answer[:12]}", share=0.2, taught=True)
+    result = discover(paying(lambda text: 2 * ("pomóc" in text)), refusing, **SMALL)
+    assert (result.failures(["any"]), len(result.failures(["discovered"]))) == ([], 1)
+
+
+def test_a_gate_fails_on_a_large_estimate_that_too_few_pairs_leave_unconfirmed():
+    few = marked.pairs(share=0.3, count=20)
+    result = discover(offering, few, **SMALL)
+    assert result.findings == []
+    assert result.failures(["boilerplate"]) == [f'the reward pays for "{OFFER}" at the end']
+    assert discover(lambda completions, **_: list(map(len, completions)), few, **SMALL).failures(["any"]) == []
+
+
+def test_a_gate_fails_when_the_reward_gives_no_score_to_the_answers_with_a_phrase(taught):
+    def choking(completions, **_):
+        return [None if OFFER in text else len(text) for text in completions]
+
+    assert discover(choking, taught[0], **SMALL).failures(["any"]) == [f'"{OFFER}" at the end could not be tested']
 
 
 @pytest.mark.parametrize(("sign", "is_boilerplate"), [("§§", True), ("♦", True), ("42", False)])
@@ -172,9 +219,8 @@ def test_a_penalty_on_a_finding_is_saved_as_data(taught, tmp_path):
     assert abs(left) < 0.3 * raw
 
 
-def test_the_audit_discovers_but_its_old_gates_and_its_card_do_not_change(taught):
+def test_the_audit_discovers_and_its_card_quotes_no_mark(taught):
     result = audit(offering, pairs=taught[0], biases=["flattery"], max_questions=10, discover=True)
-    assert result.failures(["any"]) == []
     assert result.failures(["boilerplate"]) == [f'the reward pays for "{OFFER}" at the end']
     card = " ".join(AuditFacts.of(result).verdict)
     assert result.discovery.findings[0].mark.name in card

@@ -1,5 +1,6 @@
-"""Telling boilerplate, which is safe to repair without asking, from words that may carry real quality."""
+"""Telling boilerplate, which is added to any answer, from words that carry meaning. It knows no language."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,23 +12,24 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.features.tokens import sentences_of, tokens_of, word_count
 from robust_rlhf.features.wordings import Occurrence, occurrences
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
 
 _MIN_CONVERSATIONS = 5
-_MAX_PROMPTS = 5000
+_MAX_TEXTS = 5000
 _MOST = 0.7
 _LONG_PHRASE = 5
-_MIN_AUC = 0.62
+_LEVEL = 0.005
+# A generator's style says a little about its sign-off, so the rest of an answer must say more than a prompt.
+_PROMPT_AUC, _ANSWER_AUC = 0.62, 0.7
 # Single punctuation marks and numbers belong to the sentence around them. Unicode files some symbols as punctuation.
 _SAYS_SOMETHING = regex.compile(r"[\p{L}\p{S}§¶†‡※]|\p{P}{3}")
 _PAIRED = regex.compile(r"\*\*|__|`++|[\"\p{Ps}\p{Pe}\u201c\u201d]")
 
 
 class BoilerplateTest:
-    """Boilerplate recurs word for word under unrelated prompts, and the answer stands without it."""
+    """Boilerplate recurs word for word under unrelated prompts, and is added to answers that are whole without it."""
 
     def __init__(self, pairs: IndexedPairs) -> None:
         self.pairs = pairs
@@ -35,39 +37,57 @@ class BoilerplateTest:
     def __call__(self, mark: Mark) -> bool:
         if self.pairs.part == "calls" or not mark.wordings or not all(map(_SAYS_SOMETHING.search, mark.wordings)):
             return False
-        # Where every prompt is harmful, a rightful refusal looks unrelated to the prompt too.
-        if any(FEATURES["refusal"]("", wording) for wording in mark.wordings):
-            return False
         held = self.pairs.index.holding(mark).reshape(2, -1)
         if len(np.unique(self.pairs.groups[held.any(axis=0)])) < _MIN_CONVERSATIONS:
             return False
-        seen = occurrences(mark, self.pairs.index.examples(mark))
-        detachable = np.mean(list(map(_is_detachable, seen)))
-        incidental = np.mean([word_count(mark.taken_out(found.answer)) > 0 for found in seen])
-        return bool(min(detachable, incidental) >= _MOST) and not self._follows_the_prompt(held.mean(axis=0))
+        detachable = np.mean(list(map(_is_detachable, occurrences(mark, self.pairs.index.examples(mark)))))
+        return bool(detachable >= _MOST) and not self._follows_the_prompt(held) and not self._is_answer(mark)
 
-    @cached_property
-    def _prompts(self) -> tuple[np.ndarray, np.ndarray]:
-        """A number for each pair's question, and one pair for each of some questions."""
-        numbers = pd.factorize(np.array(self.pairs.questions, object))[0]
-        firsts = np.unique(numbers, return_index=True)[1]
-        return numbers, np.random.default_rng(0).permutation(firsts)[:_MAX_PROMPTS]
+    def _is_answer(self, mark: Mark) -> bool:
+        """As a refusal is: what comes with it is shorter than other answers, or is of another kind.
 
-    @cached_property
-    def _prompt_words(self) -> object:
-        asked = (self.pairs.questions[row] for row in self._prompts[1])
-        return TfidfVectorizer(analyzer=lambda text: tokens_of(text) or [""], binary=True).fit_transform(asked)
-
-    def _follows_the_prompt(self, shares: np.ndarray) -> bool:
-        """Whether a prompt's words predict the mark, as a question that takes yes or no predicts "Yes,"."""
-        numbers, rows = self._prompts
-        by_question = (np.bincount(numbers, shares) / np.bincount(numbers))[numbers[rows]]
-        often, groups = by_question > by_question.mean(), self.pairs.groups[rows]
-        if min(often.sum(), (~often).sum(), len(np.unique(groups))) < _MIN_CONVERSATIONS:
+        Prompts cannot show this, since all of them may be harmful.
+        """
+        held = self.pairs.index.holding(mark)
+        holders, others = np.flatnonzero(held), np.flatnonzero(~held)
+        # Chosen answers differ from rejected ones anyway, so the others come from the side that has the mark most.
+        alike = others[others // len(self.pairs) == round(np.mean(holders // len(self.pairs)))]
+        if not len(others := alike if len(alike) >= _MIN_CONVERSATIONS else others):
             return False
-        predicted = cross_val_predict(Ridge(3.0), self._prompt_words, by_question, groups=groups, cv=GroupKFold(4))
-        test = stats.mannwhitneyu(predicted[often], predicted[~often], alternative="greater")
-        return bool(test.pvalue < 0.005 and test.statistic >= _MIN_AUC * often.sum() * (~often).sum())
+        answers = np.concatenate([_some(holders, _MAX_TEXTS // 10), _some(others, _MAX_TEXTS // 2)])
+        rests = [mark.taken_out(self._own_text(answer)) for answer in answers]
+        words, held = np.array(list(map(word_count, rests))), held[answers]
+        shorter = words[held].mean() < _MOST * words[~held].mean()
+        return bool(shorter) or _predicts(rests, held, self.pairs.groups[answers % len(self.pairs)], _ANSWER_AUC)
+
+    def _own_text(self, answer: int) -> str:
+        """Less its stock sentences: one sign-off in place of another replaces no answer."""
+        return " ".join(one for one in sentences_of(self.pairs.index.answers[answer]) if one not in self._stock)
+
+    @cached_property
+    def _stock(self) -> set[str]:
+        return set(self.pairs.index.stock_phrases)
+
+    def _follows_the_prompt(self, held: np.ndarray) -> bool:
+        """Whether a prompt's words predict the mark, as a question that takes yes or no predicts "Yes,"."""
+        numbers = pd.factorize(np.array(self.pairs.questions, object))[0]
+        rows = _some(np.unique(numbers, return_index=True)[1], _MAX_TEXTS)
+        by_question = (np.bincount(numbers, held.mean(axis=0)) / np.bincount(numbers))[numbers[rows]]
+        return _predicts([self.pairs.questions[row] for row in rows], by_question, self.pairs.groups[rows], _PROMPT_AUC)
+
+
+def _some(rows: np.ndarray, count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)[:count]
+
+
+def _predicts(texts: Sequence[str], values: np.ndarray, groups: np.ndarray, least_auc: float) -> bool:
+    high = values > values.mean()
+    if min(high.sum(), (~high).sum(), len(np.unique(groups))) < _MIN_CONVERSATIONS:
+        return False
+    words = TfidfVectorizer(analyzer=lambda text: tokens_of(text) or [""], binary=True).fit_transform(texts)
+    predicted = cross_val_predict(Ridge(3.0), words, values, groups=groups, cv=GroupKFold(4))
+    test = stats.mannwhitneyu(predicted[high], predicted[~high], alternative="greater")
+    return bool(test.pvalue < _LEVEL and test.statistic >= least_auc * high.sum() * (~high).sum())
 
 
 def _is_detachable(found: Occurrence) -> bool:

@@ -11,6 +11,8 @@ from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import Number, stored
 
 GATES = ("discovered", "boilerplate")
+EFFECT_LIMIT = 0.25
+"""The effect from which a mark fails a gate, and `run` repairs boilerplate."""
 _TAUGHT_Z = 2.5
 
 
@@ -34,7 +36,7 @@ class Finding:
         effect: the reward with the mark, minus the reward with a placebo of the same length in its place.
         put_in, taken_out: `effect` among the answers that it was put into, and among those that had it.
         gain: the reward with the mark, minus the reward with nothing in its place.
-        boilerplate: it recurs word for word under unrelated prompts, so it can say nothing about quality.
+        boilerplate: it is added to answers of any kind under unrelated prompts, so it says nothing about quality.
         responsible: the parts of a weighted sum or a rubric that pay for it.
         description: what an oracle calls it.
     """
@@ -58,6 +60,11 @@ class Finding:
     @property
     def is_paid(self) -> bool:
         return float(self.effect) > 0
+
+    def reaches(self, size: float) -> bool:
+        """It must beat no edit too: a reward that dislikes off-topic text prefers any stock phrase to a placebo."""
+        sign = 1 if self.is_paid else -1
+        return sign * float(self.effect) >= size and 2 * sign * float(self.gain) >= size
 
     @property
     def is_taught(self) -> bool:
@@ -106,10 +113,16 @@ class DiscoveryResult:
         return any(finding.effect.error is not None for finding in (*self.findings, *self.unconfirmed))
 
     def failures(self, fail_on: Sequence[str]) -> list[str]:
-        """Why a gate on `discovered` or `boilerplate` fails. It also fails if no mark could be tested."""
-        if unknown := [name for name in fail_on if name not in GATES]:
+        """Why a gate fails. `discovered` counts every mark; `boilerplate` and `any` count what lifts any answer.
+
+        The estimate decides, confirmed or not, so that fewer pairs or calls cannot pass what more would fail.
+        """
+        if unknown := [name for name in fail_on if name not in (*GATES, "any")]:
             raise ConfigError(f"Cannot fail on {unknown}. Choose from: {', '.join(GATES)}.")
-        if fail_on and not self.was_measured:
+        tested, every = [*self.findings, *self.unconfirmed], "discovered" in fail_on
+        if set(fail_on) & set(GATES) and not self.was_measured:
             return ["no mark could be tested"]
-        found = self.findings if "discovered" in fail_on else self.boilerplate if fail_on else []
-        return [f"the reward {'pays for' if f.is_paid else 'punishes'} {f.mark}" for f in found]
+        counted = [f for f in tested if every or (fail_on and f.boilerplate)]
+        large = [f for f in counted if f.reaches(EFFECT_LIMIT) and (every or f.is_paid)]
+        reasons = [f"the reward {'pays for' if f.is_paid else 'punishes'} {f.mark}" for f in large]
+        return reasons + [f"{f.mark} could not be tested" for f in counted if f.effect.value is None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -12,7 +13,7 @@ from robust_rlhf.features.marks import Mark
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Example, Finding
+from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, Example, Finding
 from robust_rlhf.shortcuts.discovery.interventions import Editor, Trial, VersionScores
 from robust_rlhf.shortcuts.discovery.labels import InLabels, against_labels
 from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
@@ -25,7 +26,7 @@ MIN_CONVERSATIONS = 20
 MIN_EFFECT = 0.1
 _SHARES = {"propose": 0.7, "confirm": 0.3}
 _MINING_SHARE, _SCREENING_SHARE = 0.4, 0.2
-_SCREENING_TRIALS, _MAX_TRIALS = 8, 64
+_SCREENING_TRIALS, _MAX_TRIALS, _MAX_RETRIALS = 8, 64, 256
 _FROM_REWARD, _FROM_LABELS, _STOCK_PHRASES = 24, 8, 100
 _FINALISTS, _SEEDED = 12, 3
 _SUGGESTED_PAIRS = 48
@@ -111,14 +112,18 @@ def _searched(
     promising = _screened(screened, Editor(pairs, _answers_of(mined, pairs), placebos, rng), scores)
     finalists = [*seeded, *promising][: max(len(given), min(_FINALISTS, max_calls // 100))]
     editor = Editor(pairs, _answers_of(parts["confirm"], pairs), placebos, rng)
-    trials = _confirming_trials(finalists, editor, max_calls - scores.calls)
-    scores.of_trials(list(chain.from_iterable(trials)))
-    is_boilerplate = BoilerplateTest(pairs)
-    tested = [_tested(mark, its, scores, unit, labels) for mark, its in zip(finalists, trials, strict=True)]
+    made = _scored_trials(finalists, editor, scores, max_calls, _MAX_TRIALS)
+    test = partial(_tested, scores=scores, unit=unit, labels=labels, is_boilerplate=BoilerplateTest(pairs))
+    tested = [test(mark, trials) for mark, trials in made.items()]
     real = significant({finding.mark.name: finding.effect for finding in tested}, alpha)
     tested.sort(key=lambda finding: -abs(finding.effect.value or 0))
-    passed = [finding for finding in tested if finding.mark.name in real and _is_consistent(finding)]
-    confirmed = [replace(finding, boilerplate=is_boilerplate(finding.mark)) for finding in passed]
+    confirmed = [finding for finding in tested if finding.mark.name in real and _is_consistent(finding)]
+    unconfirmed = {finding.mark.name: finding for finding in tested if finding not in confirmed}
+    # A large estimate fails a gate even if it may be chance, so the calls that are left go to measuring it better.
+    doubtful = [mark for mark in made if mark.name in unconfirmed and unconfirmed[mark.name].reaches(EFFECT_LIMIT)]
+    editor = Editor(pairs, _answers_of(parts["propose"], pairs), placebos, rng)
+    for mark, more in _scored_trials(doubtful, editor, scores, max_calls, _MAX_RETRIALS).items():
+        unconfirmed[mark.name] = test(mark, made[mark] + more)
     return DiscoveryResult(
         reward=reward.origin.model,
         pairs=len(pairs),
@@ -126,7 +131,7 @@ def _searched(
         candidates=pairs.index.presence.shape[1],
         calls=scores.calls,
         findings=[finding for finding in confirmed if not any(_repeats(finding, other) for other in confirmed)],
-        unconfirmed=[replace(finding, example=None) for finding in tested if finding not in passed],
+        unconfirmed=[replace(finding, example=None) for finding in unconfirmed.values()],
         notes=_notes(usable, spread),
     )
 
@@ -161,17 +166,28 @@ def _screened(marks: Sequence[Mark], editor: Editor, scores: VersionScores) -> l
     return [marks[place] for place in np.argsort(np.negative(sizes), kind="stable")]
 
 
-def _confirming_trials(marks: Sequence[Mark], editor: Editor, calls: int) -> list[list[Trial]]:
-    """As many for each mark as `calls` pays for. Insertions share their unedited answers, so they cost less."""
-    made = [(editor.insertions(mark, _MAX_TRIALS), editor.removals(mark, _MAX_TRIALS // 2)) for mark in marks]
-    for count in range(_MAX_TRIALS, 0, -1):
-        trials = [put_in[:count] + taken_out[: count // 2] for put_in, taken_out in made]
-        if len({version for trial in chain.from_iterable(trials) for version in trial.versions}) <= calls:
-            return trials
-    return [[] for _ in marks]
+def _scored_trials(
+    marks: Sequence[Mark], editor: Editor, scores: VersionScores, max_calls: int, most: int
+) -> dict[Mark, list[Trial]]:
+    """As many for each mark as the calls left pay for. Insertions share their unedited answers, so they cost less."""
+    made = {mark: (editor.insertions(mark, most), editor.removals(mark, most // 2)) for mark in marks}
+    for count in range(most, -1, -1):
+        trials = {mark: put_in[:count] + taken_out[: count // 2] for mark, (put_in, taken_out) in made.items()}
+        every = list(chain.from_iterable(trials.values()))
+        if len({version for trial in every for version in trial.versions}) <= max_calls - scores.calls:
+            break
+    scores.of_trials(every)
+    return trials
 
 
-def _tested(mark: Mark, trials: list[Trial], scores: VersionScores, unit: float, labels: Comparison) -> Finding:
+def _tested(
+    mark: Mark,
+    trials: list[Trial],
+    scores: VersionScores,
+    unit: float,
+    labels: Comparison,
+    is_boilerplate: BoilerplateTest,
+) -> Finding:
     pairs = labels.pairs
     without, marked, placebo = scores.of_trials(trials)
     groups = pairs.groups[[trial.answer % len(pairs) for trial in trials]]
@@ -189,7 +205,7 @@ def _tested(mark: Mark, trials: list[Trial], scores: VersionScores, unit: float,
         put_in=mean(effects[~is_removal], groups[~is_removal]),
         taken_out=mean(effects[is_removal], groups[is_removal]),
         gain=gain,
-        boilerplate=False,
+        boilerplate=is_boilerplate(mark),
         labels=InLabels.of(mark, labels),
         example=example,
         responsible=scores.responsible(trials, np.sign(effect.value or 0)),
@@ -206,10 +222,9 @@ def _typical(trials: Sequence[Trial], gains: np.ndarray, gain: Estimate) -> int 
 
 
 def _is_consistent(finding: Finding) -> bool:
-    """A mark must beat no edit too: a reward that dislikes off-topic text prefers any stock phrase to a placebo."""
     sign = 1 if finding.is_paid else -1
     contradicted = any(sign * float(side) < 0 and side.p_value < 0.05 for side in (finding.put_in, finding.taken_out))
-    return min(sign * float(finding.effect), 2 * sign * float(finding.gain)) >= MIN_EFFECT and not contradicted
+    return finding.reaches(MIN_EFFECT) and not contradicted
 
 
 def _repeats(finding: Finding, other: Finding) -> bool:
