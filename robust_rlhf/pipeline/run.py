@@ -21,7 +21,6 @@ from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.features.registry import using_features
 from robust_rlhf.flags import json_flags
-from robust_rlhf.pipeline import v1_keys
 from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.comparison import Comparison, check_repair_options, compare_repairs
 from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
@@ -37,8 +36,6 @@ from robust_rlhf.scoring.completions import unfinished_notes, warn_if_unfinished
 from robust_rlhf.scoring.loading import default_device, load_policy
 from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import reward_identity
-from robust_rlhf.settings import Settings
 from robust_rlhf.shortcuts.benchmarks import Benchmark
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers import tracking
@@ -166,11 +163,8 @@ class _PolicyTrial:
         proxy = rewards["raw"] if plan.algorithm == "dpo" else None
         watcher = partial(DriftCallback, written, reward=proxy, judge=self.judge, **self.answering)
         shortcuts = list(dict.fromkeys(name.partition("=")[0] for name in repairs.shortcuts)) or ["length"]
-        scorers = {"judge": reward_identity(self.judge), "proxy reward": reward_identity(proxy)}
-        watched = Settings({"set of drift prompts": written, **self.answering, **scorers})
-        v1 = partial(v1_keys.watcher, written, self.answering, self.judge, proxy)
         train = self.parts["train"]
-        return train_policies(plan, self.policy, train, rewards, watcher, self.folder, shortcuts, watched, v1)
+        return train_policies(plan, self.policy, train, rewards, watcher, self.folder, shortcuts)
 
 
 def _checked(
