@@ -1,58 +1,33 @@
-"""Describes what users program against: names, arguments and flags.
-
-`python -m tests.public_api FILE` writes the description. Run it with the oldest TRL, which has PPO.
-"""
+"""What users program against, as it is in the code: arguments, members, flags, named values and metric keys."""
 
 import argparse
 import dataclasses
 import inspect
-import json
 import pkgutil
-import sys
 from contextlib import suppress
-from pathlib import Path
+from typing import get_args, get_type_hints
 from unittest import mock
 
+import trl
+from datasets import Dataset
+
 import robust_rlhf
-from robust_rlhf.cli.main import COMMANDS, main
-
-SUBCOMMANDS = (
-    "augment reform",
-    "augment edits",
-    "augment crome",
-    "memorization estimate",
-    "memorization repair",
-    "memorization compare",
-)
-# What the manual imports from below the top level.
-DOCUMENTED = (
-    "memorization.adversarial:adversarial_split",
-    "memorization.estimate:estimate_memorization",
-    "memorization.estimate:load_scores",
-    "memorization.remedies:deduplicate",
-    "memorization.remedies:drop_memorized",
-    "report.card:update_card",
-)
+from robust_rlhf.cli.main import main
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.pipeline.repairs.registry import REPAIRS
+from robust_rlhf.rewards.spec import KINDS
+from robust_rlhf.shortcuts.audit import BIASES
+from tests import tiny
 
 
-def resolve(name):
-    return pkgutil.resolve_name(f"robust_rlhf.{name}" if ":" in name else f"robust_rlhf:{name}")
-
-
-def members(thing):
-    """The arguments of a function, or of each public method that one of our classes defines."""
-    if not inspect.isclass(thing):
-        return {"()": arguments(thing)}
-    found = {}
-    for kind in reversed([kind for kind in thing.__mro__ if is_ours(kind)]):
-        for name in (name for name in vars(kind) if not name.startswith("_") or name in ("__init__", "__call__")):
-            found[name] = arguments(getattr(thing, name)) if inspect.isroutine(getattr(thing, name)) else []
-    if dataclasses.is_dataclass(thing):
-        # The other fields are TRL's, and follow its releases.
-        found["__init__"] = [
-            [name, "KEYWORD_ONLY", shown] for name, _, shown in found["__init__"] if name in own(thing)
-        ]
-    return found
+def members(name):
+    """Each public member of a class with its arguments, or a function's arguments and the members of its result."""
+    thing = pkgutil.resolve_name(name)
+    if inspect.isclass(thing):
+        return _members(thing)
+    returned = get_type_hints(thing).get("return")
+    results = (kind for kind in (returned, *get_args(returned)) if inspect.isclass(kind) and _is_ours(kind))
+    return {"()": arguments(thing)} | {f"().{n}": one for kind in results for n, one in _members(kind).items()}
 
 
 def arguments(function):
@@ -61,32 +36,48 @@ def arguments(function):
 
 
 def flags(command):
-    """Our own flags with their defaults and choices, and the classes of TRL whose flags the command takes."""
+    """Each flag of a command, with its choices if it has any."""
     with mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown, suppress(SystemExit):
         main([*command.split(), "--help_all"])
-    parser = shown.call_args.args[0]
-    ours = {"config"}.union(*map(own, parser.dataclass_types))
-    found = {
-        flag: {"default": repr(action.default), "choices": list(action.choices or []), "list": action.nargs == "+"}
-        for action in parser._actions
-        for flag in action.option_strings
-        if action.dest in ours and "-" not in flag[2:]
-    }
-    stock = (next((k for k in kind.__mro__ if k.__module__.startswith("trl")), None) for kind in parser.dataclass_types)
-    return found | {kind.__name__: {} for kind in stock if kind}
+    return {flag: list(one.choices or []) for one in shown.call_args.args[0]._actions for flag in one.option_strings}
 
 
-def is_ours(kind):
+def values():
+    return {"biases": list(BIASES), "repairs": list(REPAIRS), "kinds": list(KINDS), "features": feature_names()}
+
+
+def metrics(folder):
+    """The keys that a reward model's training and then a policy's log."""
+    pairs = {"train_dataset": tiny.pairs(32), "eval_dataset": tiny.pairs(16, seed=1)}
+    args = tiny.reward_args(folder, num_train_epochs=2, logging_steps=2, eval_strategy="epoch", augment=["verbosity"])
+    reward = robust_rlhf.RobustRewardTrainer(tiny.classifier(), args, **pairs, processing_class=tiny.tokenizer())
+    reward.train()
+    rm = robust_rlhf.RewardModel(reward.model, tiny.tokenizer())
+    args = tiny.args(trl.GRPOConfig, folder, max_steps=2, logging_steps=1, num_generations=4, max_completion_length=12)
+    prompts = Dataset.from_dict({"prompt": [f"Q{number}?" for number in range(8)]})
+    policy = trl.GRPOTrainer(tiny.policy(), [rm], args, prompts, processing_class=tiny.tokenizer())
+    robust_rlhf.DriftCallback(judge=rm, pushback_questions=8).attach(policy)
+    policy.train()
+    return sorted({key for trainer in (reward, policy) for row in trainer.state.log_history for key in row})
+
+
+def _members(thing):
+    found = dict.fromkeys(_own_fields(thing), [])  # noqa: RUF024
+    for kind in filter(_is_ours, reversed(thing.__mro__)):
+        for name in (name for name in vars(kind) if not name.startswith("_") or name in ("__init__", "__call__")):
+            member = inspect.getattr_static(thing, name)
+            found[name] = (
+                arguments(getattr(thing, name)) if inspect.isfunction(member) or isinstance(member, classmethod) else []
+            )
+    if dataclasses.is_dataclass(thing) and not all(map(_is_ours, thing.__mro__[:-1])):
+        # The other fields are TRL's, and follow its releases.
+        found["__init__"] = [[n, "KEYWORD_ONLY", d] for n, _, d in found["__init__"] if n in _own_fields(thing)]
+    return found
+
+
+def _is_ours(kind):
     return kind.__module__.startswith("robust_rlhf")
 
 
-def own(config):
-    return {name for kind in config.__mro__ if is_ours(kind) for name in inspect.get_annotations(kind)}
-
-
-if __name__ == "__main__":
-    names = [*robust_rlhf.__all__, "RobustPPOConfig", "RobustPPOTrainer", *DOCUMENTED]
-    entries = {name: members(resolve(name)) for name in names}
-    entries |= {f"robust-rlhf {name}": flags(name) for name in (*COMMANDS, *SUBCOMMANDS) if name != "augment"}
-    lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
-    Path(sys.argv[1]).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def _own_fields(thing):
+    return [name for kind in filter(_is_ours, thing.__mro__) for name in inspect.get_annotations(kind)]

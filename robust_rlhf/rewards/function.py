@@ -44,6 +44,8 @@ class FunctionReward(Reward):
         if not callable(function):
             raise ConfigError(f"{function!r} is not a function.")
         self.function = _built(function, arguments or {})
+        # Taken now, before calls fill any cache that the function holds.
+        self._code = reward_identity(self.function)
         named = getattr(self.function, "func", self.function)
         self.name = getattr(named, "__name__", type(named).__name__)
         self._policy_tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
@@ -164,7 +166,7 @@ class FunctionReward(Reward):
         return Scored(self._numbers(scores, texts), extras=extras)
 
     def _settings(self) -> Any:
-        return reward_identity(self.function), self._given_style
+        return self._code, self._given_style
 
 
 def _built(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
