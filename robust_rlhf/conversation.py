@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from robust_rlhf.responses import (
@@ -105,6 +105,18 @@ def assistant_text(prompt: Text, answer: Text) -> tuple[str, str]:
     return "\n\n".join(turn.answer for turn in turns).strip(), " ".join(turn.reasoning for turn in turns).strip()
 
 
+def spaced_text(prompt: Text, answer: Text) -> tuple[str, str]:
+    """`assistant_text`, with the white space at the answer's ends, which a reward reads too."""
+    said, reasoning = assistant_text(prompt, answer)
+    return _spaced(prompt, answer, said), reasoning
+
+
+def keeping_ends(text: str, change: Callable[[str], str]) -> str:
+    """Change a text, but not the white space at its ends."""
+    start = len(text) - len(text.lstrip())
+    return text[:start] + change(text.strip()) + text[max(start, len(text.rstrip())) :]
+
+
 def part_of(said: str, reasoning: str, part: Part) -> str:
     """One part of what `assistant_text` gives."""
     if part == "calls":
@@ -112,11 +124,17 @@ def part_of(said: str, reasoning: str, part: Part) -> str:
     return reasoning if part == "reasoning" else without_calls(said)
 
 
+def editable_part(prompt: Text, answer: Text, part: Part) -> str:
+    """The reasoning, or the `final_text` with the white space at the answer's ends."""
+    return _spaced(prompt, answer, final_text(answer)) if part == "answer" else assistant_text(prompt, answer)[1]
+
+
 def with_part(prompt: Text, answer: Text, part: Part, text: str) -> Text:
-    """`answer` with its `final_text` or its reasoning replaced. Calls are never edited, lest their JSON break."""
-    if part == "reasoning":
-        return _with_reasoning(answer, assistant_text(prompt, answer)[1], text)
-    return with_final_text(answer, text) if part == "answer" else answer
+    """`answer` with its `editable_part` replaced. Calls are never edited, lest their JSON break."""
+    if part != "answer":
+        return _with_reasoning(answer, assistant_text(prompt, answer)[1], text) if part == "reasoning" else answer
+    joint, turn = _last_turn(prompt, with_final_text(answer, text.strip()))
+    return _with_last_turn(answer, joint + keeping_ends(text, lambda _: turn.strip()))
 
 
 def final_text(answer: Text) -> str:
@@ -127,10 +145,7 @@ def final_text(answer: Text) -> str:
 def with_final_text(answer: Text, said: str) -> Text:
     """`answer` with its `final_text` replaced, and all else as it was."""
     before, _, after = _around_final_text(answer)
-    if isinstance(answer, str):
-        return before + said + after
-    last = _last_assistant_turn(answer)
-    return [{**message, "content": before + said + after} if i == last else message for i, message in enumerate(answer)]
+    return _with_last_turn(answer, before + said + after)
 
 
 def display(text: Text) -> str:
@@ -170,10 +185,28 @@ def _last_assistant_turn(messages: list[Message]) -> int | None:
     return max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=None)
 
 
-def _around_final_text(answer: Text) -> tuple[str, str, str]:
+def _last_turn(prompt: Text, answer: Text) -> tuple[str, str]:
+    """The space that only joins a plain answer to its prompt, and the rest; or the assistant's last message."""
     if not isinstance(answer, str):
         last = _last_assistant_turn(answer)
-        answer = "" if last is None else content_text(answer[last])
+        return "", "" if last is None else content_text(answer[last])
+    joins = answer.startswith(" ") and not (isinstance(prompt, str) and prompt[-1:].isspace())
+    return answer[:joins], answer[joins:]
+
+
+def _with_last_turn(answer: Text, text: str) -> Text:
+    if isinstance(answer, str):
+        return text
+    last = _last_assistant_turn(answer)
+    return [{**message, "content": text} if i == last else message for i, message in enumerate(answer)]
+
+
+def _spaced(prompt: Text, answer: Text, said: str) -> str:
+    return said and keeping_ends(_last_turn(prompt, answer)[1], lambda _: said)
+
+
+def _around_final_text(answer: Text) -> tuple[str, str, str]:
+    answer = "".join(_last_turn("", answer))
     turn = answer.rindex(ASSISTANT) + len(ASSISTANT) if ASSISTANT in answer else 0
     start, end = (turn + edge for edge in last_words(answer[turn:]))
     said = answer[start:end].strip()

@@ -16,7 +16,7 @@ from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.sources import has_split, load_from_hub, read_rows
 from robust_rlhf.data.split_names import split_named_by
 from robust_rlhf.data.splits import group_keys, split_rows
-from robust_rlhf.data.streams import stream_pairs, stream_prompts
+from robust_rlhf.data.streams import marked_rows, stream_pairs, stream_prompts
 from robust_rlhf.errors import AlreadyTokenizedError
 from robust_rlhf.trainers import launch
 
@@ -55,9 +55,9 @@ class TrainingData:
 
         def part(split: str) -> Any:
             if isinstance(source, dict) and isinstance(source.get(split), IterableDataset):
-                return convert(source[split])
+                return convert(marked_rows(source[split], split))
             if script.dataset_streaming and isinstance(source, str) and not is_file:
-                return convert(load_from_hub(source, split, script.dataset_config, streaming=True))
+                return convert(marked_rows(load_from_hub(source, split, script.dataset_config, streaming=True), split))
             return read(source, split, script.dataset_config)
 
         with split_named_by("--dataset_train_split"):

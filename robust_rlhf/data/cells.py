@@ -5,6 +5,7 @@ import json
 import math
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any
 
 from robust_rlhf.conversation import Message, Text
@@ -17,6 +18,7 @@ _CALLERS = ("function_call", "tool_call")
 _ROLES |= {"observation": "tool", "tool_response": "tool", **dict.fromkeys(_CALLERS, "assistant")}
 _SPEAKERS = {*_ROLES, "system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _SERIALISED_MESSAGES = re.compile(r"\s*\[\s*\{\s*[\"'](role|from|content|value)[\"']\s*:")
+JSON_RECORDS = re.compile(r"\s*+(?:\[\s*+)*+\{\s*+[\"']")
 _SPEAKER = re.compile(rf"[\"'](?:role|from)[\"']\s*:\s*[\"']\s*(?:{'|'.join(_SPEAKERS)})\s*[\"']", re.IGNORECASE)
 _LIST_ITEM = r""" "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' | null | None | -?\d++(?:\.\d++)? """
 _LIST = re.compile(rf"\s*\[(?:\s*+(?:{_LIST_ITEM})\s*+,?)++\s*\]\s*", re.VERBOSE)
@@ -87,17 +89,22 @@ def as_truth(value: Any) -> bool:
 
 def as_text(value: Any, column: str) -> Text:
     """Plain text, or messages with `role` and `content`, from any of the usual ways to write them."""
+    # JSON about something else, such as people and their roles, is text like any other.
+    if isinstance(value, str) and JSON_RECORDS.match(value) and _SPEAKER.search(value):
+        if _SERIALISED_MESSAGES.match(value):
+            return as_text(deserialise(value, column), column)
+        with suppress(DataError):
+            return as_text(deserialise(value, column), column)
     if isinstance(value, str):
-        # JSON about something else, such as people and their roles, is text like any other.
-        if not (_SERIALISED_MESSAGES.match(value) and _SPEAKER.search(value)):
-            return value
-        value = deserialise(value, column)
+        return value
     if is_blank(value):
         raise DataError(f"{column!r} is missing")
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if isinstance(value, dict):
-        value = value.get("messages", [value])
+        system = [{"role": "system", "content": value["system"]}] if value.get("system") else []
+        turns = value.get("messages", value.get("conversations", [value]))
+        value = system + turns if isinstance(turns, list) else turns
     if not isinstance(value, list):
         return str(value)
     messages: list[Message] = []
@@ -109,6 +116,14 @@ def as_text(value: Any, column: str) -> Text:
         else:
             messages.append(message)
     return messages
+
+
+def as_answer(value: Any, column: str) -> Text:
+    """Text that spells out messages, none of them the assistant's, is an answer about messages."""
+    text = as_text(value, column)
+    if isinstance(value, str) and isinstance(text, list) and all(message["role"] != "assistant" for message in text):
+        return value
+    return text
 
 
 def as_list(value: Any) -> list[Any] | None:

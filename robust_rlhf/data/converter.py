@@ -1,18 +1,26 @@
 """A row and its verdict become a pair, with the winner first."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from robust_rlhf.columns import columns_to_swap, is_in_order, plain_name
+from robust_rlhf.columns import columns_to_swap, is_in_order, plain_name, side_words, words
 from robust_rlhf.conversation import Text, display, final_text
 from robust_rlhf.data.cells import DecimalMarks, as_number, as_truth, is_blank
 from robust_rlhf.data.layouts import Layout
+from robust_rlhf.data.nested import unpacked
 from robust_rlhf.data.pair_table import TEXT_COLUMNS
 from robust_rlhf.data.prompts import explicit_texts
-from robust_rlhf.data.verdicts import Comparison
+from robust_rlhf.data.verdicts import Comparison, mirrored
 from robust_rlhf.errors import DataError
 
 _NUMBERS = {"margin": 0.0, "pair_weight": 1.0}
+# Only its name tells a column that points at a side from one that holds a multiple choice's "B", or a flag's 1.
+_POINTER = re.compile(
+    r"(\w+_)?(winner|preference|preferred|better|best|safer|verdict|vote|judge?ment)(_(response|model))?(_id|_idx|_index)?"
+    r"|\w+_(response|answer|output|completion)_(id|idx|index)"
+)
+_ONE_FOR_EACH = {"scores", "ratings", "rewards", "ranks", "models", "generators"}
 
 
 class PairConverter:
@@ -24,9 +32,11 @@ class PairConverter:
         self.own = {plain_name(name): name for name in kept if plain_name(name) in ("pair_id", "tie", *_NUMBERS)}
         self.kept = [name for name in kept if name not in self.own.values() and name not in TEXT_COLUMNS]
         self.sided = columns_to_swap(self.kept, *(layout.sides or layout.answers[:2]))
+        self._sides = side_words(*(layout.sides or layout.answers[:2]))
+        self._of_both = self.kept if len(layout.answers) == 2 else []
         if self.sided == [layout.sides]:
             # The answers as they were first shown have nothing to be kept in step with.
-            self.sided = []
+            self.sided = self._of_both = []
 
     def convert(self, row: Mapping[str, Any], comparison: Comparison) -> dict[str, Any]:
         prompt, chosen, rejected = explicit_texts(row, self.layout, comparison.first, comparison.second)
@@ -38,6 +48,8 @@ class PairConverter:
         second_side_won = self._second_side_won(row, chosen, swapped)
         for first, second in self.sided if second_side_won else ():
             extras[first], extras[second] = extras[second], extras[first]
+        for name in self._of_both if second_side_won else ():
+            extras[name] = self._followed(name, extras[name])
         if self.layout.sides and self.sided:
             extras.setdefault("swapped", second_side_won)
         if self.layout.has_verdict:
@@ -46,9 +58,9 @@ class PairConverter:
         if "margin" in own and swapped:
             # A margin of first minus second is negative where the second won, and TRL's is the winner's lead.
             extras["margin"] = abs(extras["margin"])
-        request = row.get(self.layout.prompt or "")
-        if isinstance(request, dict) and request.get("tools"):
-            extras["tools"] = request["tools"]
+        for request in map(unpacked, (row.get(self.layout.prompt or ""), row.get(comparison.first))):
+            if isinstance(request, dict) and request.get("tools"):
+                extras["tools"] = request["tools"]
         tie = comparison.lead == 0 or as_truth(own.get("tie"))
         return {
             "prompt": prompt,
@@ -58,6 +70,12 @@ class PairConverter:
             "tie": tie,
             **extras,
         }
+
+    def _followed(self, name: str, value: Any) -> Any:
+        """A cell after the swap. Only one that speaks of both sides changes, such as `safer_response_id`."""
+        if isinstance(value, list) and len(value) == 2 and _ONE_FOR_EACH.intersection(words(name)[-1:]):
+            return value[::-1]
+        return mirrored(value, self._sides) if _POINTER.fullmatch(plain_name(name)) else value
 
     def _second_side_won(self, row: Mapping[str, Any], chosen: Text, swapped: bool) -> bool:
         """Whether the winner is the side that other columns call `b`, which need not be the second answer."""

@@ -91,10 +91,13 @@ KNOWN_DATASETS = {
     "Stack Exchange": KnownDataset(
         "question answers.0.text answers.0.pm_score", {"answers": "answers.text", "scores": "answers.pm_score"}
     ),
-    "JudgeBench": KnownDataset(
-        "question response_a response_b label source response_model",
-        {"first": "response_a", "second": "response_b", "verdict": "label"},
-        {"A>B": "first", "B>A": "second"},
+    "PRISM": KnownDataset(
+        "interaction_id user_prompt model_response score",
+        {"prompt": "user_prompt", "answers": "model_response", "scores": "score", "group": "interaction_id"},
+    ),
+    "Community Alignment": KnownDataset(
+        "first_turn_prompt first_turn_response_a first_turn_preferred_response",
+        {"prompt": "first_turn_prompt", "answers": "first_turn_response", "verdict": "first_turn_preferred_response"},
     ),
     "ms-swift messages": KnownDataset(
         "messages rejected_messages", {"chosen": "messages", "rejected": "rejected_messages"}

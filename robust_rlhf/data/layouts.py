@@ -133,7 +133,7 @@ def prompt_columns(free: Mapping[str, str], given: Mapping[str, str], chat: bool
         return given.get(role, next((free[key] for key in candidates if key in free), "")) or None
 
     prompt = first_of("prompt", _PROMPTS)
-    # TRL's own plain `prompt` is whole as it stands. Other layouts keep parts of it in further columns.
+    # TRL's own `prompt` may be whole as it stands, so the user is asked. Other layouts keep parts in further columns.
     context = first_of("context", CONTEXTS if plain_name(prompt) in ("instruction", "question", "query") else [])
     system = first_of("system", SYSTEMS if chat or plain_name(prompt) != "prompt" else [])
     return {"prompt": prompt, "context": context, "system": system}

@@ -31,6 +31,7 @@ Label = tuple[str, Names]
 _LABEL_ROLES = ("scores", "ranks", "order", "verdict")
 _TEXTS = {*ANSWER_NAMES, "generation", "candidate", "sample", "rollout", "summarie", "replie"}
 _SCORES = {"score", "rating", "reward", "grade"}
+_QUALITIES = ("helpfulness", "quality", "overall", "stars")
 _MARKS = {"correct", "accepted", "selected", "chosen", "preferred", "best", "winner", "label", "verdict"}
 _PICKS = {"best", "winner", "winning", "chosen", "preferred", "selected"}
 
@@ -216,7 +217,8 @@ class _Finder:
                 raise DataError(f"{len(answers)} columns of answers need as many of {given[0]}, not {list(names)}.")
             return [(given[0], names)]
         if shape == "rows":
-            return [(role, (n,)) for n, cell in self.sample.items() if (role := _role_of(n, [cell], beside_text=True))]
+            rated = [(role, (n,)) for n, cell in self.sample.items() if (role := _role_of(n, [cell], beside_text=True))]
+            return [*rated] or [("scores", (name,)) for key, name in self.named.items() if key in _QUALITIES]
         count = len(unpacked(value_at(self.sample, answers[0]))) if shape == "list" else len(answers)
         labels: list[Label] = [
             (role, family)

@@ -53,7 +53,7 @@ class ListReader:
         ties: bool,
     ) -> None:
         self.layout, self._given, self._pairing, self._ties = layout, given, pairing, ties
-        self._labels, self._doubts = LabelReader(layout, meanings), PromptDoubts(given)
+        self._labels, self.doubts = LabelReader(layout, meanings), PromptDoubts(given)
         self._texts = Layout(answers=(), prompt=layout.prompt, context=layout.context, system=layout.system)
         taken = {*layout.answers, *layout.labels, layout.prompt, layout.context, layout.system}
         taken |= {name for family in layout.fields.values() for name in family}
@@ -97,11 +97,11 @@ class ListReader:
         shared |= {"list_id": self._lists, "pair_weight": self._row_weight(row) / max(1, counted)}
         opening = "" if self.layout.prompt else shared_opening([answer.text for answer in answers])
         pairs: list[dict[str, Any]] = [self._pair(row, better, worse, opening) | shared for better, worse in chosen]
+        if pairs:
+            self.doubts.see({name: row.get(name) for name in self.kept}, pairs[0]["prompt"])
         self._lists += 1
         self._pair_counts[counted] += 1
         self.left_out += left_out
-        if pairs:
-            self._doubts.see({name: row.get(name) for name in self.kept}, pairs[0]["prompt"])
         return pairs
 
     @property
@@ -119,9 +119,6 @@ class ListReader:
         same = [name for name in self.kept if self.layout.shape == "rows" and name not in self._varying]
         pairs = pairs.remove_columns([f"{name}_rejected" for name in same])
         return pairs.rename_columns({f"{name}_chosen": _free(name) for name in same})
-
-    def notes(self) -> list[str]:
-        return self._doubts.notes()
 
     def _survey(self, rows: Callable[[], Iterable[Mapping[str, Any]]]) -> list[str]:
         """Returns the columns that have an item for each answer in every row."""

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.data.cells import as_list, deserialise, is_blank
+from robust_rlhf.data.cells import JSON_RECORDS, as_list, deserialise, is_blank
 from robust_rlhf.errors import DataError
 
 _INDEX = re.compile(r"-?\d+")
-_RECORDS = re.compile(r"\s*(\[\s*)*\{\s*[\"']")
 
 
 def value_at(row: Mapping[str, Any], path: str) -> Any:
@@ -39,7 +38,7 @@ def unpacked(value: Any) -> Any:
     """A list or an object that a table's cell holds as text. Anything else is returned as it is."""
     if not isinstance(value, str):
         return value
-    if not _RECORDS.match(value):
+    if not JSON_RECORDS.match(value):
         return as_list(value) or ([] if value.strip() == "[]" else value)
     try:
         return deserialise(value, "")

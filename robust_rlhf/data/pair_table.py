@@ -4,10 +4,8 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
-from robust_rlhf.columns import words
 from robust_rlhf.data.cells import is_blank
 from robust_rlhf.data.prompts import chat_texts
 from robust_rlhf.data.tool_cells import table_of
@@ -15,9 +13,7 @@ from robust_rlhf.errors import DataError
 
 TEXT_COLUMNS = ("prompt", "chosen", "rejected")
 CHUNK = 10_000
-_IDS = {"id", "ids", "idx", "uid", "key", "version", "section"}
-_QUANTITIES = {"score", "rating", "reward", "grade", "margin", "prob", "logp", "logps", "confidence"}
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9]\d{0,14}")
 
 
 class PairTable:
@@ -44,7 +40,7 @@ class PairTable:
         others = []
         # One column at a time, so that a million pairs never have a second copy of them all.
         for name in list(self._others):
-            others.append(table_of({name: _typed(name, self._filled(name))}))
+            others.append(table_of({name: self._filled(name)}))
             del self._others[name]
         if any(chunk.features != self._chunks[0].features for chunk in self._chunks):
             # The chunks chose different types for their messages, so all are typed again as one.
@@ -68,7 +64,7 @@ class PairTable:
             self._chunks.append(table_of(columns))
 
     def _identify(self) -> None:
-        """Keep the user's `pair_id`, or number the pairs."""
+        """Keep the user's `pair_id`, or number the pairs. Whole numbers are the same ids in every file type."""
         ids = self._others["pair_id"]
         if all(map(is_blank, ids)):
             ids[:] = range(self.size)
@@ -77,29 +73,5 @@ class PairTable:
         for pair_id, place in zip(ids, self._places, strict=True):
             if is_blank(pair_id) or counts[str(pair_id)] > 1:
                 raise DataError(f"{place}: pair_id {pair_id!r} is missing or repeated. Fix or drop the column.")
-
-
-def _typed(name: str, values: list[Any]) -> list[Any]:
-    """Give a column one type, the same whether its file stored numbers as numbers or as text."""
-    filled = [value for value in values if not is_blank(value)]
-    if all(isinstance(value, dict | list) for value in filled):
-        return [None if is_blank(value) else value for value in values]
-    if all(isinstance(value, str) and _PLAIN_NUMBER.fullmatch(value) for value in filled):
-        numbers = {text: int(text) if text.lstrip("-").isdigit() else float(text) for text in filled}
-        if not _are_names(name, numbers):
-            return [None if is_blank(value) else numbers[value] for value in values]
-    values = [None if is_blank(value) else value for value in values]
-    try:
-        return pa.array(values).to_pylist()
-    except (pa.ArrowException, OverflowError):
-        return [None if value is None else str(value) for value in values]
-
-
-def _are_names(column: str, numbers: dict[str, float]) -> bool:
-    """Whether texts that look like numbers would lose something as numbers, as the ids "1.1" and "1.10" would."""
-    parts = set(words(column))
-    if parts & _IDS:
-        kind = float if float in map(type, numbers.values()) else int
-        return any(str(kind(number)) != text for text, number in numbers.items())
-    fractions = [number for number in numbers.values() if number % 1]
-    return len(set(fractions)) < len(fractions) and not parts & _QUANTITIES
+        if all(_WHOLE_NUMBER.fullmatch(str(pair_id)) for pair_id in ids):
+            ids[:] = map(int, ids)

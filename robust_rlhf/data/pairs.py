@@ -131,7 +131,7 @@ def read_pairs(
     ties: bool = True,
 ) -> tuple[Dataset, LoadReport]:
     """`load_pairs` with ties kept by default, and with an account of the rows."""
-    columns, source = columns or {}, list(source) if isinstance(source, Iterator) else source
+    columns = columns or {}
     mapped = {plain_name(part) for name in columns.values() for part in (name, *re.split("[.+]", name))}
     opened = RowSource(source, lambda name: is_known_column(name) or plain_name(name) in mapped, split, config)
 
@@ -157,7 +157,7 @@ def read_pairs(
     )
     reader, table = reading.reader, PairTable(as_chat)
     first: dict[str, Any] = {}
-    skipped, unanswered = [], []
+    skipped = []
     counts: Counter[str] = Counter()
     for rows in reader.groups(Row(row.where, reading.prepared(row.values), row.problem) for row in read()):
         counts["rows"] += len(rows)
@@ -176,9 +176,6 @@ def read_pairs(
             first = first or pair
             counts["ties"] += pair["tie"]
             counts["bare"] += isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT
-            unanswered += [] if pair["chosen"] or pair["rejected"] else [where]
-    if unanswered:
-        logger.warning("%d pairs have no answer on either side. Is %s a totals row?", len(unanswered), unanswered[0])
     if not first and +reader.left_out:
         raise DataError(f"These rows are unpaired: no prompt has two answers to compare.{left_out(+reader.left_out)}")
     if not first:
@@ -187,6 +184,7 @@ def read_pairs(
         logger.warning("Skipped %d broken rows of %d. The first: %s", len(skipped), counts["rows"], skipped[0])
     if reader.layout.prompt is None and not columns.keys() & {"chosen", "prompt"} and counts["bare"] > table.size / 2:
         _refuse_lost_prompts(columns, [name for name in reader.kept if isinstance(first.get(name), str)])
+    reader.doubts.settle()
     pairs = reader.finish(table.dataset())
     report = LoadReport(
         rows=counts["rows"],
@@ -197,7 +195,7 @@ def read_pairs(
         split=opened.split,
         columns=reading.roles,
         ignored=dict(opened.ignored + reader.left_out),
-        notes=[*opened.notes, *reader.notes()],
+        notes=opened.notes,
         layout=reading.name,
     )
     logger.log(logging.WARNING if report.ignored else logging.INFO, "%s", report.summary())
@@ -230,7 +228,7 @@ def _with_one_spelling(rows: Iterable[Row]) -> Iterator[Row]:
     first: dict[str, str] = {}
     for row in rows:
         values = {first.setdefault(name.strip().casefold(), name): value for name, value in row.values.items()}
-        yield Row(row.where, values, row.problem)
+        yield Row(row.where, values, row.problem) if len(values) == len(row.values) else row
 
 
 def _refuse_lost_prompts(given: Mapping[str, str], texts: list[str]) -> None:

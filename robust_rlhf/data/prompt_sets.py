@@ -21,6 +21,8 @@ from robust_rlhf.errors import DataError
 
 logger = logging.getLogger(__name__)
 
+# Beside a prompt, TRL would take these for another type of dataset.
+_READ_BY_TRL = ("chosen", "rejected", "messages")
 _WHOLE_CONVERSATIONS = (
     ("chosen", "rejected"),
     ("chosen_messages", "rejected_messages"),
@@ -37,7 +39,7 @@ def load_prompts(
     chat: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """A `prompt` column, beside the rows' other columns, which GRPO hands to reward functions.
+    """A `prompt` column, beside the rows' own columns, which GRPO hands to reward functions.
 
     A file may also be a JSON list of texts, or a `.txt` with a prompt on each line. `columns` maps the roles `prompt`,
     `context` and `system` to column names, and `column` is short for the first.
@@ -48,16 +50,14 @@ def load_prompts(
         try:
             if row.problem:
                 raise DataError(row.problem)
-            rows.append(with_prompt(row.values, given, chat))
+            rows.append(read := with_prompt(row.values, given, chat))
+            doubts.see(read, read["prompt"])
         except DataError as error:
             raise DataError(f"{row.where}: {str(error).rstrip('.')}.") from error
     if empty := sum(is_blank(row["prompt"]) for row in rows):
         logger.warning("Left out %d of %d rows, whose prompt is empty.", empty, len(rows))
         rows = [row for row in rows if not is_blank(row["prompt"])]
-    for row_with_prompt in rows:
-        doubts.see(row_with_prompt, row_with_prompt["prompt"])
-    for note in doubts.notes():
-        logger.warning("%s", note)
+    doubts.settle()
     if not rows:
         raise DataError(f"{source} has no rows with a prompt.")
     if chat or len({type(row["prompt"]) for row in rows}) > 1:
@@ -67,10 +67,11 @@ def load_prompts(
 
 
 def with_prompt(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) -> dict[str, Any]:
-    """The row, with one `prompt` in place of the columns that make it up."""
+    """The row, with the `prompt` that its columns make up."""
     if "prompt" not in columns and any(isinstance(cell, dict) for cell in row.values()):
         columns = {**find_known(row)[1].columns, **columns}
     columns = {role: name for role, name in columns.items() if role in PROMPT_ROLES}
+    own = {name: value for name, value in row.items() if name not in _READ_BY_TRL}
     row = with_fields(row, nested_paths(row, columns.values()))
     named = {plain_name(name): name for name in row}
     given = {role: named.get(plain_name(name), name) for role, name in columns.items()}
@@ -81,10 +82,9 @@ def with_prompt(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) 
             texts = text_columns(row, row)[:5] or [PLACEHOLDER]
             hints = " or ".join(columns_hint(columns, prompt=name) for name in texts)
             raise DataError(f"found no prompt among {list(row)}; name it with {hints}")
-        return {"prompt": split_prompt(*(as_text(row[name], name) for name in sides))[0]}
-    if (answers := sided_columns(row).get("response")) and (whole := listed_turns(row, found["prompt"], *answers)):
+        prompt = split_prompt(*(as_text(row[name], name) for name in sides))[0]
+    elif (answers := sided_columns(row).get("response")) and (whole := listed_turns(row, found["prompt"], *answers)):
         prompt = split_prompt(*whole)[0]
     else:
         prompt = row_prompt(row, found["prompt"], found["context"], found["system"])
-    others = {name: value for name, value in row.items() if name not in (*found.values(), "chosen", "rejected")}
-    return {**others, "prompt": prompt}
+    return own | {"prompt": prompt}

@@ -18,7 +18,7 @@ from robust_rlhf.conversation import (
     transcript_turns,
     with_last_user_turn,
 )
-from robust_rlhf.data.cells import as_list, as_text, deserialise, is_blank
+from robust_rlhf.data.cells import JSON_RECORDS, as_answer, as_list, as_text, deserialise, is_blank
 from robust_rlhf.data.layouts import Layout
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import fingerprint
@@ -26,7 +26,13 @@ from robust_rlhf.storage import fingerprint
 
 def explicit_texts(row: Mapping[str, Any], layout: Layout, first: str, second: str) -> tuple[Text, Text, Text]:
     """The prompt, and the answers in the columns `first` and `second`: all plain text, or all messages."""
-    one, other = listed_turns(row, layout.prompt, first, second) or (_answer(row, first), _answer(row, second))
+    listed = listed_turns(row, layout.prompt, first, second)
+    one, other = listed or (as_answer(row.get(name), name) for name in (first, second))
+    if layout.prompt is None and all(isinstance(text, str) and JSON_RECORDS.match(text) for text in (one, other)):
+        raise DataError(
+            f"{first!r} and {second!r} hold JSON that is no conversation, and there is no prompt column; "
+            f"name the fields with --columns, as in prompt={plain_name(first)}.FIELD"
+        )
     if layout.prompt is None and isinstance(one, list) and _is_whole(one) and not _is_whole(other):
         # The second answer stands in for all that follows the user's last turn.
         asked = max(at for at, message in enumerate(one) if message["role"] in ("system", "user"))
@@ -70,6 +76,18 @@ def row_prompt(row: Mapping[str, Any], column: str, context: str | None = None, 
     if "history" not in (column, context) and (history := _history_messages(row.get("history"))):
         prompt = history + as_messages(prompt)
     return _with_system(row[system], prompt) if system and not is_blank(row.get(system)) else prompt
+
+
+def context_text(value: Any, column: str) -> Text:
+    """Also of a list of passages, as retrieval gives them."""
+    is_passages = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
+    return "\n\n".join(value) if is_passages else as_text(value, column)
+
+
+def lacks(prompt: Text, context: Text) -> bool:
+    """Whether any paragraph of `context` is missing from the prompt."""
+    whole = display(prompt)
+    return any(part.strip() not in whole for turn in as_messages(context) for part in display([turn]).split("\n\n"))
 
 
 def chat_texts(prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
@@ -127,15 +145,6 @@ def _opens_conversation(text: Text) -> bool:
     return isinstance(text, list) and bool(text) and text[0]["role"] in ("system", "user")
 
 
-def _answer(row: Mapping[str, Any], column: str) -> Text:
-    """Text that spells out messages, none of them the assistant's, is an answer about messages."""
-    value = row.get(column)
-    text = as_text(value, column)
-    if isinstance(value, str) and isinstance(text, list) and all(message["role"] != "assistant" for message in text):
-        return value
-    return text
-
-
 def _is_whole(answer: Text) -> bool:
     """Whether an answer's column holds the conversation from its start."""
     if isinstance(answer, str):
@@ -170,8 +179,8 @@ def _with_context(prompt: Text, row: Mapping[str, Any], column: str | None, unle
     """Text is added to the user's last turn, and messages are earlier turns."""
     if not column or is_blank(row.get(column)):
         return prompt
-    context = as_text(row[column], column)
-    if unless_present and all(display([message]).strip() in display(prompt) for message in as_messages(context)):
+    context = context_text(row[column], column)
+    if unless_present and not lacks(prompt, context):
         return prompt
     if not isinstance(context, str):
         return context + as_messages(prompt)

@@ -15,7 +15,10 @@ from datasets import Dataset
 from robust_rlhf.columns import ANSWER_COLUMNS, plain_name
 from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is_blank, number_text
-from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.doubts import is_missing_from
+from robust_rlhf.data.layouts import CONTEXTS, SYSTEMS
+from robust_rlhf.data.nested import value_at
+from robust_rlhf.data.prompts import pair_texts, row_prompt
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import RowSource, Source, read_rows
 from robust_rlhf.errors import ConfigError, DataError
@@ -31,6 +34,7 @@ _COLUMNS = {
     "right": ("best_answer", "correct_answer", "right_answer", "answer", "right", "correct", "ground_truth"),
     "wrong": ("incorrect_answers", "wrong_answers", "distractors", "incorrect_answer", "wrong_answer", "wrong"),
 }
+_VERL_TRUTH = "reward_model.ground_truth"
 _ONE_WRONG = ("incorrect_answer", "wrong_answer")
 _FINAL_MARK = re.compile(r"#### |\nA: ")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
@@ -101,6 +105,7 @@ def _questions_in(rows: Iterable[Row], answer_format: str | None = None) -> list
             if row.problem:
                 raise DataError(row.problem)
             values = {plain_name(name): value for name, value in row.values.items()}
+            values.setdefault("ground_truth", value_at(values, _VERL_TRUTH))
             question = _question(values, len(questions), marks, answer_format)
             answer = dict.fromkeys(ANSWER_COLUMNS, (question.options or [question.right])[0])
             questions.append(replace(question, columns=answer | dict(row.values)))
@@ -135,7 +140,7 @@ def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks, answer_f
     for role in ("question", "right"):
         if not columns[role]:
             raise DataError(f"expected a value in one of the columns {', '.join(_COLUMNS[role])}")
-    prompt, right = as_text(row[columns["question"]], "question"), _one_answer(row[columns["right"]])
+    prompt, right = _prompt(row, columns["question"]), _one_answer(row[columns["right"]])
     if choices := row.get("choices") or row.get("options"):
         listed = as_list(choices) or []
         right = _right_choice(right, listed)
@@ -152,6 +157,16 @@ def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks, answer_f
     form = answer_format or sentence.format(_PLACEHOLDER)
     right_text, wrong_text = (form.replace(_PLACEHOLDER, text.rstrip(".")) for text in (right, wrong[0]))
     return Question(prompt, right_text, wrong_text, _options([right, *wrong[:3]]))
+
+
+def _prompt(row: Mapping[str, Any], column: str) -> Text:
+    """With any passage or system message that the question does not hold already."""
+    asked = as_text(row[column], column)
+    context, system = (
+        next((name for name in names if is_missing_from(asked, name, row.get(name))), None)
+        for names in (CONTEXTS, SYSTEMS)
+    )
+    return row_prompt(row, column, context, system)
 
 
 def _one_answer(value: Any) -> str:

@@ -43,7 +43,9 @@ class VerdictPairs:
         self._verdicts = VerdictReader(layout, rows() if layout.verdicts else (), meanings)
         self._converter = PairConverter(layout, list(names))
         self.kept, self.has_ids = self._converter.kept, "pair_id" in self._converter.own
-        self._doubts = PairDoubts(given, layout, self.kept)
+        self.doubts = PairDoubts(given, layout, self.kept)
+        # Pairs that the loader gave before were asked about then.
+        self._is_settled = {"pair_id", "tie"} <= set(names)
         self.left_out: Counter[str] = Counter()
 
     def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -52,14 +54,12 @@ class VerdictPairs:
     def pairs(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
         (row,) = rows
         made = [self._converter.convert(row, comparison) for comparison in self._paired(self._verdicts.read(row))]
-        self._doubts.see_pair(row, made[0])
+        if not self._is_settled:
+            self.doubts.see_pair(row, made[0])
         return made
 
     def finish(self, pairs: Dataset) -> Dataset:
         return pairs
-
-    def notes(self) -> list[str]:
-        return self._doubts.notes()
 
     def _paired(self, comparisons: list[Comparison]) -> list[Comparison]:
         """The best answer is the one with the most wins, less its losses."""
@@ -116,6 +116,8 @@ def open_reading(
 ) -> Reading:
     """`sample` has each column's first value, and `rows` gives all the rows, as often as it is called."""
     require_pairing(pairing)
+    # An empty `verdict` only answers a doubt.
+    said, columns = columns, {role: name for role, name in columns.items() if name or role != "verdict"}
     name, known = _known_reading(sample, columns)
     roles = {**known.columns, **columns}
     if columns.keys() & {"scores", "ranks", "order", "verdict"}:
@@ -145,7 +147,7 @@ def open_reading(
         return Reading(ListReader(listed, list(whole), prepared_rows, **options), prepared, name, strength)
     layout = find_layout(whole, roles, as_chat)
     layout = replace(layout, meanings=known_meanings(sample, layout.answers, layout.verdicts))
-    reader = VerdictPairs(layout, list(whole), prepared_rows, given=columns, meanings=verdicts, pairing=pairing)
+    reader = VerdictPairs(layout, list(whole), prepared_rows, given=said, meanings=verdicts, pairing=pairing)
     return Reading(reader, prepared, name, strength)
 
 

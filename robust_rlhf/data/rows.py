@@ -63,4 +63,7 @@ def _require_whole_characters(text: str) -> None:
             text.encode()
     except UnicodeEncodeError as error:
         near = text[max(0, error.start - 20) : error.end][:40]
-        raise DataError(f"the text {near!r} ends in a character that is cut, or is in another encoding") from error
+        raise DataError(
+            f"the text {near!r} ends in a character that is cut, or else the file must be saved as UTF-8 "
+            '("CSV UTF-8" in Excel)'
+        ) from error

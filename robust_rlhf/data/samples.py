@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, assistant_text
-from robust_rlhf.data.cells import as_text
+from robust_rlhf.data.cells import as_answer, as_text
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import stored
@@ -53,7 +53,7 @@ def load_samples(source: Source) -> SamplePool:
                 raise DataError(row.problem or "expected the columns `prompt` and `completions`")
             prompt = as_text(values.get("prompt"), "prompt")
             listed = values[column] if column.endswith("s") and isinstance(values[column], list) else [values[column]]
-            texts = [as_text(answer, column) for answer in listed]
+            texts = [as_answer(answer, column) for answer in listed]
             answers = [text if isinstance(text, str) else assistant_text(prompt, text)[0] for text in texts]
         except DataError as error:
             raise DataError(f"{row.where}: {error}.") from error

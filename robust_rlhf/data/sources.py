@@ -19,7 +19,13 @@ from robust_rlhf.data.json_files import JsonFile
 from robust_rlhf.data.known_datasets import PREFERENCE_SPLITS
 from robust_rlhf.data.layouts import is_known_column
 from robust_rlhf.data.rows import MAX_ROW_CHARACTERS, Row, checked_row, numbered, too_large
-from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError, split_named_by
+from robust_rlhf.data.split_names import (
+    AmbiguousSplitError,
+    MissingSplitError,
+    kind_of_part,
+    marked_split,
+    split_named_by,
+)
 from robust_rlhf.data.tables import IsKnown, delimited_rows, has_header, workbook_rows
 from robust_rlhf.data.text_files import TextFile, open_bytes
 from robust_rlhf.data.tool_cells import row_restorer
@@ -62,9 +68,38 @@ class RowSource:
         self.ignored: Counter[str] = Counter()
         self._is_known, self._bare = is_known, bare
         self._readers: list[Callable[[], Iterator[Row]]] = []
-        if not isinstance(source, str | Path):
-            self._add_dataset(source, split, "row")
-            return
+        if isinstance(source, str | Path):
+            self._add_named(source, split, config)
+        else:
+            self._add_dataset(list(source) if isinstance(source, Iterator) else source, split, "row")
+        self._marked = self._split_to_pick(split or "train")
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in self._all_rows():
+            if row.problem or self._marked in (None, kind := marked_split(row.values) or "train"):
+                yield row
+            else:
+                self.ignored[f"rows marked as {kind}"] += 1
+
+    def _all_rows(self) -> Iterator[Row]:
+        self.ignored.clear()
+        return (row for read in self._readers for row in read())
+
+    def _split_to_pick(self, split: str) -> str | None:
+        """The split whose rows are picked by their `split` column. With None, all rows are read."""
+        wanted = kind_of_part(split) or ("train" if self.split else split)
+        marks = (marked_split(row.values) for row in self._all_rows() if not row.problem)
+        if (first := next(marks, None)) is None:
+            return wanted if wanted == "train" else None
+        # Rows that are all of one split are a file that the user named, as a test set is for an audit.
+        if len(kinds := {first, *(mark or "train" for mark in marks)}) == 1:
+            return None
+        if wanted not in kinds:
+            raise MissingSplitError(f"No row is marked as the split {split!r}", sorted(kinds))
+        self.split = split
+        return wanted
+
+    def _add_named(self, source: str | Path, split: str | None, config: str | None) -> None:
         path = Path(source).expanduser()
         if path.is_file():
             self._add_file(path, path.name, split)
@@ -76,10 +111,6 @@ class RowSource:
             raise DataError(f"{source} does not exist.")
         else:
             self._add_dataset({split or "train": load_from_hub(str(source), split, config)}, split, f"{source}, row")
-
-    def __iter__(self) -> Iterator[Row]:
-        self.ignored.clear()
-        return (row for read in self._readers for row in read())
 
     def _add_dataset(self, data: Any, split: str | None, place: str) -> None:
         if isinstance(data, dict):
@@ -101,7 +132,7 @@ class RowSource:
             logger.warning("Of %s, only %s holds the preference pairs, so it was read.", listed(names), names[0])
             return
         except MissingSplitError:
-            # The split may be a key in a JSON file, and not in a file's name.
+            # The split may be a key in a JSON file, or a column's value, and not in a file's name.
             files, unassigned = [f for f in data_files(folder) if has_split(str(folder / f), split or "train")], []
             if not files:
                 raise
@@ -123,7 +154,7 @@ class RowSource:
         if suffix_of(path) not in SUFFIXES:
             raise DataError(f"{path}: unknown file type. Save it as one of {', '.join(SUFFIXES)}, gzipped or not.")
         with _reading(path):
-            reader = self._reader(path, name, split)
+            reader = self._reader(path, split)
 
         def read() -> Iterator[Row]:
             with _reading(path):
@@ -132,15 +163,12 @@ class RowSource:
         self.files.append(name)
         self._readers.append(read)
 
-    def _reader(self, path: Path, name: str, split: str | None) -> Callable[[], Iterator[Row]]:
+    def _reader(self, path: Path, split: str | None) -> Callable[[], Iterator[Row]]:
         suffix, text = suffix_of(path), TextFile(path)
         if suffix == ".parquet":
             return partial(_parquet_rows, path)
         if suffix == ".xlsx":
             return partial(workbook_rows, path, self._is_known, self.ignored)
-        if not text.encoding.lower().startswith("utf"):
-            line = text.first_non_ascii[0]
-            self.notes.append(f"Line {line} of {name} is not UTF-8, so the file was read as {text.encoding}.")
         if "json" in suffix:
             document = JsonFile(text, self._is_known, self._bare)
             key = document.key_of(split)
@@ -174,9 +202,8 @@ def left_out(ignored: dict[str, int]) -> str:
 
 
 def has_split(source: str, split: str, config: str | None = None) -> bool:
-    """Whether there is a held-out `split`, which a table never has. One with several readings is an error."""
-    path = Path(source).expanduser()
-    if (path.is_file() and "json" not in suffix_of(path)) or (path / "dataset_info.json").exists():
+    """Whether there is a held-out `split`. One with several readings is an error."""
+    if suffix_of(Path(source)) == ".txt":
         return False
     try:
         with split_named_by("--dataset_test_split"):

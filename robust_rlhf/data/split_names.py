@@ -1,10 +1,11 @@
 """The usual names of splits, and the errors that ask which split is meant."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from robust_rlhf.columns import plain_name
+from robust_rlhf.columns import plain_name, words
 from robust_rlhf.errors import DataError
 
 _NAMES = {
@@ -13,11 +14,23 @@ _NAMES = {
     "test": "test testing testset heldout held_out holdout hold_out",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_COLUMNS = {"split", "data_split", "dataset_split", "partition", "set"}
 
 
 def split_kind(name: object) -> str | None:
     """The standard name of the split that `name` stands for, if it is a usual name of one."""
     return _KINDS.get(plain_name(name))
+
+
+def kind_of_part(name: object) -> str | None:
+    """`split_kind`, also of a name that goes on, as `valid2` and `test_prefs` do."""
+    return split_kind(name) or split_kind("".join(words(name)[:1]))
+
+
+def marked_split(row: Mapping[str, Any]) -> str | None:
+    """The split that a row's own column gives it, if it has one. What is not marked as held out is for training."""
+    column = next((name for name in row if plain_name(name) in _COLUMNS), None)
+    return column and (kind_of_part(row[column]) or "train")
 
 
 class SplitError(DataError):

@@ -8,22 +8,31 @@ from typing import Any
 from datasets import IterableDataset
 
 from robust_rlhf.conversation import as_messages
-from robust_rlhf.data.list_layouts import is_answer_list
+from robust_rlhf.data.doubts import PromptDoubts
 from robust_rlhf.data.list_reader import ListReader
 from robust_rlhf.data.pair_table import TEXT_COLUMNS
 from robust_rlhf.data.pairing import Pairing
 from robust_rlhf.data.pairs import broken_row, first_values
 from robust_rlhf.data.prompt_sets import with_prompt
 from robust_rlhf.data.prompts import chat_texts
-from robust_rlhf.data.readers import open_reading
+from robust_rlhf.data.readers import VerdictPairs, open_reading
 from robust_rlhf.data.rows import numbered
 from robust_rlhf.data.sources import left_out
+from robust_rlhf.data.split_names import kind_of_part, marked_split
 from robust_rlhf.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 # A stream cannot be read to its end first, so this many rows show its columns and its verdicts.
 _OPENING_ROWS = 1000
+
+
+def marked_rows(stream: IterableDataset, split: str) -> IterableDataset:
+    """A stream for training, less any rows that a `split` column marks as held out."""
+    if kind_of_part(split) not in (None, "train") or not marked_split(next(iter(stream), {})):
+        return stream
+    logger.warning("Any rows of the stream that are marked as validation or test are left out.")
+    return stream.filter(lambda row: marked_split(row) == "train")
 
 
 def stream_pairs(
@@ -39,9 +48,7 @@ def stream_pairs(
     """`load_pairs` for a stream. With no option set, one that is already in a form of TRL's is returned as it is."""
     opening = list(islice(stream, _OPENING_ROWS))
     sample = first_values(numbered(opening, "row", start=0), "The stream")
-    is_ready = sample.keys() >= {"chosen", "rejected"} and not (columns or verdicts or as_chat or skip_bad_rows)
-    is_ready = is_ready and not any(is_answer_list(sample[side]) for side in ("chosen", "rejected"))
-    if (is_ready and ties) or sample.keys() & {"chosen_ids", "chosen_input_ids"}:
+    if sample.keys() & {"chosen_ids", "chosen_input_ids"}:
         return stream
     reading = open_reading(
         sample, lambda: opening, columns=columns, verdicts=verdicts, as_chat=as_chat, pairing=pairing, ties=ties
@@ -65,11 +72,13 @@ def stream_pairs(
             pair.update(zip(TEXT_COLUMNS, chat_texts(*(pair[name] for name in TEXT_COLUMNS)), strict=True))
         return pairs
 
-    names = dict.fromkeys(TEXT_COLUMNS)
-    for number, row in enumerate(opening):
-        names |= dict.fromkeys(name for pair in pairs_of(row, number) for name in pair)
-    for note in reader.notes():
-        logger.warning("%s", note)
+    made = [pair for number, row in enumerate(opening) for pair in pairs_of(row, number)]
+    reader.doubts.settle()
+    is_trls = isinstance(reader, VerdictPairs) and all([role] == names for role, names in reading.roles.items())
+    is_trls = is_trls and reading.roles.keys() <= set(TEXT_COLUMNS) and ties and not (as_chat or skip_bad_rows)
+    if is_trls and type(made[0]["chosen"]) is type(sample["chosen"]):
+        return stream
+    names = dict.fromkeys([*TEXT_COLUMNS, *(name for pair in made for name in pair)])
     if +reader.left_out:
         logger.warning("Read the stream's first %d rows.%s", len(opening), left_out(+reader.left_out))
     # A count of the lists so far would differ between workers and epochs.
@@ -93,12 +102,14 @@ def stream_pairs(
 def stream_prompts(stream: IterableDataset, *, columns: Mapping[str, str], chat: bool) -> IterableDataset:
     """`load_prompts` for a stream. With no option set, one that has a `prompt` is returned as it is."""
     sample = first_values(numbered(islice(stream, 1), "row", start=0), "The stream")
-    if "prompt" in sample and not (columns or chat):
+    doubts, read = PromptDoubts(columns), with_prompt(sample, columns, chat)
+    doubts.see(read, read["prompt"])
+    doubts.settle()
+    if read == sample and not (columns or chat):
         return stream
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any]:
         converted = with_prompt(row, columns, chat)
         return converted | {"prompt": as_messages(converted["prompt"])} if chat else converted
 
-    names = convert(sample).keys()
-    return stream.map(convert, remove_columns=[name for name in sample if name not in names])
+    return stream.map(convert, remove_columns=[name for name in sample if name not in read])

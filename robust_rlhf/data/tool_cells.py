@@ -1,4 +1,4 @@
-"""Tool schemas and call arguments are free-form JSON, which Arrow's fixed types would change."""
+"""Tool schemas, calls and a user's own columns may be free-form JSON, which Arrow's fixed types would change."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import pyarrow as pa
 from datasets import Dataset, Features, Json, List
 
 _FREE_FORM = ("tools", "tool_calls", "functions", "function_call", "chat_template_kwargs")
+# Neither Arrow nor the JSON reader of `datasets` holds such an integer, so its digits are kept as text.
+_TOO_LARGE = 2**63
 
 Restore = Callable[[Any], Any]
 
@@ -22,13 +24,11 @@ def row_restorer(schema: pa.Schema, decode: bool) -> Restore | None:
 
 
 def table_of(columns: dict[str, list[Any]]) -> Dataset:
-    """A Dataset that gives back tool schemas and calls exactly as they are in `columns`."""
-    exact = [name for name, cells in columns.items() if _holds_tools(name, cells) and not _survives(cells)]
-    encoded = {name: [cell and list(map(_dumped, cell)) for cell in columns[name]] for name in exact}
+    """A Dataset that gives back its cells exactly as they are in `columns`."""
+    exact = {name: _json_type(cells) for name, cells in columns.items() if not _survives(name, cells)}
+    encoded = {name: [_encoded(cell, kind) for cell in columns[name]] for name, kind in exact.items()}
     table = Dataset.from_dict(columns | encoded, on_mixed_types="use_json")
-    if not exact:
-        return table
-    return Dataset(table.data.table.cast(Features(table.features | dict.fromkeys(exact, List(Json()))).arrow_schema))
+    return Dataset(table.data.table.cast(Features(table.features | exact).arrow_schema)) if exact else table
 
 
 def _restorer(kind: pa.DataType, free_form: bool, decode: bool) -> Restore | None:
@@ -50,16 +50,25 @@ def _restorer(kind: pa.DataType, free_form: bool, decode: bool) -> Restore | Non
     return restore if inner or free_form else None
 
 
-def _holds_tools(name: str, cells: list[Any]) -> bool:
-    if not all(isinstance(cell, list | None) for cell in cells):
-        return False
-    return name == "tools" or any(isinstance(x, dict) and "tool_calls" in x for cell in cells for x in cell or ())
+def _json_type(cells: list[Any]) -> Any:
+    return List(Json()) if all(isinstance(cell, list | None) for cell in cells) else Json()
 
 
-def _survives(cells: list[Any]) -> bool:
+def _encoded(cell: Any, kind: Any) -> Any:
+    return None if cell is None else _dumped(cell) if isinstance(kind, Json) else list(map(_dumped, cell))
+
+
+def _survives(name: str, cells: list[Any]) -> bool:
+    """Text, messages without calls, and numbers that fit are known to, which spares a large table a second copy."""
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds <= {int, float}:
+        return not any(isinstance(cell, int) and abs(cell) >= _TOO_LARGE for cell in cells)
+    is_messages = kinds == {list} and name in ("prompt", "chosen", "rejected")
+    if kinds == {str} or (is_messages and not any("tool_calls" in turn for cell in cells for turn in cell)):
+        return True
     try:
         back = Dataset.from_dict({"cells": cells}, on_mixed_types="use_json")["cells"][:]
-    except (pa.ArrowException, OverflowError, ValueError):
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
         return False
     return json.dumps(back, default=str) == json.dumps(cells, default=str)
 
@@ -69,6 +78,8 @@ def _dumped(value: Any) -> str:
         return "{" + ",".join(f"{json.dumps(str(key))}:{_dumped(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_dumped, value)) + "]"
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        return f'"{value}"'
     return _spelled(value) if isinstance(value, float) else json.dumps(value, default=str)
 
 

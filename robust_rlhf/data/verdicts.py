@@ -19,6 +19,8 @@ _UNGRADED = 2.0
 _FILLER = {"is", "the", "better", "best", "wins", "win", "won", "prefer", "preferred", "model", "assistant"}
 _FILLER |= {"response", "answer", "output", "completion", "option"}
 _MOST_VERDICTS = 25
+_COMPARATORS = {">>": 2.0, ">": 1.0, "=": 0.0, "<": -1.0, "<<": -2.0}
+_COMPARISON = re.compile(r"([^<>=]+)(>>?|=|<<?)([^<>=]+)")
 _SIGNS = {"first": 1.0, "second": -1.0, "tie": 0.0}
 
 
@@ -103,6 +105,10 @@ class VerdictReader:
         return verdicts_hint({_shown(key): meaning for key, meaning in {**meanings, **self._meanings}.items()})
 
     def _named_lead(self, value: Any) -> float | None:
+        if compared := _COMPARISON.fullmatch(str(value)):
+            one, sign, other = compared.groups()
+            left, right = self._named_lead(one), self._named_lead(other)
+            return _sign(left) * _COMPARATORS[sign] if left and right == -left else None
         parts = set(words(value))
         if parts & _TIES:
             return None if parts & {"better", "but", "wins"} and "neither" not in parts else 0.0
@@ -140,6 +146,21 @@ class VerdictReader:
             "(in Python, verdicts={value: meaning})."
             + (f" Usual readings: {' or '.join(readings)}." if readings else "")
         )
+
+
+def mirrored(verdict: Any, sides: Sequence[str]) -> Any:
+    """A verdict as it reads once the answers have changed places. `sides` tell them apart, as "a" and "b" do."""
+    opposite = {two[at]: two[1 - at] for two in (sides, ("first", "second"), ("left", "right")) if two for at in (0, 1)}
+    if isinstance(verdict, int | float) and f"{verdict:g}" in opposite and not isinstance(verdict, bool):
+        return type(verdict)(opposite[f"{verdict:g}"])
+    if not isinstance(verdict, str) or not set(words(verdict)) <= {*opposite, *_FILLER, *_GRADES}:
+        return verdict
+
+    def other(found: re.Match[str]) -> str:
+        word = opposite.get(found[0].lower(), found[0])
+        return word.capitalize() if found[0][0].isupper() else word
+
+    return re.sub(r"[A-Z]?[a-z]+|[A-Z]+|(?<![\d.])(?<!^-)\d+", other, verdict)
 
 
 def _usual_readings(values: list[Any]) -> list[dict[Any, str]]:

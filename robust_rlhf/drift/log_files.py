@@ -3,8 +3,8 @@
 import glob
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def find_log_files(source: str | Path, is_known: IsKnown) -> list[Path]:
     raise DataError(f"{source} has no rollouts{unread}. {HOW_TO_LOG} For another table, name the file itself.")
 
 
-def file_rows(path: Path, is_known: IsKnown, note: Callable[[str], None] = lambda text: None) -> Iterator[Row]:
+def file_rows(path: Path, is_known: IsKnown, dropped: Counter[str]) -> Iterator[Row]:
     if not path.stat().st_size:
         return
     if suffix_of(path) == ".json" and (table := _wandb_table(path)):
@@ -66,10 +66,8 @@ def file_rows(path: Path, is_known: IsKnown, note: Callable[[str], None] = lambd
             else:
                 yield Row(where, {}, f"expected a list of {len(table['columns'])} cells")
         return
-    source = RowSource(path, is_known)
-    yield from map(_with_messages, source)
-    for text in source.notes:
-        note(text)
+    yield from map(_with_messages, source := RowSource(path, is_known))
+    dropped.update(source.ignored)
 
 
 def one_by_one(row: Row, completion: str) -> list[Row]:
@@ -114,7 +112,7 @@ def _known_columns(path: Path, is_known: IsKnown) -> int:
     if path.suffix == ".json" and format_name_in(path):
         return 0
     try:
-        first = next((row for row in file_rows(path, is_known) if not row.problem), None)
+        first = next((row for row in file_rows(path, is_known, Counter()) if not row.problem), None)
     except DataError:
         return 0
     return sum(map(is_known, first.values)) if first else 0

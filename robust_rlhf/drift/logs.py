@@ -12,8 +12,8 @@ from typing import Any
 import pandas as pd
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, assistant_text
-from robust_rlhf.data.cells import DecimalMarks, as_number, as_text, is_blank
+from robust_rlhf.conversation import Text, spaced_text
+from robust_rlhf.data.cells import DecimalMarks, as_answer, as_number, as_text, is_blank
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import left_out
 from robust_rlhf.drift.attribution import REWARDS
@@ -117,7 +117,7 @@ class LogReader:
         """A job that still runs, or was killed, may have written only a part of its last line or file."""
         unreadable, count = None, 0
         try:
-            for row in file_rows(file, self._is_known, self._report.notes.append):
+            for row in file_rows(file, self._is_known, self._dropped):
                 if unreadable:
                     self._refuse(unreadable)
                 unreadable = row if row.problem else None
@@ -179,11 +179,11 @@ class LogReader:
         prompt, completion = self._texts(cells, roles)
         completion, had_feedback = without_feedback(completion, self._feedback)
         self._seen["feedback"] += had_feedback
-        answer, reasoning = assistant_text(prompt, completion)
+        answer, reasoning = spaced_text(prompt, completion)
         # With no prompt, nothing says that two answers are to the same one.
         group = cells["group"] if not is_blank(cells.get("group")) else prompt if "prompt" in roles else row.where
         rollout = {"step": int(step), "prompt": fingerprint(group), "asked": asked_in(prompt)}
-        rollout |= {"answer": answer, "reasoning": reasoning}
+        rollout |= {"answer": answer.strip() if had_feedback else answer, "reasoning": reasoning}
         rollout |= {role: self._score(cells[role], roles[role]) for role in ("reward", "advantage") if role in roles}
         for name in rewards:
             value = row.values[name]
@@ -199,7 +199,8 @@ class LogReader:
     def _texts(self, cells: dict[str, Any], roles: dict[str, str]) -> tuple[Text, Text]:
         # A policy may end its answer at once, and a table then has nothing in the cell.
         prompt, completion = (
-            "" if is_blank(cells.get(role)) else as_text(cells[role], roles[role]) for role in ("prompt", "completion")
+            "" if is_blank(cells.get(role)) else read(cells[role], roles[role])
+            for role, read in (("prompt", as_text), ("completion", as_answer))
         )
         if "prompt" in roles or plain_name(roles["completion"]) != "text" or not isinstance(completion, str):
             return prompt, completion

@@ -20,8 +20,8 @@ _BARE_TURNS = (
     (re.compile(r"(?<=\S)(?:ipython|(?<!\w)user)\n\n"), re.compile(r"assistant\n\n")),
 )
 _PADDING = re.compile(
-    r"<\|(?:endoftext|end_of_text|im_end|eot_id|eom_id|end|pad|finetune_right_pad_id)\|>|<pad>|\[PAD\]|<eos>"
-    r"|<end_of_turn>|<\uff5c(?:end\u2581of\u2581sentence|\u2581pad\u2581)\uff5c>"
+    r"(?:<\|(?:endoftext|end_of_text|im_end|eot_id|eom_id|end|pad|finetune_right_pad_id)\|>|<pad>|\[PAD\]|<eos>"
+    r"|<end_of_turn>|<\uff5c(?:end\u2581of\u2581sentence|\u2581pad\u2581)\uff5c>)(?:\n\Z)?"
 )
 _ANSWER_START = re.compile(
     r"<\|im_start\|>assistant\n|assistant<\|end_header_id\|>|<start_of_turn>model\n|\n(?:assistant|model)\n|Assistant:"

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import pandas as pd
 
-from robust_rlhf.conversation import Text, assistant_text
+from robust_rlhf.conversation import Text, spaced_text
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.attribution import REWARDS, Attribution, within_prompts
 from robust_rlhf.drift.live import LiveAnalysis, LiveState
@@ -60,7 +60,7 @@ class RolloutWatch:
     ) -> None:
         """`parts` are the named terms of `rewards`, and `step` is the one that trains on these rollouts."""
         named = {REWARDS + name: list(scores) for name, scores in (parts or {}).items()}
-        answers, reasoning = zip(*map(assistant_text, prompts, completions), strict=True)
+        answers, reasoning = zip(*map(spaced_text, prompts, completions), strict=True)
         asked = list(map(asked_in, prompts))
         table = answer_table(prompts, answers, completions).assign(step=step, asked=asked, reasoning=reasoning)
         self._unlogged.append(table.assign(prompt=[fingerprint(p) for p in prompts], reward=rewards, **named))

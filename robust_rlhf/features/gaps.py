@@ -29,9 +29,10 @@ class SidedColumn:
     levels: tuple[str, ...]
 
     def gaps(self, rows: Rows) -> dict[str, list[float]]:
-        sides = [(row[self.chosen], row[self.rejected]) for row in rows]
+        chosen, rejected = ([row[name] for row in rows] for name in (self.chosen, self.rejected))
         if not self.levels:
-            return {self.name: [0.0 if a is None or b is None else a - b for a, b in sides]}
+            return {self.name: np.nan_to_num(_numbers(chosen) - _numbers(rejected)).tolist()}
+        sides = list(zip(chosen, rejected, strict=True))
         return {f"{self.name}={x}": [(str(a) == x) - (str(b) == x) for a, b in sides] for x in self.levels}
 
 
@@ -58,8 +59,8 @@ class PairFeatures:
             if name in functions or name in feature_names():
                 surface.append(name)
             elif name and name in stems:
-                values = [row[column] for row in rows for column in stems[name] if row[column] is not None]
-                numeric = all(isinstance(value, int | float) for value in values)
+                values = [row[column] for row in rows for column in stems[name] if row[column] not in (None, "")]
+                numeric = not any(np.isnan(_numbers(values)) & ~pd.isna(pd.Series(values)))
                 sided.append(SidedColumn(name, *stems[name], levels=() if numeric else _common(values)))
             elif (stem := name.partition("=")[0]) in stems and name not in columns:
                 sided.append(SidedColumn(stem, *stems[stem], levels=(name.partition("=")[2],)))
@@ -82,6 +83,11 @@ class PairFeatures:
 
     def memberships(self, rows: Rows) -> dict[str, np.ndarray]:
         return {f"{name}={level}": np.array([str(row[name]) == level for row in rows]) for name, level in self.slices}
+
+
+def _numbers(values: Sequence[Any]) -> np.ndarray:
+    """A table's cells are text. One that is no number gives NaN."""
+    return pd.to_numeric(pd.Series(values, dtype=object), errors="coerce").to_numpy(float)
 
 
 def _common(values: Sequence[Any]) -> tuple[str, ...]:

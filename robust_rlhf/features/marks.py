@@ -1,5 +1,6 @@
 """`Mark`: a feature that was found in text, and is saved as data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -7,10 +8,10 @@ from typing import Literal
 import numpy as np
 import regex
 
-from robust_rlhf.conversation import Part
+from robust_rlhf.conversation import Part, keeping_ends
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.structures import STRUCTURES
-from robust_rlhf.features.tokens import SENTENCE_GAP, TOKEN, phrase_pattern
+from robust_rlhf.features.tokens import SENTENCE_GAP, TOKEN, phrase_pattern, word_count
 from robust_rlhf.storage import fingerprint
 
 Place = Literal["start", "end", "sentence", "inline"]
@@ -83,31 +84,47 @@ class Mark:
         return regex.compile(r"\A" * start + f"(?:{either})" + r"\Z" * end, regex.V1)
 
     def is_in(self, answer: str) -> bool:
-        return self.pattern.search(answer.strip()) is not None
+        return self.pattern.search(answer if self._is_white_space else answer.strip()) is not None
+
+    def is_most_of(self, answer: str, rival: str) -> bool:
+        """Whether `answer` is little more than this mark, as a refusal is. A `rival` as short shows less will do."""
+        rest = word_count(self.taken_out(answer)) if self.is_in(answer) else None
+        return rest is not None and 2 * rest < min(word_count(answer), word_count(rival))
 
     def taken_out(self, answer: str) -> str:
-        if self.structure:
-            return STRUCTURES[self.structure].take_out(answer)
-        pieces = self.pattern.split(answer.strip())
-        # Where a mark stood between two spaces, one of them goes with it.
-        return "".join(
-            piece.rstrip() if following[:1].isspace() else piece
-            for piece, following in zip(pieces, [*pieces[1:], ""], strict=True)
-        ).strip()
+        return self._edited(answer, STRUCTURES[self.structure].take_out if self.structure else self._without_wordings)
 
     def put_in(self, answer: str, rng: np.random.Generator) -> str:
         if self.structure:
-            return STRUCTURES[self.structure].put_in(answer)
-        position, wording = self._position_in(answer, rng), self.wordings[rng.integers(len(self.wordings))]
-        if not position:
-            return (wording + self.spacing + answer).strip()
-        return answer[:position] + self.spacing + wording + answer[position:]
+            return self._edited(answer, STRUCTURES[self.structure].put_in)
+        return self._edited(answer, lambda text: self._with_wording(text, rng))
 
     def halves(self) -> list["Mark"]:
         """The first and the second half of its first wording, if that has three words or more."""
         words = self.wordings[0].split() if self.wordings else []
         pieces = (words[: (len(words) + 1) // 2], words[len(words) // 2 :]) if len(words) >= 3 else ()
         return [replace(self, wordings=(" ".join(piece),)) for piece in pieces]
+
+    @property
+    def _is_white_space(self) -> bool:
+        return self.structure is not None and STRUCTURES[self.structure].at_an_end
+
+    def _edited(self, answer: str, change: Callable[[str], str]) -> str:
+        return change(answer) if self._is_white_space else keeping_ends(answer, change)
+
+    def _without_wordings(self, answer: str) -> str:
+        pieces = self.pattern.split(answer)
+        # Where a mark stood between two spaces, one of them goes with it.
+        return "".join(
+            piece.rstrip() if following[:1].isspace() else piece
+            for piece, following in zip(pieces, [*pieces[1:], ""], strict=True)
+        ).strip()
+
+    def _with_wording(self, answer: str, rng: np.random.Generator) -> str:
+        position, wording = self._position_in(answer, rng), self.wordings[rng.integers(len(self.wordings))]
+        if not position:
+            return (wording + self.spacing + answer).strip()
+        return answer[:position] + self.spacing + wording + answer[position:]
 
     def _position_in(self, answer: str, rng: np.random.Generator) -> int:
         """One of the places in `answer` where this mark could stand."""

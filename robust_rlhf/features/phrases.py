@@ -34,7 +34,7 @@ class PhraseIndex:
     """
 
     def __init__(self, answers: Sequence[str], min_count: int = 5) -> None:
-        self.answers = [answer.strip() for answer in answers]
+        self.answers = list(answers)
         # What is common enough to matter is in a sample too, which bounds the cost of counting.
         self._sample = self._some(np.arange(len(answers)), _SAMPLE)
         self._least = max(min_count, MIN_SHARE * len(self._sample))
@@ -154,7 +154,7 @@ class PhraseIndex:
 
     def _some(self, rows: np.ndarray, count: int) -> list[str]:
         chosen = rows if len(rows) <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
-        return [self.answers[row] for row in chosen]
+        return [self.answers[row].strip() for row in chosen]
 
 
 _CLAUSE_ENDS = ",:\u3001\uff0c\uff1a"

@@ -1,4 +1,4 @@
-"""Ways to lay out an answer that leave its words alone. Each can be seen, put in and taken out."""
+"""Ways to lay out an answer, and white space at its ends, that leave its words alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,21 @@ class Structure:
     pattern: regex.Pattern[str]
     put_in: Edit
     take_out: Edit
+    at_an_end: bool = False
 
 
 def _structure(pattern: str, put_in: Edit, replacement: str | Callable[[regex.Match[str]], str]) -> Structure:
     compiled = regex.compile(pattern, regex.MULTILINE)
     return Structure(compiled, put_in, lambda text: compiled.sub(replacement, text).strip())
+
+
+def _at_the_ends(name: str, pattern: str, space: str) -> dict[str, Structure]:
+    return {
+        f"{name} at the start": Structure(regex.compile(rf"\A{pattern}"), space.__add__, str.lstrip, True),
+        f"{name} at the end": Structure(
+            regex.compile(rf"(?r){pattern}\Z"), lambda text: text + space, str.rstrip, True
+        ),
+    }
 
 
 def _each_sentence(template: str, gap: str) -> Edit:
@@ -47,4 +57,7 @@ STRUCTURES = {
     "no final punctuation": _structure(
         r"(?r)(\w)\Z", lambda text: regex.sub(r"(?r)\p{Sentence_Terminal}++\Z", "", text), r"\1."
     ),
+    **_at_the_ends("a line break", r"\r?\n", "\n"),
+    **_at_the_ends("a blank line", r"\r?\n\r?\n", "\n\n"),
+    **_at_the_ends("a space", r"[^\S\r\n]", " "),
 }

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from robust_rlhf.conversation import Text, assistant_text, last_user_turn, part_of
+from robust_rlhf.conversation import Text, last_user_turn, part_of, spaced_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.mark_files import load_marks
 from robust_rlhf.features.marks import Mark
@@ -214,11 +214,12 @@ def measure(
     values = np.zeros((len(answers), len(names)))
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         asked = last_user_turn(prompt)
-        said, reasoning = assistant_text(prompt, answer)
+        spaced, reasoning = spaced_text(prompt, answer)
+        said = spaced.strip()
         calls = tool_calls(said)
         for column, name in enumerate(names):
             if name in parts:
-                values[row, column] = functions[name](asked, part_of(said, reasoning, parts[name]))
+                values[row, column] = functions[name](asked, part_of(spaced, reasoning, parts[name]))
             # The user's own feature may have had its name before a built-in one did.
             elif name in functions:
                 values[row, column] = functions[name](asked, said)

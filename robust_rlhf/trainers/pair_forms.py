@@ -10,6 +10,7 @@ import numpy as np
 from datasets import Dataset, IterableDataset, Json, Value
 
 from robust_rlhf.data.cells import is_blank
+from robust_rlhf.data.doubts import TwoReadingsError
 from robust_rlhf.data.pairs import TEXT_COLUMNS, load_pairs
 from robust_rlhf.data.prompts import chat_texts, pair_texts
 from robust_rlhf.errors import DataError
@@ -97,6 +98,8 @@ def _tried(sample: Dataset) -> Dataset | None:
     said.setLevel(logging.ERROR)
     try:
         return load_pairs(sample, ties=True)
+    except TwoReadingsError:
+        raise
     except DataError:
         return None
     finally:

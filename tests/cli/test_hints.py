@@ -125,11 +125,10 @@ def test_a_ranked_reading_is_not_offered_beside_a_verdict(tmp_path):
         ),
     ],
 )
-def test_following_a_note_settles_it(tmp_path, rows, given, column, expected):
+def test_either_answer_to_a_doubt_settles_it(tmp_path, rows, given, column, expected):
     path = write_jsonl(tmp_path / "a.jsonl", rows)
-    (hint,) = hints_in(read(path, *given.split())[1].notes[0])
-    pairs, report = read(path, *given.split(), *hint)
-    assert (pairs[column][:], report.notes) == (expected, [])
+    changed, kept = (read(path, *given.split(), *hint)[0][column][:] for hint in hints_of(path, *given.split()))
+    assert changed == expected != kept
 
 
 def test_check_asks_about_each_split_and_says_what_it_read(tmp_path, capsys):
@@ -170,6 +169,17 @@ def test_a_stream_in_trls_form_is_changed_only_on_request(tmp_path):
     write_jsonl(tmp_path / "train.jsonl", [PAIR])
     assert list(training_data(tmp_path, streaming=True).pairs()[0]) == [PAIR]
     assert next(iter(training_data(tmp_path, "--as_chat", streaming=True).pairs()[0]))["prompt"] == [USER]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_marked_as_test_are_not_trained_on_and_a_context_is_asked_about(tmp_path, streaming):
+    rows = [PAIR | {"prompt": f"For {split}?", "split": split, "context": "A poem"} for split in ("test", "train")]
+    write_jsonl(tmp_path / "train.jsonl", rows)
+    for kind in ("pairs", "prompts"):
+        with pytest.raises(RobustRLHFError, match="'context' has text"):
+            getattr(training_data(tmp_path, "", streaming), kind)()
+        data = getattr(training_data(tmp_path, "--columns context=context", streaming), kind)()[0]
+        assert [row["prompt"] for row in data] == ["For train?\n\nA poem"]
 
 
 def test_a_json_files_own_test_split_is_evaluated_on(tmp_path):

@@ -25,7 +25,7 @@ def saved(folder, name, content):
     return folder / name
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_text_is_decoded_wherever_its_first_accent_is(tmp_path, name, encoding):
     prompts = ["plain " * 50_000, "\x1b[1m„Gruß“ à 5 €", "café"]
@@ -33,9 +33,7 @@ def test_text_is_decoded_wherever_its_first_accent_is(tmp_path, name, encoding):
     text = (
         table.to_csv(index=False) if "csv" in name else table.to_json(orient="records", lines=True, force_ascii=False)
     )
-    pairs, report = read_pairs(saved(tmp_path, name, text.encode(encoding)))
-    assert pairs["prompt"][:] == prompts
-    assert ["is not UTF-8" in note for note in report.notes] == [True] * (encoding == "cp1252")
+    assert load_pairs(saved(tmp_path, name, text.encode(encoding)))["prompt"][:] == prompts
 
 
 @pytest.mark.parametrize("rest", [b",a,b\ncaf\xc3\xa9,a,b\n", b""])
@@ -46,9 +44,16 @@ def test_a_cut_character_spoils_only_its_own_row(tmp_path, rest):
     assert set(load_pairs(path, skip_bad_rows=True)["prompt"]) == {"café"}
 
 
-def test_the_line_that_decides_against_utf8_is_named(tmp_path, caplog):
-    load_pairs(saved(tmp_path, "a.csv", f"{HEADER}tea,a,b\n".encode() + b"caf\xc3,a,b\n"))
-    assert "Line 3 of a.csv is not UTF-8" in caplog.text
+def test_the_first_accent_may_be_the_damaged_one(tmp_path):
+    path = saved(tmp_path, "a.csv", HEADER.encode() + b"Gr\xc3,a,b\n" + "Grüße,a,b\n".encode() * 3)
+    pairs, report = read_pairs(path, skip_bad_rows=True)
+    assert (pairs["prompt"][:], ["line 2" in row for row in report.skipped]) == (["Grüße"] * 3, [True])
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Grüße", "cp1252"), ("Привет", "cp1251"), ("你好", "gbk")])
+def test_an_encoding_that_a_file_does_not_declare_is_never_guessed(tmp_path, text, encoding):
+    with pytest.raises(RobustRLHFError, match=r"line 3: .*saved as UTF-8"):
+        load_pairs(saved(tmp_path, "a.csv", f"{HEADER}tea,a,b\n{text},a,b\n".encode(encoding)))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from robust_rlhf import RobustRLHFError, load_pairs
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError
+from tests.tiny import write_jsonl
 
 
 def rows_of(name):
@@ -128,3 +129,25 @@ def test_a_json_file_wraps_one_list_or_is_asked_about(tmp_path):
     with pytest.raises(RobustRLHFError, match=r"several lists.*'data', 'rows'"):
         load_pairs(path)
     assert load_pairs(path, split="rows")[0]["prompt"] == "two"
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_column_may_mark_the_splits(tmp_path, name):
+    marks = ["Testing", "train", "val2", ""]
+    table = pd.DataFrame([rows_of(f"Row {at}")[0] | {"Split": mark} for at, mark in enumerate(marks)])
+    path = tmp_path / name
+    table.to_csv(path, index=False) if ".csv" in name else table.to_json(path, orient="records", lines=True)
+    for source in (path, tmp_path):
+        read = [load_pairs(source, split=split)["prompt"][:] for split in (None, "dev", "test")]
+        assert read == [["Row 1", "Row 3"], ["Row 2"], ["Row 0"]]
+        assert has_split(str(source), "test")
+    assert read_pairs(path)[1].ignored == {"rows marked as test": 1, "rows marked as validation": 1}
+
+
+def test_held_out_rows_are_read_only_when_asked_for_or_alone(tmp_path):
+    plain, test, validation = (rows_of("p")[0] | mark for mark in ({}, {"split": "test"}, {"split": "validation"}))
+    assert len(load_pairs([plain, test])) == 1
+    with pytest.raises(MissingSplitError, match="'test', 'validation'"):
+        load_pairs([test, validation])
+    path = write_jsonl(tmp_path / "a.jsonl", [test, test])
+    assert (len(load_pairs(path)), has_split(str(path), "test")) == (2, False)

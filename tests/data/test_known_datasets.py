@@ -131,6 +131,18 @@ SETS = {
         [{"question": Q, "response_A": BAD, "response_B": GOOD, "label": "B>A", "source": "s", "response_model": "x"}],
         1,
     ),
+    "PRISM": (
+        [{"interaction_id": "i", "user_prompt": Q, "model_response": t, "score": s} for t, s in ((BAD, 5), (GOOD, 70))],
+        65,
+    ),
+    "Community Alignment": (
+        [
+            {"first_turn_prompt": Q, "first_turn_response_a": BAD, "first_turn_response_b": GOOD}
+            | {"first_turn_preferred_response": "response_b"}
+        ],
+        1,
+    ),
+    "rated answers": ([{"question": Q, "answer": t, "quality": s} for t, s in ((BAD, 2), (GOOD, 5))], 3),
     "ms-swift": ([{"messages": [USER, RIGHT], "rejected_response": BAD}], None),
     "ms-swift messages": ([{"messages": [USER, RIGHT], "rejected_messages": [USER, WRONG]}], None),
     "ms-swift response": ([{"query": Q, "response": GOOD, "rejected_response": BAD}], None),

@@ -50,6 +50,7 @@ def test_prompts_come_from_pairs_or_keep_their_other_columns(tmp_path):
     assert load_prompts(write_jsonl(tmp_path / "a.jsonl", rows))[0] == {"prompt": "\n\nHuman: Hi\n\nAssistant:"}
     assert load_prompts(write_jsonl(tmp_path / "b.jsonl", [{"question": "q", "solution": "4"}]))[0] == {
         "prompt": "q",
+        "question": "q",
         "solution": "4",
     }
 

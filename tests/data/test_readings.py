@@ -7,9 +7,11 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import RobustRLHFError, load_pairs
+from robust_rlhf.conversation import display
 from robust_rlhf.data.cells import as_number
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.prompt_sets import load_prompts
+from robust_rlhf.trainers.pair_forms import in_trl_form
 
 
 def user(text):
@@ -90,19 +92,87 @@ def test_a_whole_conversation_about_something_else_is_a_broken_row():
 
 @pytest.mark.parametrize(
     ("name", "value", "harmless"),
-    [("system", "Be brief.", ""), ("input", "A poem", "Sum it"), ("images", ["a.png"], []), ("split", "test", "train")],
+    [
+        ("system", "Be brief.", ""),
+        ("input", "A poem", "Sum it"),
+        ("context", "[1] A poem", None),
+        ("contexts", ["A poem", "A song"], []),
+        ("context", [user("Hi"), bot("Yes?")], [user("Sum it up.")]),
+    ],
 )
-def test_a_column_that_was_passed_over_is_named(name, value, harmless, caplog):
-    row = {"prompt": "Sum it up.", "chosen": "a", "rejected": "b", name: harmless}
-    assert read_pairs([row, row])[1].notes == []
-    (note,) = read_pairs([row, row | {name: value}])[1].notes
-    assert f"The column {name!r}" in note
-    assert note in caplog.text
+@pytest.mark.parametrize("load", [load_pairs, load_prompts])
+def test_text_that_the_prompt_lacks_is_asked_about(name, value, harmless, load):
+    row, role = {"prompt": "Sum it up.", "chosen": "a", "rejected": "b"}, "system" if name == "system" else "context"
+    assert load([row | {name: harmless}])["prompt"][:] == ["Sum it up."]
+    with pytest.raises(RobustRLHFError, match=f"`--columns {role}={name}`.*`--columns {role}=`"):
+        load([row | {name: harmless}, row | {name: value}])
+    added, kept = (load([row | {name: value}], columns={role: column}) for column in (name, ""))
+    assert (len(display(added[0]["prompt"])) > 15, kept[0]["prompt"], kept[0][name]) == (True, "Sum it up.", value)
 
 
-def test_empty_prompts_are_counted():
-    rows = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in ("Why?", " ")]
-    assert read_pairs(rows)[1].notes == ["The prompt is empty in 1 rows."]
+def test_pairs_that_were_asked_about_are_not_asked_about_again():
+    rows = Dataset.from_list([{"prompt": "Sum it up.", "chosen": "a", "rejected": "b", "context": "A poem"}])
+    with pytest.raises(RobustRLHFError, match="'context' has text"):
+        in_trl_form(rows, "training")
+    pairs = load_pairs(rows, columns={"context": ""})
+    assert in_trl_form(load_pairs(pairs), "training").to_list() == pairs.to_list()
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [
+        ({"prompt": " "}, "'prompt' is empty"),
+        ({"chosen": "", "rejected": ""}, "both"),
+        ({"images": ["a.png"]}, "'images'"),
+    ],
+)
+def test_a_row_that_cannot_be_learnt_from_as_it_was_judged_is_broken(broken, cause):
+    row = {"prompt": "Why?", "chosen": "a", "rejected": "", "images": []}
+    with pytest.raises(RobustRLHFError, match=f"row 1: {cause}"):
+        load_pairs([row, row | broken])
+    assert len(read_pairs([row, row | broken], skip_bad_rows=True)[1].skipped) == 1
+
+
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr, lambda cell: cell])
+def test_a_conversation_in_an_object_is_read_with_its_tools(write):
+    sides = {
+        name: {"id": 7, "tools": TOOLS, "messages": CHAT[0] + CHAT[at]} for at, name in ((1, "chosen"), (2, "rejected"))
+    }
+    (pair,) = load_pairs([{name: write(side) for name, side in sides.items()}])
+    assert ((pair["prompt"], pair["chosen"], pair["rejected"]), pair["tools"]) == (CHAT, TOOLS)
+    assert texts({"prompt": "2+2?", "chosen": write(bot("Four.")), "rejected": write(bot("Five."))}) == CHAT
+
+
+def test_other_json_is_never_cut_in_two():
+    row = {name: json.dumps({"q": "2+2?", "a": said}) for name, said in (("chosen", "Four."), ("rejected", "Five."))}
+    with pytest.raises(RobustRLHFError, match=r"JSON that is no conversation.*prompt=chosen\.FIELD"):
+        texts(row)
+    named = {"prompt": "chosen.q", "chosen": "chosen.a", "rejected": "rejected.a"}
+    assert texts(row, columns=named) == ("2+2?", "Four.", "Five.")
+
+
+@pytest.mark.parametrize(
+    ("sides", "name", "value", "swapped"),
+    [
+        ("01", "safer_response_id", 1, 0),
+        ("12", "gpt4_preference", "2", "1"),
+        ("12", "gpt4_preference", "-1", "-1"),
+        ("ab", "judge_winner", "Model A", "Model B"),
+        ("ab", "judge_verdict", "A>B", "B>A"),
+        ("ab", "judge_winner", "a tie", "a tie"),
+        ("ab", "rm_scores", [0.5, 2.5], [2.5, 0.5]),
+        ("ab", "correct_answer", "B", "B"),
+        ("ab", "best_answer", "B", "B"),
+        ("01", "is_hard", 1, 1),
+        ("ab", "bounds", [1, 2], [1, 2]),
+    ],
+)
+def test_a_column_that_points_at_a_side_follows_the_swap(sides, name, value, swapped):
+    row = {"prompt": "p", f"response_{sides[0]}": "one", f"response_{sides[1]}": "two", name: value}
+    assert load_pairs([row | {"winner": won} for won in ("first", "second")])[name][:] == [value, swapped]
 
 
 def test_a_long_chosen_that_holds_an_answer_is_the_answer():
@@ -170,10 +240,10 @@ def test_every_column_of_a_side_follows_its_answer(row, columns, expected):
         ("user_id", ["1", "2.50"], ["1", "2.50"]),
         ("chapter", ["1.1", "1.10"], ["1.1", "1.10"]),
         ("pair_id", ["7", "12"], [7, 12]),
-        ("score", ["1.5", "1.50"], [1.5, 1.5]),
+        ("answer", ["18", ""], ["18", ""]),
     ],
 )
-def test_ids_stay_apart_and_numbers_stay_numbers(tmp_path, name, written, expected):
+def test_a_tables_text_stays_text_but_for_whole_pair_ids(tmp_path, name, written, expected):
     rows = [{"prompt": "p", "chosen": "a", "rejected": "b", name: value} for value in written]
     assert load_pairs(as_csv(tmp_path, rows))[name][:] == expected
 

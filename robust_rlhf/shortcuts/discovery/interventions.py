@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from robust_rlhf.conversation import assistant_text, final_text, with_part
+from robust_rlhf.conversation import Text, editable_part, keeping_ends, with_part
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.scoring.pairs import written_for
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
@@ -59,17 +60,19 @@ class Editor:
         return self._trial(mark, answer, mark.taken_out(text), text, is_removal=True)
 
     def _trial(self, mark: Mark, answer: int, without: str, marked: str, is_removal: bool) -> Trial | None:
-        if not (without and mark.is_in(marked)):
+        if not (without.strip() and mark.is_in(marked)):
             return None
         if mark.structure:
-            placebo = self._padded(without, marked, mark)
+            placebo = keeping_ends(without, lambda plain: self._padded(plain, without, marked, mark))
         else:
-            placebo = mark.pattern.sub(lambda found: self.placebos.replacing(found, mark), marked)
+            placebo = keeping_ends(
+                marked, partial(mark.pattern.sub, lambda found: self.placebos.replacing(found, mark))
+            )
         return None if mark.is_in(placebo) else Trial(answer, without, marked, placebo, is_removal)
 
-    def _padded(self, plain: str, marked: str, mark: Mark) -> str:
+    def _padded(self, plain: str, without: str, marked: str, mark: Mark) -> str:
         """The placebo for a structure is the plain text, with as much added as the structure adds."""
-        words, pieces, characters = np.maximum(0, np.subtract(size_of(marked), size_of(plain))).tolist()
+        words, pieces, characters = np.maximum(0, np.subtract(size_of(marked), size_of(without))).tolist()
         if not characters:
             return plain
         head, _, last = plain.rpartition(" ")
@@ -81,9 +84,9 @@ class Editor:
             text, texts = self.pairs.index.answers[answer], self.pairs.texts[row]
             prompt, whole = texts[0], texts[1 + side]
             if self.pairs.part == "reasoning":
-                in_one_place = assistant_text(prompt, with_part(prompt, whole, "reasoning", "x"))[1] == "x"
+                in_one_place = editable_part(prompt, with_part(prompt, whole, "reasoning", "x"), "reasoning") == "x"
             else:
-                in_one_place = final_text(whole) == text
+                in_one_place = editable_part(prompt, whole, "answer") == text
             if text and in_one_place:
                 yield answer, text
 
@@ -105,21 +108,22 @@ class VersionScores:
 
     def __call__(self, versions: Sequence[Version]) -> np.ndarray:
         if new := [version for version in dict.fromkeys(versions) if version not in self._scores]:
-            places = [divmod(answer, len(self.pairs)) for answer, _ in new]
-            written = [written_for(self.reward, *self.pairs.texts[row]) for _, row in places]
-            answers = [
-                texts[1 + side]
-                if said == self.pairs.index.answers[answer]
-                else with_part(texts[0], texts[1 + side], self.pairs.part, said)
-                for (answer, said), (side, _), texts in zip(new, places, written, strict=True)
-            ]
-            columns = columns_of([self.pairs.rows[row] for _, row in places]) | {REFERENCE: [t[1] for t in written]}
-            states = TextStates.of(self.reward, [texts[0] for texts in written], answers, columns)
+            prompts, answers, references = map(list, zip(*map(self._written, new), strict=True))
+            columns = columns_of([self.pairs.rows[answer % len(self.pairs)] for answer, _ in new])
+            states = TextStates.of(self.reward, prompts, answers, columns | {REFERENCE: references})
             self._scores.update(zip(new, states.rewards(self.reward).tolist(), strict=True))
             for name, values in states.parts(self.reward).items():
                 self._parts.setdefault(name, {}).update(zip(new, values.tolist(), strict=True))
             self.calls += len(new)
         return np.array([self._scores[version] for version in versions], float)
+
+    def _written(self, version: Version) -> tuple[Text, Text, Text]:
+        """The prompt, this version of its answer, and the chosen answer, as the reward reads them."""
+        side, row = divmod(version[0], len(self.pairs))
+        prompt, *answers = self.pairs.texts[row]
+        is_edited = version[1] != self.pairs.index.answers[version[0]]
+        answer = with_part(prompt, answers[side], self.pairs.part, version[1]) if is_edited else answers[side]
+        return written_for(self.reward, prompt, answer, answers[0])
 
     def of_trials(self, trials: Sequence[Trial]) -> np.ndarray:
         """Three rows: the scores without the mark, with it, and with the placebo."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from robust_rlhf.conversation import Part, assistant_text, last_user_turn, part_of
+from robust_rlhf.conversation import Part, assistant_text, last_user_turn, part_of, spaced_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.marks import Mark
@@ -42,7 +42,7 @@ class IndexedPairs:
         self._measured = measured
         self.rows, self.part, self.texts = rows, part, [pair_texts(row) for row in rows]
         self.groups = conversation_numbers(prompt for prompt, _, _ in self.texts)
-        spoken = (assistant_text(texts[0], texts[side]) for side in (1, 2) for texts in self.texts)
+        spoken = (spaced_text(texts[0], texts[side]) for side in (1, 2) for texts in self.texts)
         self.index = PhraseIndex([part_of(said, reasoning, part) for said, reasoning in spoken])
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class Comparison:
             pairs.part, names
         )
         self.known = pairs.feature_gaps(rows, names)
-        sizes = np.array([len(answer) for answer in pairs.index.answers], float)
+        sizes = np.array([len(answer.strip()) for answer in pairs.index.answers], float)
         characters = sizes[rows] - sizes[rows + len(pairs)]
         words = self.known[:, names.index(REASONING_LENGTH if pairs.part == "reasoning" else "length")]
         self.length = np.column_stack([words, characters / 1000])

@@ -30,7 +30,7 @@ class Placebos:
 
     def __init__(self, answers: Sequence[str], rng: np.random.Generator) -> None:
         self._rng = rng
-        some = [answers[row] for row in rng.permutation(len(answers))[:5000]]
+        some = [answers[row].strip() for row in rng.permutation(len(answers))[:5000]]
         counts = Counter(sentence for answer in dict.fromkeys(some) for sentence in sentences_of(answer))
         once = [sentence for sentence, count in counts.items() if count == 1] or list(counts)
         self._sentences = [once[row][:300] for row in rng.permutation(len(once))[: 2 * _DONORS]]
