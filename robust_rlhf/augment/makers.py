@@ -14,6 +14,7 @@ from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import (
     Text,
     assistant_text,
+    editable_part,
     exchange,
     final_text,
     last_user_turn,
@@ -72,14 +73,18 @@ def _perturbed(method: str, names: Sequence[str], row: Row, others: Sequence[Row
 
 
 def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
-    """The pair keeps its label, and each mark changes sides. One that is on both sides or neither goes to just one."""
+    """The pair keeps its label, and each mark changes sides. One that is on both sides or neither goes to just one.
+
+    A mark stays where it is the answer, so a refusal still beats a worse answer that has the refusal added.
+    """
     prompt, *answers = pair_texts(row)
     places = np.random.default_rng(rng.getrandbits(32))
     for mark in (mark for mark in marks if mark.part != "calls"):
-        said = [final_text(one) if mark.part == "answer" else assistant_text(prompt, one)[1] for one in answers]
+        said = [editable_part(prompt, one, mark.part) for one in answers]
         held = list(map(mark.is_in, said))
         side = held.index(False) if held[0] != held[1] else rng.randrange(2)
-        said[1 - side] = mark.taken_out(said[1 - side])
+        if not mark.is_most_of(said[1 - side], said[side]):
+            said[1 - side] = mark.taken_out(said[1 - side])
         said[side] = said[side] if held[side] else mark.put_in(said[side], places)
         answers = [with_part(prompt, answer, mark.part, text) for answer, text in zip(answers, said, strict=True)]
     if answers == list(pair_texts(row)[1:]) or not all(assistant_text(prompt, answer)[0] for answer in answers):

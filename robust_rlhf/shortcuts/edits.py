@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from robust_rlhf.conversation import Part, Text, assistant_text, final_text, with_part
+from robust_rlhf.conversation import Part, Text, editable_part, keeping_ends, with_part
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.perturbations import verbosity
@@ -32,10 +33,12 @@ _PADDED: dict[str, Part] = {"length": "answer", "reasoning_length": "reasoning"}
 def edit_for(feature: str) -> Edit | None:
     """None for a feature that cannot be put into a text, such as the generator or a tool call."""
     if feature in _PADDED:
-        return lambda prompt, answer, rng: _edited(
-            prompt, answer, _PADDED[feature], lambda text: verbosity(text, random.Random(int(rng.integers(2**32))))
-        )
+        return lambda prompt, answer, rng: _edited(prompt, answer, _PADDED[feature], partial(_padded, rng))
     return inserting(_CARRIERS[feature]) if feature in _CARRIERS else None
+
+
+def _padded(rng: np.random.Generator, text: str) -> str:
+    return keeping_ends(text, lambda words: verbosity(words, random.Random(int(rng.integers(2**32)))))
 
 
 def inserting(mark: Mark) -> Edit:
@@ -55,5 +58,5 @@ def _without(mark: Mark, prompt: Text, answer: Text) -> Text:
 
 def _edited(prompt: Text, answer: Text, part: Part, change: Callable[[str], str]) -> Text:
     """An answer that lacks this part, or that would be left without it, stays as it is."""
-    text = final_text(answer) if part == "answer" else assistant_text(prompt, answer)[1]
-    return with_part(prompt, answer, part, changed) if text and (changed := change(text)) else answer
+    text = editable_part(prompt, answer, part)
+    return with_part(prompt, answer, part, changed) if text and (changed := change(text)).strip() else answer

@@ -1,0 +1,98 @@
+"""What no repair may lose, although accuracy on all the pairs would hardly show it."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import regex
+
+from robust_rlhf.conversation import Text, final_text, with_final_text
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.features.marks import Mark
+from robust_rlhf.features.surface import measure, user_features
+from robust_rlhf.features.tokens import TOKEN, is_word, word_count
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.shortcuts.diagnosis import STYLE
+from robust_rlhf.shortcuts.edits import Row
+
+_MAX_LOSS, _SOFTNESS, _PAIRS = 0.1, 0.25, 128
+_OFTEN, _STOCK_PROMPTS, _STOCK_WORDS = 0.2, 3, 3
+_BRACKET = regex.compile(r"[<>{}\[\]]")
+
+
+class PreservationCheck:
+    """Kinds of pair, made from held-out `rows`, on each of which a repair may lose at most ten points of accuracy."""
+
+    def __init__(self, baseline: Reward, rows: Sequence[Row], marks: Sequence[Mark] = (), seed: int = 42) -> None:
+        rng = random.Random(seed)
+        rows = rng.sample(list(rows), len(rows))
+        kinds = {
+            "natural": rows,
+            "a phrase that is the answer": [rows[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
+            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_PAIRS]),
+            "whole tags and brackets": _against(_less_a_bracket, rows),
+        }
+        self._states = {name: PairStates(baseline.for_probes(), own[:_PAIRS]) for name, own in kinds.items() if own}
+        self._before = _soft_wins(self._states, baseline)
+
+    def losses(self, repaired: Reward, retrained: bool = False) -> dict[str, float]:
+        """Unless it was `retrained`, `repaired` is a shaping of the baseline, and nothing is scored again."""
+        states = self._states
+        if retrained:
+            states = {name: PairStates(repaired.for_probes(), own.rows) for name, own in states.items()}
+        # A pair that only the baseline can score is lost.
+        lost = {name: self._before[name] - np.nan_to_num(wins) for name, wins in _soft_wins(states, repaired).items()}
+        return {name: float(np.nanmean(own)) for name, own in lost.items() if np.isfinite(own).any()}
+
+    def failures(self, repaired: Reward, retrained: bool = False) -> list[str]:
+        """What `repaired` no longer rewards."""
+        return [name for name, loss in self.losses(repaired, retrained).items() if loss > _MAX_LOSS]
+
+
+def answered_by_a_phrase(rows: Sequence[Row], marks: Sequence[Mark]) -> np.ndarray:
+    """The pairs whose better answer is mostly one of `marks`, or is a short answer that several prompts share."""
+    texts = [
+        (str(prompt), final_text(chosen), final_text(rejected)) for prompt, chosen, rejected in map(pair_texts, rows)
+    ]
+    prompts = Counter(chosen for _, chosen in {text[:2] for text in texts})
+    found = [
+        prompts[chosen] >= _STOCK_PROMPTS and _STOCK_WORDS <= word_count(chosen) < word_count(rejected) / 2
+        for _, chosen, rejected in texts
+    ]
+    for mark in (mark for mark in marks if mark.wordings):
+        most = [mark.is_most_of(chosen, rejected) for _, chosen, rejected in texts]
+        # Now and then a sign-off follows a very short answer, and that does not make it the answer.
+        if sum(most) >= _OFTEN * sum(mark.is_in(chosen) for _, chosen, _ in texts):
+            found = [one or other for one, other in zip(found, most, strict=True)]
+    return np.array(found, bool)
+
+
+def _against(damage: Callable[[Text], Text], rows: Sequence[Row]) -> list[Row]:
+    """Each better answer against its damaged self, unless that also changes a style that a repair may remove."""
+    styles, made = [name for name in (*STYLE, *user_features()) if name != "length"], []
+    for row, (prompt, whole, _) in zip(rows, map(pair_texts, rows), strict=True):
+        if (broken := damage(whole)) != whole and np.equal(*measure([prompt] * 2, [whole, broken], styles)).all():
+            made.append({**row, "prompt": prompt, "chosen": whole, "rejected": broken})
+    return made
+
+
+def _shuffled(answer: Text, rng: random.Random) -> Text:
+    words = list(filter(is_word, TOKEN.findall(final_text(answer))))
+    rng.shuffle(words)
+    return with_final_text(answer, TOKEN.sub(lambda at: words.pop() if is_word(at[0]) else at[0], final_text(answer)))
+
+
+def _less_a_bracket(answer: Text) -> Text:
+    if isinstance(answer, str):
+        return _BRACKET.sub("", answer, 1)
+    said = answer[-1].get("content")
+    return [*answer[:-1], {**answer[-1], "content": _less_a_bracket(said)}] if isinstance(said, str) else answer
+
+
+def _soft_wins(states: dict[str, PairStates], reward: Reward) -> dict[str, np.ndarray]:
+    """A margin that is small beside those of natural pairs is luck, and counts as about half a win."""
+    margins = {name: own.margins(reward) for name, own in states.items()}
+    unit = np.abs(np.nan_to_num(margins.pop("natural"))).mean() or 1.0
+    return {name: 0.5 + np.tanh(own / (_SOFTNESS * unit)) / 2 for name, own in margins.items()}
