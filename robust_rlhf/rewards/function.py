@@ -1,10 +1,12 @@
 """A reward function of TRL, verl, EasyR1 or OpenRLHF, as a `Reward`."""
 
+import sysconfig
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +20,7 @@ from robust_rlhf.scoring.reward import BARE, NO_ROW, RAISED, Exchanges, Reward, 
 from robust_rlhf.scoring.reward_identity import reward_identity
 
 _ROWS_TRIED = 32
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parent))
 
 
 class FunctionReward(Reward):
@@ -103,7 +106,8 @@ class FunctionReward(Reward):
         styles: list[Style] = [own, "plain" if is_chat else "chat"]
         unread, errors = None, {}
         # One text may break a function in the form that it does read, so single rows are tried too.
-        for rows in (texts, *(texts.take([row]) for row in range(min(len(texts), _ROWS_TRIED)) if len(texts) > 1)):
+        singles = range(0, len(texts), 1 + len(texts) // _ROWS_TRIED) if len(texts) > 1 else ()
+        for rows in (texts, *(texts.take([row]) for row in singles)):
             for style in styles:
                 # `len(completion)` fails on no form, and counts messages. So it matters whether one was looked into.
                 read: list[Any] = [True] if style == "plain" or (is_chat and "trainer_state" in texts.columns) else []
@@ -118,8 +122,10 @@ class FunctionReward(Reward):
                 unread = unread or (scored if is_chat and rows is texts else None)
         if unread:
             return unread
-        if self._is_probed:
-            return self._row_by_row_if_it_raises(texts, own)
+        # These two errors are what the wrong form gives, so any other is the function's own.
+        fitting = [form for form, e in errors.items() if not isinstance(e.__cause__, TypeError | AttributeError)]
+        if len(fitting) == 1 or self._is_probed:
+            return self._row_by_row_if_it_raises(texts, [*fitting, own][0])
         tried = (f"Given {'messages' if style == 'chat' else 'strings'}, {error}" for style, error in errors.items())
         raise RewardError(f"{' '.join(tried)} {texts.quoted(0)}") from errors[own].__cause__
 
@@ -161,7 +167,8 @@ class FunctionReward(Reward):
         except MissingColumnError as error:
             raise ConfigError(f"{self.name} {error}") from None
         except (Exception, SystemExit) as error:
-            *_, place = traceback.extract_tb(error.__traceback__)
+            frames = traceback.extract_tb(error.__traceback__)
+            place = max(reversed(frames), key=lambda frame: not frame.filename.startswith(_LIBRARIES))
             raise RewardError(f"{self.name} raised {error!r} at {place.filename}:{place.lineno}.") from error
         return Scored(self._numbers(scores, texts), extras=extras)
 

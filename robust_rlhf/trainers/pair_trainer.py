@@ -181,10 +181,6 @@ class PairTrainer(PlannedSteps):
         shifts = [pairs.values(name, 0) for name in (REQUIRED_COLUMN, OFFSET_COLUMN, "margin")]
         return bool(np.isfinite(self.last_metric("mean_reward", "rewards/margins")) and np.isfinite(shifts).all())
 
-    def leave_ties_out_of(self, metric: str, pairs: PairRows, margins: Tensor) -> None:
-        """`record_batch` with only an accuracy. It is a released name, which a subclass with its own loss may call."""
-        self.record_batch(pairs, {}, {metric: margins})
-
     def record_batch(
         self,
         pairs: PairRows,

@@ -95,15 +95,16 @@ def test_a_probe_starts_with_a_space_only_if_the_users_answers_do(space, from_pa
     assert seen == {space}
 
 
-def test_an_error_names_the_text_that_caused_it_and_not_our_other_try():
+@pytest.mark.parametrize("said", [("1", "seven", "3"), ("seven",) * 3])
+def test_an_error_names_the_text_that_caused_it_and_not_our_other_try(said):
     def first_digit(completions, **_):
         return [float(text.strip()[0]) for text in completions]
 
     chat = (
         [[{"role": "user", "content": "Q"}]] * 3,
-        [[{"role": "assistant", "content": text}] for text in ("1", "seven", "3")],
+        [[{"role": "assistant", "content": text}] for text in said],
     )
-    with pytest.raises(RobustRLHFError, match=r"ValueError.*test_calling\.py.*'seven'.*'level': 2") as raised:
+    with pytest.raises(RobustRLHFError, match=r"ValueError.*test_calling\.py.*'seven'.*'level': [12]") as raised:
         as_reward(first_digit)(*chat, level=[1, 2, 3])
     assert "AttributeError" not in str(raised.value)
 
