@@ -46,11 +46,8 @@ def check_pairs(pairs: Dataset, held_out: Dataset | None = None) -> list[Finding
             empty.append(row["pair_id"])
         if chosen == rejected:
             identical.append(row["pair_id"])
-        if (
-            isinstance(row["prompt"], str)
-            and row["prompt"][-1:].strip()
-            and (row["chosen"][:1] + row["rejected"][:1]).strip()
-        ):
+        openings = row["chosen"][:1] + row["rejected"][:1]
+        if isinstance(openings, str) and row["prompt"][-1:].strip() and openings.strip():
             glued.append(row["pair_id"])
         ids.append(row["pair_id"])
         contents.append(int(fingerprint(prompt, sorted([chosen, rejected])), 16))

@@ -54,7 +54,9 @@ class PairConverter:
             extras.setdefault("swapped", second_side_won)
         if self.layout.has_verdict:
             extras |= {"swapped": swapped, "human_margin": abs(comparison.lead)}
-        extras |= {name: self._number(name, own[name]) for name in _NUMBERS if name in own}
+        for name in filter(own.__contains__, _NUMBERS):
+            extras[name] = own_number(name, own[name])
+            self._marks.see(own[name])
         if "margin" in own and swapped:
             # A margin of first minus second is negative where the second won, and TRL's is the winner's lead.
             extras["margin"] = abs(extras["margin"])
@@ -62,14 +64,8 @@ class PairConverter:
             if isinstance(request, dict) and request.get("tools"):
                 extras["tools"] = request["tools"]
         tie = comparison.lead == 0 or as_truth(own.get("tie"))
-        return {
-            "prompt": prompt,
-            "chosen": chosen,
-            "rejected": rejected,
-            "pair_id": own.get("pair_id"),
-            "tie": tie,
-            **extras,
-        }
+        texts = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        return texts | {"pair_id": own.get("pair_id"), "tie": tie} | extras
 
     def _followed(self, name: str, value: Any) -> Any:
         """A cell after the swap. Only one that speaks of both sides changes, such as `safer_response_id`."""
@@ -85,12 +81,11 @@ class PairConverter:
         first, second = (row.get(name) in copies or str(row.get(name)).strip() in copies for name in self.layout.sides)
         return second and not first
 
-    def _number(self, name: str, value: Any) -> float:
-        if is_blank(value):
-            return _NUMBERS[name]
-        if (number := as_number(value)) is None:
-            raise DataError(f"the {name} {value!r} is not a number")
-        if name == "pair_weight" and number < 0:
-            raise DataError(f"the pair_weight {value!r} is negative, which would train on the reverse of the pair")
-        self._marks.see(value)
-        return number
+
+def own_number(name: str, value: Any) -> float:
+    """A `margin` or a `pair_weight`."""
+    if (number := _NUMBERS[name] if is_blank(value) else as_number(value)) is None:
+        raise DataError(f"the {name} {value!r} is not a number")
+    if name == "pair_weight" and number < 0:
+        raise DataError(f"the pair_weight {value!r} is negative, which would train on the reverse of the pair")
+    return number

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Message
 from robust_rlhf.data.nested import nested_paths, value_at
 
 
@@ -42,11 +41,8 @@ class KnownDataset:
         if not self.turn_marker or not isinstance(prompt, str):
             return prompt
         parts = ["User", *re.split(rf"{re.escape(self.turn_marker)}(User|Assistant)", prompt)]
-        messages: list[Message] = [
-            {"role": speaker.lower(), "content": said.strip()}
-            for speaker, said in zip(parts[::2], parts[1::2], strict=True)
-        ]
-        return messages
+        turns = zip(parts[::2], parts[1::2], strict=True)
+        return [{"role": speaker.lower(), "content": said.strip()} for speaker, said in turns]
 
 
 _GRADED = {-3: "first:3", -2: "first:2", -1: "first", 0: "tie", 1: "second", 2: "second:2", 3: "second:3"}

@@ -212,7 +212,8 @@ def _verdict_columns(free: Mapping[str, str], given: Mapping[str, str]) -> dict[
         # `vote_1` and `vote_2` may be two people's votes, or the counts for two answers.
         if len(found) > 1 or (found is voters and found == [sided.get("vote")]):
             names = [name for group in found for name in group]
-            hints = [columns_hint(given, score_first=two[0], score_second=two[1]) for two in found if _is_sided(two)]
+            twos = [group[:2] for group in found if group[:2] in sided_columns(group).values()]
+            hints = [columns_hint(given, score_first=first, score_second=second) for first, second in twos]
             hints += [columns_hint(given, verdict=name) for name in names if kind == "verdicts"]
             raise DataError(
                 f"It is unclear how to read a verdict from {names}. Choose with "
@@ -225,10 +226,6 @@ def _verdict_columns(free: Mapping[str, str], given: Mapping[str, str]) -> dict[
         f"Found two answers but no verdict among {list(free.values())}. "
         f"Name it with {columns_hint(given, verdict=PLACEHOLDER)}, or two scores with {by_scores}."
     )
-
-
-def _is_sided(names: tuple[str, ...]) -> bool:
-    return len(names) >= 2 and names[:2] in sided_columns(names).values()
 
 
 def text_columns(sample: Mapping[str, Any], names: Iterable[str]) -> list[str]:

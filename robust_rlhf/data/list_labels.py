@@ -52,14 +52,11 @@ class LabelReader:
         if kind == "verdict" and not isinstance(label, list):
             winner = self._winner(label, texts)
             return [float(at == winner) for at in range(len(texts))]
-        return self.numbers(label, len(texts), -1 if kind == "ranks" else 1)
-
-    def numbers(self, values: Any, count: int, sign: int) -> list[float | None]:
-        name = self._layout.labels[0]
-        if not isinstance(values, list) or len(values) != count:
-            found = len(values) if isinstance(values, list) else repr(values)
+        name, count, sign = self._layout.labels[0], len(texts), -1 if kind == "ranks" else 1
+        if not isinstance(label, list) or len(label) != count:
+            found = len(label) if isinstance(label, list) else repr(label)
             raise DataError(f"{count} answers need {count} values in {name!r}, and it has {found}")
-        return [None if (number := self._number(value, name)) is None else sign * number for value in values]
+        return [None if (number := self._number(value, name)) is None else sign * number for value in label]
 
     def is_tie(self, verdict: Any) -> bool:
         if self._layout.kind != "verdict" or isinstance(verdict, list):

@@ -44,7 +44,6 @@ class ListLayout:
         shape: the answers are in one `list`, in several `columns`, one to a row in several `rows`, or in two `sides`,
             which list the chosen and the rejected answers.
         kind: the role of `labels`. With `ranks` and no labels, the answers stand in order from the best.
-        checks: ranks that stand beside the scores, and must agree with them.
         fields: for answers in columns, the other columns that go with them, by stem.
     """
 
@@ -52,7 +51,6 @@ class ListLayout:
     answers: Names
     kind: str = "scores"
     labels: Names = ()
-    checks: Names = ()
     fields: Mapping[str, Names] = field(default_factory=dict)
     group: str | None = None
     prompt: str | None = None
@@ -152,9 +150,7 @@ class _Finder:
         return self._layout("columns", answers, labels)
 
     def _layout(self, shape: Shape, answers: Names, labels: Sequence[Label]) -> ListLayout:
-        named, checks = {"answers": "+".join(answers)}, ()
-        if sorted(role for role, _ in labels) == ["ranks", "scores"]:
-            labels, checks = [("scores", dict(labels)["scores"])], dict(labels)["ranks"]  # type: ignore[assignment]
+        named = {"answers": "+".join(answers)}
         if not labels:
             raise DataError(
                 f"Found the answers in {named['answers']!r}, but nothing that orders them among {self._offered()}. "
@@ -185,9 +181,7 @@ class _Finder:
         if shape == "rows" and not (group or prompt["prompt"]):
             raise DataError(f"Nothing says which rows share a prompt. Pass {self.hint(**named, group=PLACEHOLDER)}.")
         fields = {stem: family for stem, family in self._beside(answers).items() if family not in (answers, names)}
-        return ListLayout(
-            shape=shape, answers=answers, kind=kind, labels=names, checks=checks, fields=fields, group=group, **prompt
-        )
+        return ListLayout(shape=shape, answers=answers, kind=kind, labels=names, fields=fields, group=group, **prompt)
 
     def _prompt(self, taken: Iterable[str]) -> dict[str, Any]:
         given = {role: "".join(self._resolve(role)) for role in ("prompt", "context", "system") if role in self.columns}

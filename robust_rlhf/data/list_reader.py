@@ -8,14 +8,15 @@ from typing import Any
 from datasets import Dataset
 
 from robust_rlhf.columns import plain_name
-from robust_rlhf.data.cells import as_number, is_blank
+from robust_rlhf.data.cells import is_blank
+from robust_rlhf.data.converter import own_number
 from robust_rlhf.data.doubts import PromptDoubts
 from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
 from robust_rlhf.data.layouts import Layout
 from robust_rlhf.data.list_labels import LabelReader
 from robust_rlhf.data.list_layouts import ListLayout, is_answer_list
 from robust_rlhf.data.nested import unpacked, value_at
-from robust_rlhf.data.pairing import Pairing, matches
+from robust_rlhf.data.pairing import ReadOptions, matches
 from robust_rlhf.data.prompts import explicit_texts, shared_opening
 from robust_rlhf.data.rows import Row
 from robust_rlhf.errors import DataError
@@ -23,7 +24,8 @@ from robust_rlhf.storage import fingerprint
 
 # A row's own column of one of these names describes the whole list, and cannot pass for a pair's.
 _OURS = {"prompt", "chosen", "rejected", "pair_id", "tie", "margin", "human_margin", "list_id"}
-_SIDES = ("chosen", "rejected")
+
+Rows = Callable[[], Iterable[Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,9 @@ class ListReader:
         left_out: the answers that are in no pair, counted by the reason.
     """
 
-    def __init__(
-        self,
-        layout: ListLayout,
-        names: Sequence[str],
-        rows: Callable[[], Iterable[Mapping[str, Any]]],
-        *,
-        given: Mapping[str, str],
-        meanings: Mapping[Any, str],
-        pairing: Pairing,
-        ties: bool,
-    ) -> None:
-        self.layout, self._given, self._pairing, self._ties = layout, given, pairing, ties
-        self._labels, self.doubts = LabelReader(layout, meanings), PromptDoubts(given)
+    def __init__(self, layout: ListLayout, names: Sequence[str], rows: Rows, options: ReadOptions) -> None:
+        self.layout, self._given, self._pairing, self._ties = layout, options.columns, options.pairing, options.ties
+        self._labels, self.doubts = LabelReader(layout, options.verdicts), PromptDoubts(options.columns)
         self._texts = Layout(answers=(), prompt=layout.prompt, context=layout.context, system=layout.system)
         taken = {*layout.answers, *layout.labels, layout.prompt, layout.context, layout.system}
         taken |= {name for family in layout.fields.values() for name in family}
@@ -67,10 +59,6 @@ class ListReader:
         self._varying: set[str] = set()
         self._lists, self._has_marks = 0, layout.has_marks
         self._parallel = self._survey(rows)
-
-    @property
-    def roles(self) -> dict[str, list[str]]:
-        return self.layout.roles
 
     def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         """The rows of each prompt. They are held only until the last of them has come."""
@@ -94,7 +82,10 @@ class ListReader:
         self._count_unused(answers, chosen, left_out)
         counted = sum(self._ties or better.utility != worse.utility for better, worse in chosen)
         shared = {_free(name): row.get(name) for name in self._shared()}
-        shared |= {"list_id": self._lists, "pair_weight": self._row_weight(row) / max(1, counted)}
+        shared |= {
+            "list_id": self._lists,
+            "pair_weight": own_number("pair_weight", row.get(self._weight or "")) / max(1, counted),
+        }
         opening = "" if self.layout.prompt else shared_opening([answer.text for answer in answers])
         pairs: list[dict[str, Any]] = [self._pair(row, better, worse, opening) | shared for better, worse in chosen]
         if pairs:
@@ -120,7 +111,7 @@ class ListReader:
         pairs = pairs.remove_columns([f"{name}_rejected" for name in same])
         return pairs.rename_columns({f"{name}_chosen": _free(name) for name in same})
 
-    def _survey(self, rows: Callable[[], Iterable[Mapping[str, Any]]]) -> list[str]:
+    def _survey(self, rows: Rows) -> list[str]:
         """Returns the columns that have an item for each answer in every row."""
         layout, parallel = self.layout, list(self.kept)
         for row in rows():
@@ -177,8 +168,6 @@ class ListReader:
             return [], False
         label = value_at(row, layout.labels[0]) if is_single else each(layout.labels) if layout.labels else None
         utilities = self._labels.utilities(label, texts)
-        if layout.checks:
-            self._require_agreement(utilities, self._labels.numbers(each(layout.checks), len(texts), -1))
         fields, answers = self._fields(rows, len(texts)), []
         for at, (text, utility) in enumerate(zip(texts, utilities, strict=True)):
             # An empty cell with no score of its own is a column that this prompt does not need.
@@ -224,14 +213,6 @@ class ListReader:
             return {}
         return {"score": utility} if self.layout.kind == "scores" else {"rank": -utility}
 
-    def _require_agreement(self, scores: Sequence[float | None], ranks: Sequence[float | None]) -> None:
-        rated = sorted((s, r) for s, r in zip(scores, ranks, strict=True) if s is not None and r is not None)
-        if [rank for _, rank in rated] != sorted(rank for _, rank in rated):
-            layout = self.layout
-            roles = {"scores": layout.labels, "ranks": layout.checks}
-            hints = " or ".join(columns_hint(self._given, **{role: "+".join(names)}) for role, names in roles.items())
-            raise DataError(f"the scores and the ranks put the answers in different orders; choose with {hints}")
-
     def _count_unused(self, answers: list[_Answer], chosen: list[list[_Answer]], left_out: Counter[str]) -> None:
         unused = len(answers) - len({id(answer) for two in chosen for answer in two})
         if len(answers) == 1:
@@ -241,25 +222,15 @@ class ListReader:
         else:
             left_out[f"answers that {self._pairing} does not use"] += unused
 
-    def _row_weight(self, row: Mapping[str, Any]) -> float:
-        if self._weight is None or is_blank(row.get(self._weight)):
-            return 1.0
-        if (weight := as_number(row[self._weight])) is None or weight < 0:
-            raise DataError(f"the pair_weight {row[self._weight]!r} must be a number of 0 or more")
-        return weight
-
     def _pair(self, row: Mapping[str, Any], better: _Answer, worse: _Answer, opening: str) -> dict[str, Any]:
         names = [f"the better answer, number {better.position + 1}", f"the other answer, number {worse.position + 1}"]
         if opening:
             texts: Any = opening, better.text[len(opening) :], worse.text[len(opening) :]
         else:
             texts = explicit_texts({**row, names[0]: better.text, names[1]: worse.text}, self._texts, *names)
-        pair: dict[str, Any] = dict(zip(("prompt", *_SIDES), texts, strict=True))
-        pair |= {
-            "pair_id": None,
-            "tie": better.utility == worse.utility,
-            "human_margin": better.utility - worse.utility,
-        }
+        pair: dict[str, Any] = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+        lead = better.utility - worse.utility
+        pair |= {"pair_id": None, "tie": lead == 0, "human_margin": lead}
         pair |= {"position_chosen": better.position, "position_rejected": worse.position}
         for name in better.fields:
             pair |= {f"{name}_chosen": better.fields[name], f"{name}_rejected": worse.fields[name]}

@@ -30,8 +30,9 @@ def with_fields(row: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
 def nested_paths(sample: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """Those of `names` that lead into a cell, and are no column themselves."""
     columns = set(map(plain_name, sample))
-    paths = [name for name in names if "." in name and plain_name(name) not in columns]
-    return [path for path in dict.fromkeys(paths) if _has_root(columns, path)]
+    paths = dict.fromkeys(name for name in names if "." in name and plain_name(name) not in columns)
+    roots = {path: [option.partition(".")[0] for option in path.split("|")] for path in paths}
+    return [path for path in paths if any(root == "*" or plain_name(root) in columns for root in roots[path])]
 
 
 def unpacked(value: Any) -> Any:
@@ -59,11 +60,6 @@ def inner_fields(sample: Mapping[str, Any], depth: int = 3) -> Iterator[tuple[st
 
 def is_message(item: Any) -> bool:
     return isinstance(item, dict) and ("role" in item or "from" in item)
-
-
-def _has_root(columns: set[str], path: str) -> bool:
-    roots = (option.partition(".")[0] for option in path.split("|"))
-    return any(root == "*" or plain_name(root) in columns for root in roots)
 
 
 def _follow(value: Any, steps: list[str]) -> Any:

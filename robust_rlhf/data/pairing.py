@@ -1,9 +1,10 @@
-"""Which of a prompt's answers are set against each other."""
+"""How rows are to become pairs, and which of a prompt's answers are set against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
 from math import comb
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from robust_rlhf.errors import ConfigError, DataError
 
@@ -12,9 +13,20 @@ Pairing = Literal["all", "best_vs_worst", "best_vs_rest"]
 MAX_PAIRS = 20_000
 
 
-def require_pairing(pairing: str) -> None:
-    if pairing not in get_args(Pairing):
-        raise ConfigError(f"pairing is one of {', '.join(get_args(Pairing))}, not {pairing!r}.")
+@dataclass(frozen=True)
+class ReadOptions:
+    """`load_pairs` describes each."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    verdicts: Mapping[Any, str] = field(default_factory=dict)
+    ties: bool = True
+    as_chat: bool = False
+    skip_bad_rows: bool = False
+    pairing: Pairing = "all"
+
+    def __post_init__(self) -> None:
+        if self.pairing not in get_args(Pairing):
+            raise ConfigError(f"pairing is one of {', '.join(get_args(Pairing))}, not {self.pairing!r}.")
 
 
 def matches(merits: Sequence[float], pairing: Pairing) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from robust_rlhf.data.cells import is_blank
 from robust_rlhf.data.layouts import is_known_column, prompt_advice
 from robust_rlhf.data.pair_table import TEXT_COLUMNS as TEXT_COLUMNS
 from robust_rlhf.data.pair_table import PairTable
-from robust_rlhf.data.pairing import Pairing
+from robust_rlhf.data.pairing import Pairing, ReadOptions
 from robust_rlhf.data.readers import open_reading
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import RowSource, Source, left_out, origin
@@ -91,17 +91,8 @@ def load_pairs(
         print(pairs[0]["chosen"])
         ```
     """
-    pairs, report = read_pairs(
-        source,
-        split=split,
-        config=config,
-        columns=columns,
-        verdicts=verdicts,
-        as_chat=as_chat,
-        skip_bad_rows=skip_bad_rows,
-        pairing=pairing,
-        ties=ties,
-    )
+    options = ReadOptions(columns or {}, verdicts or {}, ties, as_chat, skip_bad_rows, pairing)
+    pairs, report = read_pairs(source, split, config, **vars(options))
     if report.ties and not ties:
         logger.warning("Left out %d ties of %d pairs. Pass ties=True to keep them.", report.ties, report.pairs)
     return pairs
@@ -119,19 +110,11 @@ def decided_rows(pairs: Iterable[Mapping[str, Any]], purpose: str) -> list[Mappi
 
 
 def read_pairs(
-    source: Source,
-    *,
-    split: str | None = None,
-    config: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    verdicts: Mapping[Any, str] | None = None,
-    as_chat: bool = False,
-    skip_bad_rows: bool = False,
-    pairing: Pairing = "all",
-    ties: bool = True,
+    source: Source, split: str | None = None, config: str | None = None, **given: Any
 ) -> tuple[Dataset, LoadReport]:
     """`load_pairs` with ties kept by default, and with an account of the rows."""
-    columns = columns or {}
+    options = ReadOptions(**given)
+    columns, skip_bad_rows = options.columns, options.skip_bad_rows
     mapped = {plain_name(part) for name in columns.values() for part in (name, *re.split("[.+]", name))}
     opened = RowSource(source, lambda name: is_known_column(name) or plain_name(name) in mapped, split, config)
 
@@ -146,16 +129,8 @@ def read_pairs(
 
     # The source is read a row at a time: for its columns, then for its verdicts if it has any, then for its pairs.
     sample = first_values(read(), source)
-    reading = open_reading(
-        sample,
-        lambda: (row.values for row in read() if not row.problem),
-        columns=columns,
-        verdicts=verdicts or {},
-        as_chat=as_chat,
-        pairing=pairing,
-        ties=ties,
-    )
-    reader, table = reading.reader, PairTable(as_chat)
+    reading = open_reading(sample, lambda: (row.values for row in read() if not row.problem), options)
+    reader, table = reading.reader, PairTable(options.as_chat)
     first: dict[str, Any] = {}
     skipped = []
     counts: Counter[str] = Counter()
@@ -182,8 +157,12 @@ def read_pairs(
         raise DataError(f"Every row is broken. The first: {skipped[0]}.")
     if skipped:
         logger.warning("Skipped %d broken rows of %d. The first: %s", len(skipped), counts["rows"], skipped[0])
-    if reader.layout.prompt is None and not columns.keys() & {"chosen", "prompt"} and counts["bare"] > table.size / 2:
-        _refuse_lost_prompts(columns, [name for name in reader.kept if isinstance(first.get(name), str)])
+    # Answers that share next to nothing, beside a column of text, most likely have their prompt in that column.
+    is_bare = reader.layout.prompt is None and counts["bare"] > table.size / 2
+    texts = [name for name in reader.kept if isinstance(first.get(name), str)]
+    if is_bare and texts and not columns.keys() & {"chosen", "prompt"}:
+        advice = prompt_advice(columns, texts)
+        raise DataError(f"The two sides share almost no text, so the prompt may be in one of {texts}. {advice}")
     reader.doubts.settle()
     pairs = reader.finish(table.dataset())
     report = LoadReport(
@@ -201,7 +180,7 @@ def read_pairs(
     logger.log(logging.WARNING if report.ignored else logging.INFO, "%s", report.summary())
     for note in report.notes:
         logger.warning("%s", note)
-    return pairs if ties or not report.ties else decided(pairs), report
+    return pairs if options.ties or not report.ties else decided(pairs), report
 
 
 def broken_row(where: str, problem: object) -> DataError:
@@ -229,11 +208,3 @@ def _with_one_spelling(rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         values = {first.setdefault(name.strip().casefold(), name): value for name, value in row.values.items()}
         yield Row(row.where, values, row.problem) if len(values) == len(row.values) else row
-
-
-def _refuse_lost_prompts(given: Mapping[str, str], texts: list[str]) -> None:
-    """Answers that share next to nothing, beside a column of text, most likely have their prompt in that column."""
-    if texts:
-        raise DataError(
-            f"The two sides share almost no text, so the prompt may be in one of {texts}. {prompt_advice(given, texts)}"
-        )

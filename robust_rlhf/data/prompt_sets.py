@@ -35,16 +35,15 @@ def load_prompts(
     split: str | None = None,
     config: str | None = None,
     *,
-    column: str | None = None,
     chat: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> Dataset:
     """A `prompt` column, beside the rows' own columns, which GRPO hands to reward functions.
 
     A file may also be a JSON list of texts, or a `.txt` with a prompt on each line. `columns` maps the roles `prompt`,
-    `context` and `system` to column names, and `column` is short for the first.
+    `context` and `system` to column names.
     """
-    given = {**(columns or {}), **({"prompt": column} if column else {})}
+    given = columns or {}
     mapped, doubts, rows = set(map(plain_name, given.values())), PromptDoubts(given), []
     for row in read_rows(source, lambda n: is_known_column(n) or plain_name(n) in mapped, split, config, "prompt"):
         try:

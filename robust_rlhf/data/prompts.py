@@ -202,8 +202,4 @@ def _history_messages(history: Any) -> list[Message]:
         return []
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         return as_messages(as_text(history, "history"))
-    return [
-        {"role": role, "content": said}
-        for turn in history
-        for role, said in zip(("user", "assistant"), turn, strict=True)
-    ]
+    return [{"role": role, "content": turn[at]} for turn in history for at, role in enumerate(("user", "assistant"))]

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import MAX_PREC, Decimal, localcontext
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +58,7 @@ class Question:
 
 def builtin_questions() -> list[Question]:
     """Model-written and model-labelled questions on twelve everyday subjects."""
-    return list(_builtin_questions())
-
-
-@cache
-def _builtin_questions() -> list[Question]:
-    return _questions_in(RowSource(Path(__file__).with_name("questions.tsv"), _is_known, None, None, None))
+    return _questions_in(RowSource(Path(__file__).with_name("questions.tsv"), _is_known))
 
 
 def load_questions(

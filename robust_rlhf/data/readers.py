@@ -15,35 +15,25 @@ from robust_rlhf.data.hints import columns_hint
 from robust_rlhf.data.known_datasets import KnownDataset, find_known, known_meanings
 from robust_rlhf.data.layouts import LIST_ROLES, PROMPT_ROLES, Layout, find_layout, ranked_columns
 from robust_rlhf.data.list_layouts import find_list_layout
-from robust_rlhf.data.list_reader import ListReader
+from robust_rlhf.data.list_reader import ListReader, Rows
 from robust_rlhf.data.nested import inner_fields, nested_paths, with_fields
-from robust_rlhf.data.pairing import Pairing, matches, require_pairing
+from robust_rlhf.data.pairing import ReadOptions, matches
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.verdicts import Comparison, VerdictReader
 from robust_rlhf.errors import DataError
 
 Values = Mapping[str, Any]
-Rows = Callable[[], Iterable[Values]]
 
 
 class VerdictPairs:
     """Reads the rows of a `Layout`, each of which has a verdict for every two of its answers."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        names: Sequence[str],
-        rows: Rows,
-        *,
-        given: Mapping[str, str],
-        meanings: Mapping[Any, str],
-        pairing: Pairing,
-    ) -> None:
-        self.layout, self.roles, self._pairing = layout, layout.roles, pairing
-        self._verdicts = VerdictReader(layout, rows() if layout.verdicts else (), meanings)
+    def __init__(self, layout: Layout, names: Sequence[str], rows: Rows, options: ReadOptions) -> None:
+        self.layout, self._pairing = layout, options.pairing
+        self._verdicts = VerdictReader(layout, rows() if layout.verdicts else (), options.verdicts)
         self._converter = PairConverter(layout, list(names))
         self.kept, self.has_ids = self._converter.kept, "pair_id" in self._converter.own
-        self.doubts = PairDoubts(given, layout, self.kept)
+        self.doubts = PairDoubts(options.columns, layout, self.kept)
         # Pairs that the loader gave before were asked about then.
         self._is_settled = {"pair_id", "tie"} <= set(names)
         self.left_out: Counter[str] = Counter()
@@ -92,7 +82,7 @@ class Reading:
 
     @property
     def roles(self) -> dict[str, list[str]]:
-        return self.reader.roles | ({"strength": [self.strength]} if self.strength else {})
+        return self.reader.layout.roles | ({"strength": [self.strength]} if self.strength else {})
 
     def pairs(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
         """Of one prompt's prepared rows."""
@@ -104,20 +94,10 @@ class Reading:
         return [pair | {"human_margin": size and abs(size)} for pair in self.reader.pairs(rows)]
 
 
-def open_reading(
-    sample: Values,
-    rows: Rows,
-    *,
-    columns: Mapping[str, str],
-    verdicts: Mapping[Any, str],
-    as_chat: bool,
-    pairing: Pairing,
-    ties: bool,
-) -> Reading:
+def open_reading(sample: Values, rows: Rows, options: ReadOptions) -> Reading:
     """`sample` has each column's first value, and `rows` gives all the rows, as often as it is called."""
-    require_pairing(pairing)
     # An empty `verdict` only answers a doubt.
-    said, columns = columns, {role: name for role, name in columns.items() if name or role != "verdict"}
+    columns = {role: name for role, name in options.columns.items() if name or role != "verdict"}
     name, known = _known_reading(sample, columns)
     roles = {**known.columns, **columns}
     if columns.keys() & {"scores", "ranks", "order", "verdict"}:
@@ -140,15 +120,14 @@ def open_reading(
     strength = named.get(plain_name(roles.pop("strength", "")))
     if "strength" in columns and not strength:
         raise DataError(f"There is no column {columns['strength']!r} for strength. The columns are: {list(sample)}.")
-    if listed := find_list_layout(whole, roles, as_chat, known.best_first):
-        meanings = {**known_meanings(sample, listed.answers, listed.labels), **verdicts}
+    if listed := find_list_layout(whole, roles, options.as_chat, known.best_first):
+        meanings = {**known_meanings(sample, listed.answers, listed.labels), **options.verdicts}
         given = columns if name is None else {**columns, "answers": "+".join(listed.answers)}
-        options: dict[str, Any] = {"given": given, "meanings": meanings, "pairing": pairing, "ties": ties}
-        return Reading(ListReader(listed, list(whole), prepared_rows, **options), prepared, name, strength)
-    layout = find_layout(whole, roles, as_chat)
+        options = replace(options, columns=given, verdicts=meanings)
+        return Reading(ListReader(listed, list(whole), prepared_rows, options), prepared, name, strength)
+    layout = find_layout(whole, roles, options.as_chat)
     layout = replace(layout, meanings=known_meanings(sample, layout.answers, layout.verdicts))
-    reader = VerdictPairs(layout, list(whole), prepared_rows, given=said, meanings=verdicts, pairing=pairing)
-    return Reading(reader, prepared, name, strength)
+    return Reading(VerdictPairs(layout, list(whole), prepared_rows, options), prepared, name, strength)
 
 
 def _known_reading(sample: Values, columns: Mapping[str, str]) -> tuple[str | None, KnownDataset]:

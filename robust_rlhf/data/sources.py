@@ -19,15 +19,9 @@ from robust_rlhf.data.json_files import JsonFile
 from robust_rlhf.data.known_datasets import PREFERENCE_SPLITS
 from robust_rlhf.data.layouts import is_known_column
 from robust_rlhf.data.rows import MAX_ROW_CHARACTERS, Row, checked_row, numbered, too_large
-from robust_rlhf.data.split_names import (
-    AmbiguousSplitError,
-    MissingSplitError,
-    kind_of_part,
-    marked_split,
-    split_named_by,
-)
+from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError, kind_of_part, marked_split
 from robust_rlhf.data.tables import IsKnown, delimited_rows, has_header, workbook_rows
-from robust_rlhf.data.text_files import TextFile, open_bytes
+from robust_rlhf.data.text_files import open_bytes, text_lines
 from robust_rlhf.data.tool_cells import row_restorer
 from robust_rlhf.errors import DataError
 
@@ -164,30 +158,28 @@ class RowSource:
         self._readers.append(read)
 
     def _reader(self, path: Path, split: str | None) -> Callable[[], Iterator[Row]]:
-        suffix, text = suffix_of(path), TextFile(path)
+        suffix = suffix_of(path)
         if suffix == ".parquet":
             return partial(_parquet_rows, path)
         if suffix == ".xlsx":
             return partial(workbook_rows, path, self._is_known, self.ignored)
         if "json" in suffix:
-            document = JsonFile(text, self._is_known, self._bare)
+            document = JsonFile(path, self._is_known, self._bare)
             key = document.key_of(split)
             self.split = key if document.has_splits else self.split
             return partial(document.rows, key)
-        if self._bare and suffix == ".txt" and not has_header(text, self._is_known):
-            return partial(_text_rows, text, self._bare)
-        return partial(delimited_rows, text, self._is_known, self.ignored)
+        if self._bare and suffix == ".txt" and not has_header(path, self._is_known):
+            return partial(_text_rows, path, self._bare)
+        return partial(delimited_rows, path, self._is_known, self.ignored)
 
 
 def read_rows(
     source: Source, is_known: IsKnown, split: str | None = None, config: str | None = None, bare: str | None = None
 ) -> Iterator[Row]:
     """Read a `RowSource` once, and log what was read."""
-    rows, count = RowSource(source, is_known, split, config, bare), 0
-    for row in rows:
-        count += 1
-        yield row
-    logger.info("Read %d rows%s.%s", count, origin(rows.files, rows.split), left_out(+rows.ignored))
+    rows = RowSource(source, is_known, split, config, bare)
+    yield from (read := list(rows))
+    logger.info("Read %d rows%s.%s", len(read), origin(rows.files, rows.split), left_out(+rows.ignored))
     for note in rows.notes:
         logger.warning("%s", note)
 
@@ -206,10 +198,11 @@ def has_split(source: str, split: str, config: str | None = None) -> bool:
     if suffix_of(Path(source)) == ".txt":
         return False
     try:
-        with split_named_by("--dataset_test_split"):
-            rows = RowSource(source, is_known_column, split, config)
+        rows = RowSource(source, is_known_column, split, config)
     except MissingSplitError:
         return False
+    except AmbiguousSplitError as error:
+        raise AmbiguousSplitError(error.problem, error.choices, "--dataset_test_split") from error
     return rows.split is not None and next(iter(rows), None) is not None
 
 
@@ -249,7 +242,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         yield from numbered(map(restore, rows) if restore else rows, f"{path}, row")
 
 
-def _text_rows(text: TextFile, column: str) -> Iterator[Row]:
-    for number, line in enumerate(text.lines(), 1):
+def _text_rows(path: Path, column: str) -> Iterator[Row]:
+    for number, line in enumerate(text_lines(path), 1):
         if line.strip():
-            yield checked_row(f"{text.path}, line {number}", line.strip(), column)
+            yield checked_row(f"{path}, line {number}", line.strip(), column)

@@ -11,7 +11,7 @@ from robust_rlhf.conversation import as_messages
 from robust_rlhf.data.doubts import PromptDoubts
 from robust_rlhf.data.list_reader import ListReader
 from robust_rlhf.data.pair_table import TEXT_COLUMNS
-from robust_rlhf.data.pairing import Pairing
+from robust_rlhf.data.pairing import ReadOptions
 from robust_rlhf.data.pairs import broken_row, first_values
 from robust_rlhf.data.prompt_sets import with_prompt
 from robust_rlhf.data.prompts import chat_texts
@@ -35,24 +35,13 @@ def marked_rows(stream: IterableDataset, split: str) -> IterableDataset:
     return stream.filter(lambda row: marked_split(row) == "train")
 
 
-def stream_pairs(
-    stream: IterableDataset,
-    *,
-    columns: Mapping[str, str],
-    verdicts: Mapping[Any, str],
-    ties: bool,
-    as_chat: bool,
-    skip_bad_rows: bool,
-    pairing: Pairing = "all",
-) -> IterableDataset:
+def stream_pairs(stream: IterableDataset, **given: Any) -> IterableDataset:
     """`load_pairs` for a stream. With no option set, one that is already in a form of TRL's is returned as it is."""
-    opening = list(islice(stream, _OPENING_ROWS))
+    options, opening = ReadOptions(**given), list(islice(stream, _OPENING_ROWS))
     sample = first_values(numbered(opening, "row", start=0), "The stream")
     if sample.keys() & {"chosen_ids", "chosen_input_ids"}:
         return stream
-    reading = open_reading(
-        sample, lambda: opening, columns=columns, verdicts=verdicts, as_chat=as_chat, pairing=pairing, ties=ties
-    )
+    reading = open_reading(sample, lambda: opening, options)
     reader = reading.reader
     if isinstance(reader, ListReader) and reader.layout.shape == "rows":
         raise DataError(
@@ -64,18 +53,18 @@ def stream_pairs(
         try:
             pairs = reading.pairs([reading.prepared(row)])
         except DataError as error:
-            if not skip_bad_rows:
+            if not options.skip_bad_rows:
                 raise broken_row(f"Row {number} of the stream", error) from error
             logger.warning("Skipped row %d of the stream: %s.", number, error)
             return []
-        for pair in pairs if as_chat else ():
+        for pair in pairs if options.as_chat else ():
             pair.update(zip(TEXT_COLUMNS, chat_texts(*(pair[name] for name in TEXT_COLUMNS)), strict=True))
         return pairs
 
     made = [pair for number, row in enumerate(opening) for pair in pairs_of(row, number)]
     reader.doubts.settle()
     is_trls = isinstance(reader, VerdictPairs) and all([role] == names for role, names in reading.roles.items())
-    is_trls = is_trls and reading.roles.keys() <= set(TEXT_COLUMNS) and ties and not (as_chat or skip_bad_rows)
+    is_trls &= options == ReadOptions() and reading.roles.keys() <= set(TEXT_COLUMNS)
     if is_trls and type(made[0]["chosen"]) is type(sample["chosen"]):
         return stream
     names = dict.fromkeys([*TEXT_COLUMNS, *(name for pair in made for name in pair)])
@@ -93,7 +82,7 @@ def stream_pairs(
         pairs = [pair for row, number in zip(rows, numbers, strict=True) for pair in pairs_of(row, number)]
         if scale:
             pairs = [pair | {"pair_weight": pair["pair_weight"] * scale} for pair in pairs]
-        return {name: [pair.get(name) for pair in pairs if ties or not pair["tie"]] for name in names}
+        return {name: [pair.get(name) for pair in pairs if options.ties or not pair["tie"]] for name in names}
 
     unused = [name for name in sample if name not in names]
     return stream.map(convert, with_indices=True, batched=True, batch_size=32, remove_columns=unused)

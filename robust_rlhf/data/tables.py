@@ -15,11 +15,9 @@ from typing import Any
 import openpyxl
 
 from robust_rlhf.data.rows import MAX_WRITTEN_CHARACTERS, Row, checked_row, too_large
-from robust_rlhf.data.text_files import TextFile, open_bytes
+from robust_rlhf.data.text_files import most_unpacked, open_bytes, open_text, text_lines
 from robust_rlhf.errors import DataError
 
-MAX_UNPACKED_BYTES = 50_000_000
-_MAX_PACKING = 100
 _MAX_ROW_LINES = 2_000_000
 _HEADER_SEARCH_ROWS = 30
 _SEPARATORS = ",\t;|"
@@ -34,7 +32,7 @@ class _QuotingError(DataError):
     """The file's quotes do not follow the rules of CSV."""
 
 
-def delimited_rows(text: TextFile, is_known: IsKnown, ignored: Counter[str]) -> Iterator[Row]:
+def delimited_rows(path: Path, is_known: IsKnown, ignored: Counter[str]) -> Iterator[Row]:
     """`ignored` counts the lines that are not data, by kind."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_WRITTEN_CHARACTERS))
 
@@ -43,9 +41,9 @@ def delimited_rows(text: TextFile, is_known: IsKnown, ignored: Counter[str]) -> 
         known = _known(cells, is_known)
         return known, -number if known else 0, len(cells)
 
-    candidates = [(mark, *row) for mark, top in _openings(text).items() for row in enumerate(top)]
+    candidates = [(mark, *row) for mark, top in _openings(path).items() for row in enumerate(top)]
     separator, _, header = max(candidates, key=lambda found: quality(*found[1:]), default=(",", 0, []))
-    lines = partial(_delimited_lines, text, separator, header)
+    lines = partial(_delimited_lines, path, separator, header)
     quoting: Any = csv.QUOTE_MINIMAL
     if separator == "\t":
         try:
@@ -53,23 +51,23 @@ def delimited_rows(text: TextFile, is_known: IsKnown, ignored: Counter[str]) -> 
         except _QuotingError:
             # Tab-separated files are often written with no quoting, and then a quote is just text.
             quoting = csv.QUOTE_NONE
-    return _table_rows(f"{text.path}, line", lines(quoting, refuse_merged=separator == "\t"), is_known, ignored)
+    return _table_rows(f"{path}, line", lines(quoting, refuse_merged=separator == "\t"), is_known, ignored)
 
 
-def has_header(text: TextFile, is_known: IsKnown) -> bool:
+def has_header(path: Path, is_known: IsKnown) -> bool:
     """Whether a file opens with column names, and not with sentences. Below a title, it takes two names."""
     return any(
         _known(cells, is_known) >= (2 if number else 1) and not any(re.search(r"[?!]|\.$|( \S+){3}", c) for c in cells)
-        for top in _openings(text).values()
+        for top in _openings(path).values()
         for number, cells in enumerate(filter(None, top))
     )
 
 
 def workbook_rows(path: Path, is_known: IsKnown, ignored: Counter[str]) -> Iterator[Row]:
     with open_bytes(path) as file:
-        # The reader holds all of a workbook's text at once. Real ones unpack to about ten times their size.
+        # The reader holds all of a workbook's text at once.
         unpacked = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
-        if unpacked > max(MAX_UNPACKED_BYTES, _MAX_PACKING * path.stat().st_size):
+        if unpacked > most_unpacked(path):
             raise DataError(f"{path} unpacks to {unpacked:,} bytes, which is over the limit. Save it as CSV.")
         with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
             tops = {sheet: list(islice(_sheet_lines(sheet), _HEADER_SEARCH_ROWS)) for sheet in workbook.worksheets}
@@ -92,26 +90,26 @@ def _sheet_lines(sheet: Any, width: int | None = None) -> Iterator[_Line]:
     return ((number, list(cells)) for number, cells in rows if cells.count(None) < len(cells))
 
 
-def _openings(text: TextFile) -> dict[str, list[list[str]]]:
+def _openings(path: Path) -> dict[str, list[list[str]]]:
     """The first rows, as each separator would split them."""
-    with text.open() as file:
+    with open_text(path) as file:
         opening = file.read(100_000)
     readers = {mark: csv.reader(io.StringIO(opening, newline=""), delimiter=mark) for mark in _SEPARATORS}
     return {mark: list(islice(reader, _HEADER_SEARCH_ROWS)) for mark, reader in readers.items()}
 
 
 def _delimited_lines(
-    text: TextFile, separator: str, header: list[str], quoting: Any, refuse_merged: bool = False
+    path: Path, separator: str, header: list[str], quoting: Any, refuse_merged: bool = False
 ) -> Iterator[_Line]:
     start, size = 1, 0
     written: list[str] = []
 
     def counted() -> Iterator[str]:
         nonlocal size
-        for line in text.lines():
+        for line in text_lines(path):
             size += len(line)
             if size > MAX_WRITTEN_CHARACTERS or len(written) > _MAX_ROW_LINES:
-                raise too_large(f"{text.path}, line {start}")
+                raise too_large(f"{path}, line {start}")
             written.append(line)
             yield line
 
@@ -122,7 +120,7 @@ def _delimited_lines(
         for cells in reader:
             if refuse_merged and _are_whole_rows(written, len(header)):
                 raise DataError(
-                    f"{text.path}, lines {start} to {reader.line_num} may be one row with a quoted cell, or separate "
+                    f"{path}, lines {start} to {reader.line_num} may be one row with a quoted cell, or separate "
                     "rows with stray quotes. If they are separate, remove the quote that opens a cell on line "
                     f"{start}. If they are one, save the table as CSV."
                 )
@@ -130,7 +128,7 @@ def _delimited_lines(
             start, size = reader.line_num + 1, 0
             written.clear()
     except csv.Error as error:
-        raise _QuotingError(f"{text.path}, line {start}: {error}. Check this row's quotes.") from error
+        raise _QuotingError(f"{path}, line {start}: {error}. Check this row's quotes.") from error
 
 
 def _are_whole_rows(lines: list[str], width: int) -> bool:

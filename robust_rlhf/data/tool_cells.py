@@ -25,8 +25,12 @@ def row_restorer(schema: pa.Schema, decode: bool) -> Restore | None:
 
 def table_of(columns: dict[str, list[Any]]) -> Dataset:
     """A Dataset that gives back its cells exactly as they are in `columns`."""
-    exact = {name: _json_type(cells) for name, cells in columns.items() if not _survives(name, cells)}
-    encoded = {name: [_encoded(cell, kind) for cell in columns[name]] for name, kind in exact.items()}
+    exact, encoded = {}, {}
+    for name, cells in columns.items():
+        if not _survives(name, cells):
+            are_lists = all(isinstance(cell, list | None) for cell in cells)
+            exact[name] = List(Json()) if are_lists else Json()
+            encoded[name] = [c if c is None else list(map(_dumped, c)) if are_lists else _dumped(c) for c in cells]
     table = Dataset.from_dict(columns | encoded, on_mixed_types="use_json")
     return Dataset(table.data.table.cast(Features(table.features | exact).arrow_schema)) if exact else table
 
@@ -48,14 +52,6 @@ def _restorer(kind: pa.DataType, free_form: bool, decode: bool) -> Restore | Non
         return {name: inner[name](value) if name in inner else value for name, value in kept}
 
     return restore if inner or free_form else None
-
-
-def _json_type(cells: list[Any]) -> Any:
-    return List(Json()) if all(isinstance(cell, list | None) for cell in cells) else Json()
-
-
-def _encoded(cell: Any, kind: Any) -> Any:
-    return None if cell is None else _dumped(cell) if isinstance(kind, Json) else list(map(_dumped, cell))
 
 
 def _survives(name: str, cells: list[Any]) -> bool:

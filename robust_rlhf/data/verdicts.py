@@ -115,10 +115,8 @@ class VerdictReader:
         grade = next((_GRADES[part] for part in parts if part in _GRADES), _UNGRADED)
         first, second = (set(words(name)) for name in self.layout.answers[:2])
         rest = parts - _GRADES.keys() - _FILLER - (first & second)
-        for own, sign in (
-            (first - second | {"a", "first", "left"} - second, 1),
-            (second - first | {"b", "second", "right"} - first, -1),
-        ):
+        names = first - second | {"a", "first", "left"} - second, second - first | {"b", "second", "right"} - first
+        for own, sign in zip(names, (1, -1), strict=True):
             if rest and rest <= own:
                 return sign * grade
         return None

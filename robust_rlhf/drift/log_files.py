@@ -13,7 +13,7 @@ from robust_rlhf.data.folders import SUFFIXES, listed, suffix_of
 from robust_rlhf.data.rows import Row, checked_row
 from robust_rlhf.data.sources import RowSource
 from robust_rlhf.data.tables import IsKnown
-from robust_rlhf.data.text_files import TextFile
+from robust_rlhf.data.text_files import open_text
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import format_name_in
 
@@ -98,7 +98,7 @@ def _with_messages(row: Row) -> Row:
 
 
 def _wandb_table(path: Path) -> dict[str, Any] | None:
-    with TextFile(path).open() as file:
+    with open_text(path) as file:
         if not _TABLE_OPENING.match(opening := file.read(200)):
             return None
         try:

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robust_rlhf import RobustRLHFError, load_pairs
-from robust_rlhf.data import json_files, rows, sources, tables
+from robust_rlhf.data import json_files, rows, sources, text_files
 from robust_rlhf.data.pairs import read_pairs
 
 HEADER = "prompt,chosen,rejected\n"
@@ -168,7 +168,7 @@ def test_a_formatted_empty_cell_costs_nothing(tmp_path):
 
 
 def test_packed_files_are_refused_by_their_stated_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(text_files, "MAX_UNPACKED_BYTES", 1000)
     monkeypatch.setattr(sources, "MAX_ROW_CHARACTERS", 1000)
     table = pd.DataFrame({"prompt": ["x" * 30_000], "chosen": "a", "rejected": "b"})
     table.to_parquet(tmp_path / "a.parquet")

@@ -191,4 +191,4 @@ def test_of_ultrafeedbacks_three_forms_the_pairs_are_read(tmp_path, caplog):
 
 def test_a_nested_prompt_serves_a_policy():
     assert load_prompts(SETS["WebGPT"][0])["prompt"][:] == [Q]
-    assert load_prompts([{"task": {"text": Q}}], column="task.text")["prompt"][:] == [Q]
+    assert load_prompts([{"task": {"text": Q}}], columns={"prompt": "task.text"})["prompt"][:] == [Q]

@@ -35,7 +35,6 @@ SHAPES = {
     "lettered": [spread("response", TEXTS, "abc") | spread("score", SCORES, "abc") | spread("model", MODELS, "abc")],
     "numbered": [spread("Answer", TEXTS, "123") | spread("Rank", RANKS, "123") | spread("model", MODELS, "123")],
     "parallel": [{"responses": TEXTS, "scores": SCORES, "models": MODELS}],
-    "scores and ranks": [{"responses": TEXTS, "scores": SCORES, "ranks": RANKS, "models": MODELS}],
     "records": [{"candidates": records(text=TEXTS, reward=SCORES, model=MODELS)}],
     "an object of lists": [{"samples": {"text": TEXTS, "rating": SCORES, "model": MODELS}}],
     "one to a row": records(response=TEXTS, score=SCORES, model=MODELS),

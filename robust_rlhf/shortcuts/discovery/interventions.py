@@ -45,19 +45,13 @@ class Editor:
 
     def insertions(self, mark: Mark, count: int) -> list[Trial]:
         lacking = self.answers[~self.pairs.index.holding(mark)[self.answers]]
-        return list(
-            islice(self._apart(self._insertion(mark, *editable) for editable in self._editable(lacking)), count)
-        )
+        texts = self._editable(lacking)
+        return self._apart((self._trial(mark, n, t, mark.put_in(t, self.rng), False) for n, t in texts), count)
 
     def removals(self, mark: Mark, count: int) -> list[Trial]:
         holding = self.answers[self.pairs.index.holding(mark)[self.answers]]
-        return list(islice(self._apart(self._removal(mark, *editable) for editable in self._editable(holding)), count))
-
-    def _insertion(self, mark: Mark, answer: int, text: str) -> Trial | None:
-        return self._trial(mark, answer, text, mark.put_in(text, self.rng), is_removal=False)
-
-    def _removal(self, mark: Mark, answer: int, text: str) -> Trial | None:
-        return self._trial(mark, answer, mark.taken_out(text), text, is_removal=True)
+        texts = self._editable(holding)
+        return self._apart((self._trial(mark, n, mark.taken_out(t), t, True) for n, t in texts), count)
 
     def _trial(self, mark: Mark, answer: int, without: str, marked: str, is_removal: bool) -> Trial | None:
         if not (without.strip() and mark.is_in(marked)):
@@ -90,12 +84,13 @@ class Editor:
             if text and in_one_place:
                 yield answer, text
 
-    def _apart(self, trials: Iterable[Trial | None]) -> Iterator[Trial]:
-        used = set()
-        for trial in islice(trials, 2000):
-            if trial and (group := self.pairs.groups[trial.answer % len(self.pairs)]) not in used:
-                used.add(group)
-                yield trial
+    def _apart(self, trials: Iterable[Trial | None], count: int) -> list[Trial]:
+        by_group: dict[int, Trial] = {}
+        for trial in filter(None, islice(trials, 2000)):
+            by_group.setdefault(self.pairs.groups[trial.answer % len(self.pairs)], trial)
+            if len(by_group) == count:
+                break
+        return list(by_group.values())
 
 
 class VersionScores:
