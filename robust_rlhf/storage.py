@@ -187,7 +187,11 @@ def read_table(path: str | Path, format_: Format) -> pd.DataFrame:
 
 def fingerprint(*parts: Any) -> str:
     """A short hash of JSON-like values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
 
 
 def _aside(path: Path) -> Path:

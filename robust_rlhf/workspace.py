@@ -19,7 +19,7 @@ BY_OPENING = "grouping of prompts"
 _claimed: set[Path] = set()
 
 
-@stored("Work")
+@stored("Work", version=2)
 @dataclass(frozen=True)
 class Work:
     """A hash of each setting, and the names of the options that were at their defaults."""

@@ -62,6 +62,14 @@ def without_later_fields(now, then):
     return now
 
 
+def assert_whole(written_again, stored):
+    now, then = (json.loads(file.read_bytes()) | {"format_version": 0} for file in (written_again, stored))
+    if then["format"] == "RolloutRewardState":
+        # A rollout's template arguments are now read from its row.
+        then.pop("arguments", None)
+    assert without_later_fields(now, then) == then, stored
+
+
 RECORDS = [
     ("robust_rlhf.json", CheckpointNotes),
     ("run_result.json", RunResult),
@@ -102,8 +110,7 @@ RECORDS = [
 @pytest.mark.parametrize(("name", "kind"), RECORDS)
 def test_a_record_opens_whole(tmp_path, name, kind):
     write_json(tmp_path / name, read_json(V1 / name, kind))
-    stored = json.loads((V1 / name).read_bytes())
-    assert without_later_fields(json.loads((tmp_path / name).read_bytes()), stored) == stored
+    assert_whole(tmp_path / name, V1 / name)
 
 
 @pytest.fixture(scope="module")
@@ -127,10 +134,7 @@ def test_every_record_and_table_of_a_release_opens_whole(work, tmp_path):
     for file in work.rglob("*.json"):
         if name := format_name_in(file):
             write_json(tmp_path / "again.json", read_json(file, kinds[name]))
-            now, then = (
-                json.loads(one.read_bytes()) | {"format_version": 0} for one in (tmp_path / "again.json", file)
-            )
-            assert without_later_fields(now, then) == then, file
+            assert_whole(tmp_path / "again.json", file)
     for file in work.rglob("*.parquet"):
         if name := (table := pd.read_parquet(file)).attrs.get("format"):
             assert read_table(file, FORMATS[name]).equals(table)

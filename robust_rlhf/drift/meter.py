@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from robust_rlhf import migrations
 from robust_rlhf.conversation import Text, display
 from robust_rlhf.data.questions import at_most, builtin_questions
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
@@ -196,8 +197,9 @@ class DriftMeter:
 
     def restore(self, state: MeterState) -> bool:
         """Go on from `state`, if it was measured in the same way. Another scorer's scores cannot be compared."""
-        for name, then in state.scorers.items():
-            if then and self.scorers[name] not in (then, None):
+        for name, scorer in (("proxy reward", self.reward), ("judge", self.judge)):
+            then = state.scorers.get(name)
+            if then and self.scorers[name] not in (then, None) and then != migrations.reward_hash(scorer):
                 raise ConfigError(
                     f"Drift was measured with another {name} until now, and the two sets of scores cannot be compared. "
                     "Go back to that one, or delete the checkpoint's drift_state.json to measure anew from here."

@@ -1,24 +1,23 @@
 """The end of a run: train one policy with the repair and one without, from the same start."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.conversation import Text, exchange, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import parse
-from robust_rlhf.pipeline import v1_keys
-from robust_rlhf.pipeline.stages import trained_once
-from robust_rlhf.pipeline.trainings import is_decisive
+from robust_rlhf.pipeline.stages import stage_settings, trained_once
 from robust_rlhf.report.results import TrainingResult
-from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.scoring.shown import bare_answer
@@ -41,11 +40,9 @@ class PolicyPlan:
         settings = launch.defaults_for(self.algorithm) | self.settings | more | {"output_dir": str(output_dir)}
         return parse(self.algorithm, self.check_names(), [], settings)
 
-    def recorded(self) -> Settings:
-        """The flags that were given. They are one fact, so that taking one away is noticed too."""
-        given = {name: value for name, value in self.settings.items() if is_decisive(name)}
-        given.pop("model_name_or_path", None)
-        return Settings({"set of policy flags": given})
+    def recorded(self, output_dir: Path) -> Settings:
+        args, model = self.configs(output_dir)
+        return Settings({"algorithm": self.algorithm}) | stage_settings(model, args)
 
     def check_names(self) -> list[Any]:
         """Returns the classes of the two configs, once they are known to have every setting."""
@@ -69,13 +66,8 @@ def train_policies(
     watcher: Callable[[], DriftCallback] | None,
     folder: Path,
     shortcuts: Sequence[str] = ("length",),
-    watched: Settings | None = None,
-    v1_watched: Callable[[], str] = str,
 ) -> dict[str, TrainingResult]:
-    """PPO and GRPO train on each of `rewards`. DPO has no reward model, so its repair is the offset for `shortcuts`.
-
-    `watched` are the watcher's settings, so that a change in them is noticed. `v1_watched` gives their old key.
-    """
+    """PPO and GRPO train on each of `rewards`. DPO has no reward model, so its repair is the offset for `shortcuts`."""
     results = {}
     if plan.algorithm == "dpo":
         arms: Mapping[str, Any] = {"raw": None, "offset": list(shortcuts)}
@@ -101,19 +93,23 @@ def train_policies(
             watcher().attach(trainer)
         return trainer
 
-    content = rows_fingerprint(data)
-    shared = Settings({"algorithm": plan.algorithm, "dataset": content}) | plan.recorded() | (watched or Settings())
-    shared |= ModelIdentity.of_loaded(policy.model, policy.tokenizer).settings("policy")
-
-    def v1(arm: Any) -> Iterator[str]:
-        return v1_keys.policy_training(plan.algorithm, plan.settings, arm, content, v1_watched(), policy.model)
-
+    watch = (watcher or DriftCallback)()
+    shared = {"dataset": rows_fingerprint(data), "set of drift prompts": watch.prompts}
+    shared |= {"drift sampling": [watch.max_new_tokens, watch.temperature]}
+    shared |= {"judge": reward_identity(watch.judge), "proxy reward": reward_identity(watch.reward)}
+    if "shaped" in arms:
+        on_main(lambda: migrations.adopt_shaped_policy(folder, arms["shaped"], _reward_of(arms["shaped"])))
     for name, arm in arms.items():
-        own = Settings({"shortcut_offset": arm} if plan.algorithm == "dpo" else {"reward": reward_identity(arm)})
-        results[name] = trained_once(
-            folder / f"policy-{name}", shared | own, partial(v1, arm), partial(trainer_of, name)
-        )
+        own = {"shortcut_offset": arm} if plan.algorithm == "dpo" else {"reward": _reward_of(arm)}
+        settings = plan.recorded(folder / f"policy-{name}") | Settings(shared | own)
+        settings |= migrations.policy_stage(plan, arm, data, policy, watch)
+        results[name] = trained_once(folder / f"policy-{name}", settings, partial(trainer_of, name))
     return results
+
+
+def _reward_of(arm: Reward) -> Any:
+    """A shaping is fitted again at every start, and comes out the same only within rounding. So its recipe counts."""
+    return [arm.raw.identity, list(map(asdict, arm.shapings))] if arm.shapings else arm.identity
 
 
 def written_pairs(policy: LanguageModel, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.augment.decoding import Direction, Guidance
 from robust_rlhf.augment.generated import Row, as_dataset, save_generated
 from robust_rlhf.augment.lookahead import CachedLookahead
@@ -21,7 +22,6 @@ from robust_rlhf.drift.judges import Judge, score_answers
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import TEMPLATE_ARGUMENTS, json_flags, option
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.pipeline import v1_keys
 from robust_rlhf.pipeline.policies import PolicyPlan, written_pairs
 from robust_rlhf.pipeline.sampling import prepared_policy
 from robust_rlhf.pipeline.stages import trained_once
@@ -159,15 +159,12 @@ def reform(
 def reform_settings(reward: Reward, rows: list[Row], policy: str, seed: int) -> Settings:
     """What all the work in one output folder rests on."""
     facts = Settings({"reward": reward_identity(reward), "data": rows_fingerprint(rows), "seed": seed})
-    return facts | ModelIdentity.of_checkpoint(policy).settings("policy") | v1_keys.reform_work(reward, policy)
+    return facts | ModelIdentity.of_checkpoint(policy).settings("policy") | migrations.reform(reward, rows, policy)
 
 
 def _searches_folder(folder: Path, options: ReformOptions, writer: str) -> Path:
     settings = options_of(options) | ModelIdentity.of_checkpoint(writer).settings("writer")
-    searches, v1 = folder / f"searches-{settings.key()[:8]}", v1_keys.searches(options, writer)
-    if v1 and (old := folder / f"searches-{v1[:8]}").exists() and not searches.exists():
-        old.rename(searches)
-    return searches
+    return migrations.renamed(folder, "searches", settings | migrations.searches(options_of(options), writer))
 
 
 @stored("Selection")
@@ -219,11 +216,9 @@ def generating_policy(
         args, model = plan.configs(output)
         return launch.dpo_trainer(model, args, data, None)
 
-    data = rows_fingerprint(rows)
-    settings = Settings({"dataset": data, "generator_pairs": options.generator_pairs}) | plan.recorded()
-    settings |= options_of(options, lambda name: name == "chat_template_kwargs")
-    v1 = partial(v1_keys.generator_training, plan.settings, options.generator_pairs, data, policy)
-    trained_once(output, settings | ModelIdentity.of_checkpoint(policy).settings("policy"), v1, build)
+    settings = Settings({"dataset": rows_fingerprint(rows), "generator_pairs": options.generator_pairs})
+    settings |= plan.recorded(output) | options_of(options, lambda name: name == "chat_template_kwargs")
+    trained_once(output, settings | migrations.generator(plan, options.generator_pairs, rows, policy), build)
     return str(output)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.data.duplicates import SIMILARITY
 from robust_rlhf.data.splits import group_keys, split_pairs
 from robust_rlhf.errors import ConfigError, DataError
@@ -119,9 +120,8 @@ def compare_remedies(
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
         settings[BY_OPENING] = by_opening = begun_by_opening(folder)
-        require_same_work(
-            folder, training_settings(model, args) | Settings(settings | asdict(roles)) | options_of(options)
-        )
+        given = Settings(settings | asdict(roles)) | options_of(options) | migrations.rows("dataset", pairs)
+        require_same_work(folder, training_settings(model, args) | given)
         splits = [_split(pairs, fold, roles, split, args.seed, by_opening) for fold in range(split.folds)]
         logger.info("%d trainings, each on about %d pairs.", len(arms) * split.folds, len(splits[0].parts["train"]))
         tested = {

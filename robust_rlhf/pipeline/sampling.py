@@ -1,18 +1,18 @@
 """A policy that is ready to answer, and a pool of its answers that is drawn once and kept."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from operator import call
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from robust_rlhf import migrations
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.samples import PromptSamples, SamplePool
 from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.cache import weights_fingerprint
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.processes import on_main
@@ -42,8 +42,10 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
     key = fingerprint(vars(ModelIdentity.of_loaded(policy.model, policy.tokenizer)), *asked)
     once: Any = on_main if policy.sharded else call
     saved = once(lambda: read_json(path, SamplePool) if path.exists() else None)
-    # The second key is that of the first release.
-    if saved and saved.key in (key, fingerprint(weights_fingerprint(policy.model), *asked)):
+    if saved and saved.key != key and saved.key in migrations.pool_keys(policy, asked):
+        saved = replace(saved, key=key)
+        once(lambda: write_json(path, saved))
+    if saved and saved.key == key:
         return saved
     prompts = [policy.format_prompt(prompt) for prompt in prompts]
     samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -11,16 +11,16 @@ from typing import Any
 
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.damage import damaged_files
-from robust_rlhf.pipeline import v1_keys
-from robust_rlhf.pipeline.trainings import injected_hashes, release_memory, training_settings
+from robust_rlhf.pipeline.trainings import release_memory, training_settings
 from robust_rlhf.progress import printing_to_log
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training import training_page
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.settings import Settings
-from robust_rlhf.storage import is_scratch, read_json, stored, write_json
+from robust_rlhf.settings import ALL_SETTINGS, Settings
+from robust_rlhf.storage import fingerprint, is_scratch, read_json, stored, write_json
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.trainers.launch import ModelConfig
@@ -36,7 +36,7 @@ STAGE_FILE, EARLIER = "stage.json", "earlier"
 _ENDING = ("stop_on_memorization", "watch_memorization", "load_best_model_at_end", "metric_for_best_model")
 
 
-@stored("Stage", version=2)
+@stored("Stage", version=3)
 @dataclass(frozen=True)
 class Stage:
     """A hash of each setting of the training in this folder. Version 1 has only `key`, one hash of them all."""
@@ -47,19 +47,13 @@ class Stage:
 
 
 def trained_once(
-    folder: Path,
-    settings: Settings,
-    v1: Callable[[], Iterable[str]],
-    build: Callable[[], Any],
-    resume_from: str | None = None,
+    folder: Path, settings: Settings, build: Callable[[], Any], resume_from: str | None = None
 ) -> TrainingResult:
     """`build` makes a trainer that writes to `folder`. `result.json` comes last, and so marks a finished training.
 
-    Args:
-        v1: gives the keys that format version 1 may have had for this training.
-        resume_from: a checkpoint that the user has named. Otherwise training goes on from the stage's own last one.
+    It goes on from `resume_from`, if the user has named a checkpoint, and otherwise from the stage's own last one.
     """
-    moved_to = processes.on_main(lambda: _make_ready(folder, settings, v1))
+    moved_to = processes.on_main(lambda: _make_ready(folder, settings))
     if moved_to and resume_from and Path(resume_from).resolve().is_relative_to(folder.resolve()):
         resume_from = str(moved_to / Path(resume_from).resolve().relative_to(folder.resolve()))
     if not processes.on_main(lambda: _is_finished(folder)):
@@ -95,12 +89,17 @@ def train_reward_model(
     args.__dict__.update(changes, output_dir=str(folder), run_name=name, resume_from_checkpoint=None)
     if held_out is None:
         args.eval_strategy, args.do_eval = type(args.eval_strategy)("no"), False
-    data = [rows_fingerprint(rows) for rows in (train, held_out or [])]
-    settings = Settings(dict(zip(("dataset", "held-out dataset"), data, strict=True)))
-    settings |= training_settings(model, args) | options_of(args, _ENDING.__contains__)
-    v1 = partial(v1_keys.reward_training, model, args, injected_hashes(args), data)
+    settings = Settings({"dataset": rows_fingerprint(train), "held-out dataset": rows_fingerprint(held_out or [])})
+    settings |= stage_settings(model, args)
+    settings |= migrations.reward_stage(
+        model, args, options_of, settings.facts["injected pairs"], train, held_out or []
+    )
     build = partial(launch.reward_trainer, copy.copy(model), args, train, held_out, unseen)
-    return trained_once(folder, settings, v1, build, resume_from)
+    return trained_once(folder, settings, build, resume_from)
+
+
+def stage_settings(model: ModelConfig, args: Any) -> Settings:
+    return training_settings(model, args) | options_of(args, _ENDING.__contains__)
 
 
 def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> RewardModel:
@@ -114,18 +113,15 @@ def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> 
     return reward.across_processes() if processes.process_count() > 1 else reward
 
 
-def _make_ready(folder: Path, settings: Settings, v1: Callable[[], Iterable[str]]) -> Path | None:
+def _make_ready(folder: Path, settings: Settings) -> Path | None:
     """Leave only this training in `folder`. Returns where another that it held has gone, since none is ever deleted."""
 
     def objection(place: Path) -> str | None:
         if not (place / STAGE_FILE).exists():
             return "has no record of its settings"
         stage = read_json(place / STAGE_FILE, Stage)
-        if stage.key:
-            return (
-                None if stage.key in v1() else "has an old record, which cannot be matched to these settings and data"
-            )
-        changed = settings.changed_since(stage.settings, stage.defaults)
+        noted = {ALL_SETTINGS: fingerprint(stage.key)} if stage.key else stage.settings
+        changed = settings.changed_since(noted, stage.defaults)
         return f"was trained with another {', '.join(changed)}" if changed else None
 
     earlier, moved_to = folder.parent / EARLIER, None

@@ -5,7 +5,6 @@ import logging
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
@@ -14,14 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.scoring.head import head_layer
-from robust_rlhf.scoring.identity import adapter_scales, sampled_weights
+from robust_rlhf.scoring.identity import adapter_scales, weights_hash
 from robust_rlhf.storage import Format, atomic, fingerprint
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = Format("StateCache")
+_FORMAT = Format("StateCache", version=2)
 
 
 class MemoryCache:
@@ -47,9 +45,10 @@ class StateCache(MemoryCache):
 
     def __init__(self, model: PreTrainedModel, folder: str | Path | None = None) -> None:
         root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
-        # Under LongRoPE, a state that was computed beside a longer text is not the text's own.
-        batching = "-rope" if longrope_thresholds(model.config) else ""
-        self._folder = root / f"v{_FORMAT.version}-{weights_fingerprint(model, without=head_layer(model)[1])}{batching}"
+        # States depend on the precision and the config too.
+        config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+        key = fingerprint(weights_hash(model, head_layer(model)[1]), model.dtype, str(config), adapter_scales(model))
+        self._folder = root / f"v{_FORMAT.version}-{key}"
         super().__init__()
         for file in sorted(self._folder.glob("*.safetensors")):
             self._states.update(read_states(file))
@@ -71,12 +70,6 @@ def read_states(file: Path) -> dict[bytes, Tensor]:
     except SafetensorError:
         return {}
     return dict(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
-
-
-def weights_fingerprint(model: PreTrainedModel, without: Any = None) -> str:
-    """The state cache's key. States depend on the precision and the config too, so an upgrade may change it."""
-    settings = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
-    return fingerprint(sampled_weights(model, without), str(model.dtype), str(settings), adapter_scales(model))
 
 
 def _key(ids: Sequence[int]) -> bytes:

@@ -2,14 +2,17 @@
 
 import hashlib
 import re
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from accelerate.utils import align_module_device
+from huggingface_hub import snapshot_download
 from peft import PeftConfig
 from peft.tuners.lora import LoraLayer
 
@@ -22,6 +25,10 @@ _FILES = {
     "tokenizer": r"(tokenizer|tekken|vocab|merges|special_tokens_map|added_tokens).*|.*\.(model|tiktoken)",
     "template": r".*\.jinja|chat_template\.json",
 }
+# What loading fetches anyway. A repository's card, and copies of its weights in other formats, are not downloaded.
+_HUB_FILES = ["config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_HUB_WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
+_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,20 @@ class ModelIdentity:
     template: str
 
     @classmethod
-    def of_checkpoint(cls, name: str, revision: str | None = None) -> "ModelIdentity":
-        """From a folder's files, and those of an adapter's base. A Hub model is known by name and revision."""
-        folder = Path(name)
-        if not (name and folder.is_dir()):
-            return cls(fingerprint(name, revision or "main"), "", "")
-        files = sorted(
-            file for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")) if file.is_file()
-        )
-        base = base_of(name)
-        inherited = vars(cls.of_checkpoint(base)) if base else {}
+    def of_checkpoint(cls, name: str, revision: str | None = None, *, loaded: bool = False) -> "ModelIdentity":
+        """From the files of a folder or of a repository on the Hub, and those of an adapter's base.
+
+        If the model is `loaded` already, its files are in the cache, and the Hub's may be newer.
+        """
+        is_local = name and Path(name).is_dir()
+        folder, files = (Path(name), files_in(Path(name))) if is_local else _fetched(name, revision, loaded)
+        if not files:
+            return cls(name, "", "")
+        base = base_of(str(folder))
+        return cls.of_files(files, vars(cls.of_checkpoint(base)) if base else {})
+
+    @classmethod
+    def of_files(cls, files: list[Path], inherited: dict[str, str]) -> "ModelIdentity":
         return cls(
             **{
                 part: fingerprint([file_hash(f) for f in files if re.fullmatch(names, f.name)], inherited.get(part))
@@ -53,12 +64,12 @@ class ModelIdentity:
     @classmethod
     def of_loaded(cls, model: Any, tokenizer: Any) -> "ModelIdentity":
         """It leaves out the config, which gains fields and a version with every release of `transformers`."""
+        return cls.with_tokenizer(fingerprint(weights_hash(model), adapter_scales(model)), tokenizer)
+
+    @classmethod
+    def with_tokenizer(cls, weights: str, tokenizer: Any) -> "ModelIdentity":
         special = [getattr(tokenizer, f"{role}_token", None) for role in ("bos", "eos", "sep", "cls")]
-        return cls(
-            fingerprint(sampled_weights(model), adapter_scales(model)),
-            fingerprint(tokenizer.get_vocab(), special),
-            fingerprint(tokenizer.chat_template),
-        )
+        return cls(weights, fingerprint(tokenizer.get_vocab(), special), fingerprint(tokenizer.chat_template))
 
     def settings(self, role: str) -> Settings:
         """The three as separate facts, so that a message can say which has changed."""
@@ -79,20 +90,42 @@ def file_hash(file: Path) -> str:
     return _file_hash(file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def sampled_weights(model: Any, without: Any = None) -> str:
-    """Samples of each tensor tell loaded models apart, and take no time even at billions of weights."""
+def files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")) if file.is_file())
+
+
+def weights_hash(model: Any, without: Any = None) -> str:
+    """Of every value of a loaded model, whatever its device, and whether or not it was widened to float32."""
     skipped = {id(weight) for weight in without.parameters()} if without else set()
-    digest = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        if id(weight) not in skipped:
-            with align_module_device(model.get_submodule(name.rpartition(".")[0])) if weight.is_meta else nullcontext():
-                weight = model.get_parameter(name)
-            digest.update(weight.detach().flatten()[:: weight.numel() // 4096 | 1].float().cpu().numpy().tobytes())
+    digest = xxhash.xxh3_128()
+    named = [(name, weight) for name, weight in model.state_dict(keep_vars=True).items() if id(weight) not in skipped]
+    for weight in saved_weights(model, named):
+        for values in weight.flatten().split(_VALUES_AT_ONCE):
+            digest.update(values.cpu().float().numpy())
     return digest.hexdigest()
+
+
+def saved_weights(model: Any, named: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+    """The tensors themselves, even those that are offloaded."""
+    for name, weight in named:
+        owner, _, own_name = name.rpartition(".")
+        with align_module_device(model.get_submodule(owner)) if weight.is_meta else nullcontext():
+            yield (getattr(model.get_submodule(owner), own_name) if weight.is_meta else weight).detach()
 
 
 def adapter_scales(model: Any) -> list[Any]:
     return [module.scaling for module in model.modules() if isinstance(module, LoraLayer)]
+
+
+def _fetched(name: str, revision: str | None, cached: bool) -> tuple[Path, list[Path]]:
+    """A model that cannot be found has no files. Loading it will say why."""
+    for weights in _HUB_WEIGHTS:
+        with suppress(OSError, ValueError):
+            wanted = [*_HUB_FILES, *weights]
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=cached))
+            if found := [file for file in files_in(folder) if any(fnmatch(file.name, one) for one in weights)]:
+                return folder, sorted([*found, *(file for file in files_in(folder) if file.name in _HUB_FILES)])
+    return Path(name), []
 
 
 @cache

@@ -19,6 +19,7 @@ from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.augment_metrics import SourceMetrics
 from robust_rlhf.trainers.augment_sources import Given, SourceReader, as_written, named_sources
 from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
+from robust_rlhf.trainers.same_training import table_hash
 from robust_rlhf.trainers.trl_private import stock_preparation
 
 Batch = dict[str, Any]
@@ -124,8 +125,7 @@ class AugmentingCollator:
     @property
     def identity(self) -> str:
         """Differs if the sources, their ratios or their saved pairs do."""
-        saved = [source.saved["chosen_ids"][:] for source in self._plan.sources if isinstance(source.saved, Dataset)]
-        return fingerprint(self.methods, self._plan.seed, saved)
+        return fingerprint(self.methods, self._plan.seed, [table_hash(source.saved) for source in self._plan.sources])
 
     @property
     def perturbations(self) -> tuple[str, ...]:

@@ -7,27 +7,24 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
 from safetensors import SafetensorError
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import rotate_checkpoints
 
+from robust_rlhf import migrations
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_identity import reward_identity
-from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.settings import Settings
 from robust_rlhf.storage import SCRATCH, publish
-from robust_rlhf.trainers.defaults import left_alone
 from robust_rlhf.trainers.hub import withholding_text
-from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.same_training import same_training, table_hash
 from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps
 from robust_rlhf.workspace import (
     BY_OPENING,
@@ -38,7 +35,6 @@ from robust_rlhf.workspace import (
     is_claimed_here,
     other_work,
     require_same_work,
-    rows_fingerprint,
 )
 
 logger = logging.getLogger(__name__)
@@ -49,14 +45,8 @@ _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _SIGTERM_MARK = "checkpoint-is-incomplete.txt"
 _REWARDS = ("reward", "reward function or model", "reward_weights")
-_DECISIVE_OPTIONS = (
-    "seed data_seed max_length learning_rate lr_scheduler_type warmup_steps weight_decay optim max_grad_norm beta "
-    "loss_type loss_weights label_smoothing ld_alpha f_divergence_type center_rewards_coefficient kl_coef temperature "
-    "num_generations max_completion_length response_length shortcut_offset tie_weight margin_scale "
-    "reasoning"
-).split()
-_DECISIVE_COLUMNS = ("prompt", "chosen", "rejected", "tie", "margin", "pair_weight")
-_COMPARED_ROWS = 10_000
+# A training may be given more steps, and stay the same one.
+_LENGTH = ("max_steps", "num_train_epochs", "total_episodes", "num_total_batches")
 
 
 def make_resumable(trainer: Trainer) -> "Checkpoints":
@@ -159,23 +149,17 @@ class Checkpoints:
         model, injector = trainer.accelerator.unwrap_model(trainer.model), getattr(trainer, "injector", None)
         adapters = getattr(getattr(trainer, "policy_model", model), "peft_config", {}).values()
         facts = {
-            "model": model.config.name_or_path,
-            "adapter": [[getattr(adapter, name, None) for name in ("r", "lora_alpha")] for adapter in adapters],
-            "dataset": _content(trainer.train_dataset),
-            "batch size": args.train_batch_size * args.gradient_accumulation_steps * trainer.accelerator.num_processes,
+            "dataset": table_hash(trainer.train_dataset),
             "reward function or model": list(map(reward_identity, rewards)),
             "reward_weights": getattr(args, "reward_weights", None) or [1.0] * len(rewards),
             "augmentation": injector and injector.identity,
+            "number of adapters": len(adapters),
             BY_OPENING: groups_by_opening(args),
         }
-        retired = {
-            "reward": lambda: [(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)]
-        }
-        options = {name: getattr(args, name, None) for name in _DECISIVE_OPTIONS}
-        # An option that this release of TRL lacks is at its default too.
-        chosen = {option.name for option in fields(args)} - left_alone(args)
-        start = ModelIdentity.of_checkpoint(model.config.name_or_path).settings("model")
-        return Settings(facts, options, frozenset(options.keys() - chosen), retired) | start
+        name, revision = model.config.name_or_path, (getattr(args, "model_init_kwargs", None) or {}).get("revision")
+        start = ModelIdentity.of_checkpoint(name, revision, loaded=True)
+        shared = same_training(args, start, *adapters, exempt=(*_LENGTH, "reward_weights"))
+        return Settings(facts) | shared | migrations.model("model", name) | migrations.checkpoint(trainer, adapters)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
@@ -252,13 +236,3 @@ def _writing(target: Path, scratch: Path) -> Iterator[None]:
         ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _content(data: Any) -> Any:
-    """The size, and a hash of rows spread over the data. A stream cannot be compared."""
-    if not isinstance(data, Dataset):
-        return None
-    names = [name for name in data.column_names if name in _DECISIVE_COLUMNS]
-    if "prompt" not in names and "chosen" not in names:
-        names += [name for name in data.column_names if name.endswith("_ids")]
-    return len(data), rows_fingerprint(sample_rows(data.with_format(None).select_columns(names), _COMPARED_ROWS))

@@ -96,7 +96,7 @@ def test_a_full_disk_leaves_earlier_results_whole_and_other_data_is_refused(tmp_
         assert saved(output) == before
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.pairs(44, seed=1))
     assert main([*command, "--dataset_name", other, "--seed", "1", "--learning_rate", "1"]) == 2
-    assert "another dataset, augmentation, seed, learning_rate" in capsys.readouterr().err
+    assert "another dataset, augmentation, learning_rate, seed" in capsys.readouterr().err
     assert main([*command, "--max_steps", "4"]) == 0
 
 

@@ -82,7 +82,7 @@ def costly_files(folder):
 
 
 @pytest.mark.skipif(HAS_PPO, reason="the same on the newest TRL")
-@pytest.mark.parametrize("name", ["run", "ensemble", "remedies", "reform", "edits"])
+@pytest.mark.parametrize("name", ["run", "run-grpo", "ensemble", "remedies", "reform"])
 def test_finished_work_of_f1ae955_is_not_done_again(work, name, steps):
     before = costly_files(work / name)
     assert main(command(name)) == 0

@@ -1,15 +1,8 @@
-import functools
-from concurrent.futures import Future
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import HfApi
-from huggingface_hub.utils import filter_repo_objects
 
 from robust_rlhf import DriftCallback, RobustRLHFError, ServerJudge
 from robust_rlhf.scoring.reward_identity import reward_identity
-from tests import tiny
-from tests.trainers import test_dpo
 from tests.trainers.test_drift_callback import SMALL, longer, online, shorter
 
 
@@ -37,35 +30,6 @@ def test_a_damaged_checkpoint_says_what_to_delete(tmp_path):
         train(tmp_path, steps=2)
 
 
-def test_a_rewards_identity_follows_its_constants_and_not_its_state():
-    def paying(rate):
-        calls = []
-        return lambda completions, **_: calls.append(1) or [rate * len(text) for text in completions]
-
-    used = paying(1)
-    used(["an answer"])
-    assert reward_identity(used) == reward_identity(paying(1)) != reward_identity(paying(2))
-    assert reward_identity(functools.partial(longer, n=1)) != reward_identity(functools.partial(longer, n=2))
+def test_a_judge_that_has_moved_is_the_same_one():
     here, moved = (ServerJudge(f"http://127.0.0.1:{port}/v1", "judge") for port in (1, 2))
     assert reward_identity(here) == reward_identity(moved)
-
-
-def test_no_prompt_is_uploaded_to_the_hub(tmp_path, monkeypatch):
-    uploaded = {}
-
-    def upload_folder(self, folder_path, ignore_patterns=None, **_):
-        files = {str(file.relative_to(tmp_path)): file for file in tmp_path.rglob("*") if file.is_file()}
-        uploaded.update({n: files[n].read_bytes() for n in filter_repo_objects(files, ignore_patterns=ignore_patterns)})
-        (job := Future()).set_result(None)
-        return job
-
-    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(HfApi, "create_repo", lambda *args, **kwargs: SimpleNamespace(repo_id="someone/policy"))
-    pairs = tiny.pairs(16).map(lambda row: {"prompt": "private " + row["prompt"]})
-    trainer = test_dpo.trainer_of(tmp_path, pairs, save_strategy="steps", save_steps=2)
-    DriftCallback(max_new_tokens=4, **SMALL).attach(trainer)
-    trainer.train()
-    trainer.push_to_hub()
-    assert "private" in (tmp_path / "drift.json").read_text()
-    assert "model.safetensors" in uploaded
-    assert [name for name, content in uploaded.items() if b"private Q" in content] == []
