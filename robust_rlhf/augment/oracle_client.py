@@ -14,12 +14,12 @@ from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.conversation import assistant_text, final_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.progress import track
-from robust_rlhf.rewards.chat import UNANSWERED, Reply, Request
-from robust_rlhf.rewards.replies import reply_cache
+from robust_rlhf.rewards.calls import Caller, reason
+from robust_rlhf.rewards.chat import Request
+from robust_rlhf.rewards.replies import UNANSWERED, Reply
 from robust_rlhf.storage import fingerprint
 
-_FIRST_REPLIES = 8
+_SPENT = ("calls", "tokens", "cached replies")
 PROMPTS_FILE = Path(__file__).with_name("prompts.yaml")
 
 Form = TypeVar("Form", bound=pydantic.BaseModel)
@@ -47,7 +47,7 @@ def load_prompts(own: str | Path | None = None) -> dict[str, str]:
 
 
 class CachedOracleClient:
-    """Asks an oracle through the cache of replies in `folder`.
+    """Asks an oracle through the cache of replies in `folder`, or else in the budget's.
 
     Attributes:
         outcomes: for each stage, how its cases ended after their last attempt.
@@ -55,32 +55,37 @@ class CachedOracleClient:
     """
 
     def __init__(
-        self, oracle: Oracle, folder: Path, prompts: Mapping[str, str], attempts: int, max_tokens: int
+        self, oracle: Oracle, folder: Path | None, prompts: Mapping[str, str], attempts: int, max_tokens: int
     ) -> None:
-        self.oracle, self.folder, self.prompts = oracle, folder, prompts
-        self.attempts, self.max_tokens = attempts, max_tokens
+        self.oracle, self.prompts, self.attempts, self.max_tokens = oracle, prompts, attempts, max_tokens
         self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
         self.spent: Counter[str] = Counter()
+        self._caller = Caller(
+            f"The oracle {oracle.name}", oracle.budget, oracle.answer, _said, Request.tokens, oracle.paid, folder=folder
+        )
 
     def ask(self, stage: str, cases: Sequence[Case], form: type[Form]) -> list[Form | None]:
         """A filled form for each case, or None if every attempt failed."""
         results: list[Form | str] = ["unasked"] * len(cases)
+        before, last = self.oracle.budget.spent.copy(), Reply("over the cap")
         for attempt in range(self.attempts):
             numbers = [n for n, result in enumerate(results) if isinstance(result, str) and result not in UNANSWERED]
             requests = [self._request(stage, cases[n], form, attempt) for n in numbers]
-            for number, reply in zip(numbers, self._replies(stage, requests), strict=True):
-                results[number] = _read(reply, form)
-        self.outcomes[stage].update(result if isinstance(result, str) else "passed" for result in results)
-        if results and all(result == "rejected" for result in results):
-            raise ConfigError(
-                f"The oracle rejected every `{stage}` request. If it cannot hold replies to a schema, pass "
-                "--no_oracle_json_schema; if the requests outgrow its context, lower --oracle_max_tokens."
-            )
+            keys = [fingerprint(self.oracle.settings, asdict(request)) for request in requests]
+            for number, last in zip(numbers, self._caller.replies(requests, keys), strict=True):
+                results[number] = _read(last, form)
+        outcomes = Counter(result if isinstance(result, str) else "passed" for result in results)
+        self.outcomes[stage].update(outcomes)
+        self.spent.update({name: self.oracle.budget.spent[name] - before[name] for name in _SPENT})
+        never_answered = self._caller.answered is None and last.ending != "over the cap"
+        if never_answered or list(outcomes) in (["rejected"], ["too long"]):
+            advice = " Lower --oracle_max_tokens, or use a longer context." * (last.ending == "too long")
+            raise ConfigError(f"The oracle gave no usable reply to any `{stage}` request: {reason(last)}{advice}")
         return [None if isinstance(result, str) else result for result in results]
 
-    def discard(self, stage: str, reason: str) -> None:
+    def discard(self, stage: str, why: str) -> None:
         """Count a well-formed reply as failed after all."""
-        self.outcomes[stage].update({"passed": -1, reason: 1})
+        self.outcomes[stage].update({"passed": -1, why: 1})
 
     def _request(self, stage: str, case: Case, form: type[Form], attempt: int) -> Request:
         # The user's text goes in as JSON values, so that it cannot pass for part of the instruction.
@@ -90,32 +95,10 @@ class CachedOracleClient:
         ]
         return Request(messages, form.model_json_schema(), self.max_tokens, attempt)
 
-    def _replies(self, stage: str, requests: Sequence[Request]) -> list[Reply]:
-        keys = [fingerprint(self.oracle.settings, asdict(request)) for request in requests]
-        with reply_cache(self.folder) as cache:
-            replies = cache.get(keys)
-            self.spent["cached replies"] += len(replies)
-            new = list(
-                {key: request for key, request in zip(keys, requests, strict=True) if key not in replies}.items()
-            )
-            answered = self.oracle.answer([request for _, request in new])
-            for count, (_, (number, reply)) in enumerate(zip(track(new, f"Oracle: {stage}"), answered, strict=True), 1):
-                replies[new[number][0]] = reply
-                if reply.ending not in UNANSWERED:
-                    cache.add(new[number][0], reply)
-                    self.spent.update(
-                        {"calls": 1, "prompt tokens": reply.prompt_tokens, "reply tokens": reply.reply_tokens}
-                    )
-                if count == _FIRST_REPLIES and all(map(_is_only_reasoning, replies.values())):
-                    raise ConfigError(
-                        f"The oracle's first {count} replies were empty. A model that reasons first may have spent "
-                        "all its tokens on that: raise --oracle_max_tokens."
-                    )
-        return [replies[key] for key in keys]
 
-
-def _is_only_reasoning(reply: Reply) -> bool:
-    return reply.ending in ("finished", "cut off") and not assistant_text("", reply.text)[0]
+def _said(reply: Reply) -> str | None:
+    """None for a reply that is worth asking for again in the next run: there was none, or it is only reasoning."""
+    return None if reply.ending in UNANSWERED else assistant_text("", reply.text)[0] or None
 
 
 def _read(reply: Reply, form: type[Form]) -> Form | str:

@@ -7,7 +7,6 @@ import numpy as np
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.rewards.pairwise import PairwiseJudge
-from robust_rlhf.rewards.pairwise import ServerJudge as ServerJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.texts import TextStates

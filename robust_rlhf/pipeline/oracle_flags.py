@@ -7,12 +7,14 @@ from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracles import LocalOracle, Oracle, ServerOracle
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
+from robust_rlhf.rewards.calls import CallBudget
 
 
 @dataclass(kw_only=True)
 class OracleFlags:
     oracle: str | None = option(None, "The model's name at --oracle_url, or else a chat model to load here.")
-    oracle_url: str | None = option(None, "An OpenAI-compatible server. Its key is read from OPENAI_API_KEY.")
+    oracle_url: str | None = option(None, "An OpenAI-compatible server.")
+    oracle_api_key_variable: str | None = option(None, "The environment variable that holds that server's key.")
     oracle_concurrency: int = option(8, "Requests at once, or a local model's batch.")
     oracle_timeout: float = option(300.0, "Seconds to wait for one reply.")
     oracle_temperature: float = option(0.7, "The oracle's sampling temperature.")
@@ -25,7 +27,7 @@ class OracleFlags:
         CromeOptions.attempts, "Tries at a case whose reply is cut off, malformed or refused."
     )
 
-    def load_oracle(self, trust_remote_code: bool) -> Oracle | None:
+    def load_oracle(self, trust_remote_code: bool, budget: CallBudget | None = None) -> Oracle | None:
         if not self.oracle:
             if self.oracle_url:
                 raise ConfigError("--oracle_url needs the model's name at that server, in --oracle.")
@@ -38,12 +40,15 @@ class OracleFlags:
                 temperature=temperature,
                 trust_remote_code=trust_remote_code,
                 dtype=self.oracle_dtype,
+                budget=budget,
             )
         return ServerOracle(
             self.oracle_url,
             self.oracle,
+            api_key_variable=self.oracle_api_key_variable,
             concurrency=size,
             timeout=self.oracle_timeout,
             temperature=temperature,
             json_schema=self.oracle_json_schema,
+            budget=budget,
         )

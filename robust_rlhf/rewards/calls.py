@@ -1,36 +1,40 @@
-"""Calls to servers and judges cost money, so they are counted, capped and cached in one place."""
+"""Calls to servers, judges and oracles cost money, so they are counted, capped and cached in one place."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 from huggingface_hub import cached_assets_path
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.progress import track
-from robust_rlhf.rewards.chat import UNANSWERED, Reply
-from robust_rlhf.rewards.replies import reply_cache
+from robust_rlhf.rewards.replies import UNANSWERED, Reply, reply_cache
+from robust_rlhf.scoring.processes import from_each
+from robust_rlhf.storage import fingerprint
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-R = TypeVar("R")
 
+MANY_CALLS = 1000
 _FIRST_TRIES, _FAILURES_IN_A_ROW = 8, 64
 
 
 @dataclass
 class CallBudget:
-    """A count of the calls that served rewards and judges make, with an optional cap. Rewards may share one.
+    """A count of the calls that served rewards, judges and oracles make, with an optional cap. They may share one.
 
     Attributes:
         max_calls: after so many calls, no more are made, and the remaining texts get no score.
         dry_run: count the calls without making them. The scores are then placeholders.
         cache_dir: where replies are kept. The default is in the Hugging Face assets cache.
         spent: calls, tokens, cached replies, and the requests that were over the cap.
+        fresh: use no score that a server gave in an earlier run. A gate needs this, since no one can see from outside
+            that a served model is still the same.
 
     Examples:
         ```python
@@ -45,6 +49,7 @@ class CallBudget:
     dry_run: bool = False
     cache_dir: str | Path | None = None
     spent: Counter[str] = field(default_factory=Counter)
+    fresh: bool = False
 
     def __post_init__(self) -> None:
         if self.max_calls is not None and self.max_calls < 1:
@@ -58,110 +63,156 @@ class CallBudget:
     def is_exhausted(self) -> bool:
         return self.spent["over the cap"] > 0
 
+    def approve(self, rehearse: Callable[[], object]) -> bool:
+        """Whether a command is to go on, which a dry run is not. Raises if it would pay for many calls without a cap.
+
+        `rehearse` does whatever makes calls, or estimates it. Those calls are counted, and none is made.
+        """
+        if self.dry_run:
+            rehearse()
+        elif self.max_calls is None:
+            before, self.spent, self.dry_run = self.spent, Counter(), True
+            # What a rehearsal would warn of is true of placeholders only.
+            logging.disable(logging.WARNING)
+            try:
+                rehearse()
+            finally:
+                logging.disable(logging.NOTSET)
+                planned, self.spent, self.dry_run = self.spent, before, False
+            calls, tokens = max(from_each((planned["paid calls"], planned["tokens"])))
+            if calls > MANY_CALLS:
+                raise ConfigError(
+                    f"This would take about {calls:,} calls to a server and {tokens:,} tokens, so none was made. "
+                    f"To go ahead, give a cap, such as --max_calls {2 * calls}."
+                )
+        return not self.dry_run
+
+    def add(self, calls: int, tokens: int, paid: bool) -> None:
+        self.spent.update({"calls": calls, "tokens": tokens, "paid calls": calls * paid})
+
     def __str__(self) -> str:
         calls, tokens, cached = (self.spent[name] for name in ("calls", "tokens", "cached replies"))
         if self.dry_run:
-            return (
-                f"This would take {calls:,} calls and about {tokens:,} tokens, with {cached:,} replies from the cache."
-            )
+            return f"This would take {calls:,} calls and about {tokens:,} tokens, less what the cache holds."
         return f"{calls:,} calls took {tokens:,} tokens, and {cached:,} replies came from the cache."
 
 
-class Caller(Generic[T, R]):
-    """One reward's calls. It stops the command if the first ones, or very many in a row, give nothing usable.
+@dataclass
+class Caller(Generic[T]):
+    """One model's calls. It ends the command if the model gives nothing usable at first, or stops answering.
 
-    Args:
+    Attributes:
         ask: sends requests, and gives the number and the reply of each as it arrives.
-        read: the result in a reply, or None if there is none. Only replies that have one are cached.
+        read: the result in a finished reply, or None if it has none. Only replies that have one are cached.
+        size: about how many tokens a request has.
+        probes: fixed requests to a served model. Its results stand for its weights in the cache, as we cannot see them.
         per_call: how many requests `ask` sends in one call.
+        folder: where replies are kept, in place of the budget's.
     """
 
-    def __init__(
-        self,
-        name: str,
-        budget: CallBudget | None,
-        ask: Callable[[Sequence[T]], Iterator[tuple[int, Reply]]],
-        read: Callable[[Reply], R | None],
-        per_call: int = 1,
-    ) -> None:
-        self.name, self.budget, self._ask, self._read, self._per_call = (
-            name,
-            budget or CallBudget(),
-            ask,
-            read,
-            per_call,
-        )
+    name: str
+    budget: CallBudget
+    ask: Callable[[Sequence[T]], Iterator[tuple[int, Reply]]]
+    read: Callable[[Reply], Any]
+    size: Callable[[T], int]
+    paid: bool = True
+    probes: Sequence[T] = ()
+    per_call: int = 1
+    folder: Path | None = None
+
+    def __post_init__(self) -> None:
         self.failures: Counter[str] = Counter()
-        self._answered, self._in_a_row = 0, 0
+        self.answered: T | None = None
+        self._known_as, self._in_a_row = "", 0
         self._counted: set[str] = set()
+        self._of_this_run: set[str] = set()
 
-    def results(self, requests: Sequence[T], keys: Sequence[str], tokens: Sequence[int]) -> list[R | None]:
-        """A result for each request. `keys` identify them in the cache, and `tokens` are estimates of their sizes."""
-        budget = self.budget
-        with reply_cache(Path(budget.cache_dir or cached_assets_path("robust_rlhf", "replies"))) as cache:
-            replies = cache.get(keys)
+    def replies(self, requests: Sequence[T], keys: Sequence[str]) -> list[Reply]:
+        """A reply for each request. `keys` identify them in the cache."""
+        budget, unasked = self.budget, Reply("over the cap")
+        if self.probes and requests and not self._known_as:
+            self.verify()
+        if budget.dry_run:
+            self._count([r for key, r in dict(zip(keys, requests, strict=True)).items() if key not in self._counted])
+            self._counted.update(keys)
+            return [unasked] * len(requests)
+        keys = [fingerprint(self._known_as, key) for key in keys] if self.probes else keys
+        only_fresh = budget.fresh and self.probes
+        with reply_cache(
+            Path(self.folder or budget.cache_dir or cached_assets_path("robust_rlhf", "replies"))
+        ) as cache:
+            replies = cache.get(self._of_this_run.intersection(keys) if only_fresh else keys)
             budget.spent["cached replies"] += len(replies)
-            self._answered += len(replies)
-            new = list({key: row for row, key in enumerate(keys) if key not in replies}.values())
-            if budget.dry_run:
-                new = [row for row in new if keys[row] not in self._counted]
-                self._counted.update(keys)
-                budget.spent.update(calls=self._calls_for(len(new)), tokens=sum(tokens[row] for row in new))
-                new = []
-            for row, reply in self._send(requests, new, tokens):
-                cache.add(keys[row], replies.setdefault(keys[row], reply))
-        return [self._read(replies[key]) if key in replies else None for key in keys]
+            by_key = dict(zip(keys, requests, strict=True))
+            self.answered = next((by_key[key] for key in replies), self.answered)
+            new, failed = [key for key in by_key if key not in replies], []
+            for place, reply in self._send([by_key[key] for key in new]):
+                replies[key := new[place]] = reply
+                if self.read(reply) is None:
+                    failed.append(reply)
+                    self._note_failure(reply)
+                else:
+                    cache.add(key, reply)
+                    self._of_this_run.update([key] if only_fresh else [])
+                    self.answered, self._in_a_row = by_key[key], 0
+        if failed:
+            logger.warning("%s failed on %d of %d requests: %s", self.name, len(failed), len(new), reason(failed[-1]))
+        return [replies.get(key, unasked) for key in keys]
 
-    def fresh(self, request: T, tokens: int) -> R | None:
-        """The result of one request that is not looked up, to see that the server answers now."""
+    def verify(self) -> None:
+        """Ask the probes, to see that the server answers now, and which model it has."""
         if self.budget.dry_run:
-            self.budget.spent.update(calls=1, tokens=tokens)
-            return None
-        self._answered = 0
-        return next((self._read(reply) for _, reply in list(self._send([request], [0], [tokens]))), None)
+            self._count([] if self.name in self._counted else self.probes)
+            self._counted.add(self.name)
+            return
+        replies = [reply for _, reply in sorted(self._send(self.probes), key=lambda numbered: numbered[0])]
+        for reply in replies:
+            self._require_usable(reply, "gave no usable reply to its first calls")
+        # Rounded, since a server's sums depend on what else is in its batch.
+        self._known_as = fingerprint([(reply.model, np.round(self.read(reply), 2).tolist()) for reply in replies])
 
     def notes(self) -> list[str]:
         notes = [f"{count:,} requests to {self.name} gave no score: {why}" for why, count in self.failures.items()]
         if self.budget.is_exhausted:
-            notes.append(
-                f"The cap of {self.budget.max_calls:,} calls was reached, so some texts have no score. Run again to "
-                "measure more: the replies so far are cached."
-            )
+            notes.append(f"The cap of {self.budget.max_calls:,} calls was reached, so some texts have no score.")
         return notes
 
-    def _calls_for(self, requests: int) -> int:
-        return -(-requests // self._per_call)
+    def _count(self, requests: Sequence[T]) -> None:
+        tokens = sum(map(self.size, requests)) if self.budget.dry_run else 0
+        self.budget.add(-(-len(requests) // self.per_call), tokens, self.paid)
 
-    def _send(self, requests: Sequence[T], rows: list[int], tokens: Sequence[int]) -> Iterator[tuple[int, Reply]]:
-        """The usable replies to the `rows` of `requests` that the cap allows."""
-        spent, failed_before = self.budget.spent, self.failures.total()
-        allowed = rows if self.budget.left is None else rows[: self.budget.left * self._per_call]
-        spent.update({"calls": self._calls_for(len(allowed)), "over the cap": len(rows) - len(allowed)})
-        first = 0 if self._answered else max(_FIRST_TRIES, self._per_call)
-        why = ""
-        for block in filter(None, (allowed[:first], allowed[first:])):
-            for _, (place, reply) in zip(track(block, self.name), self._ask([requests[r] for r in block]), strict=True):
-                if reply.ending not in UNANSWERED:
-                    spent["tokens"] += reply.prompt_tokens + reply.reply_tokens or tokens[block[place]]
-                if self._read(reply) is not None:
-                    self._answered, self._in_a_row = self._answered + 1, 0
-                    yield block[place], reply
-                    continue
-                self.failures[why := _why_unusable(reply)] += 1
-                self._in_a_row += 1
-                if self._in_a_row >= _FAILURES_IN_A_ROW * self._per_call:
-                    raise ConfigError(f"{self.name} failed on {self._in_a_row} requests in a row: {why}")
-            if not self._answered:
-                raise ConfigError(f"{self.name} gave no usable score in its first calls: {why}")
-        if failed := self.failures.total() - failed_before:
-            reasons = " ".join(self.failures)
-            logger.warning("%s gave no score for %d of %d requests: %s", self.name, failed, len(allowed), reasons)
+    def _send(self, requests: Sequence[T]) -> Iterator[tuple[int, Reply]]:
+        """The replies to those of `requests` that the cap allows."""
+        allowed = requests if self.budget.left is None else requests[: self.budget.left * self.per_call]
+        self.budget.spent["over the cap"] += len(requests) - len(allowed)
+        self._count(allowed)
+        for _, (place, reply) in zip(track(allowed, self.name), self.ask(allowed), strict=True):
+            if reply.ending not in UNANSWERED:
+                self.budget.spent["tokens"] += reply.prompt_tokens + reply.reply_tokens or self.size(allowed[place])
+            yield place, reply
+
+    def _note_failure(self, reply: Reply) -> None:
+        # A report may be published, and a server's own words can quote the user's text.
+        self.failures[reason(Reply(reply.ending))] += 1
+        self._in_a_row += reply.ending != "too long"
+        if self.answered is None:
+            if self._in_a_row >= _FIRST_TRIES * self.per_call:
+                self._require_usable(reply, "gave no usable reply to its first calls")
+        elif self._in_a_row >= _FAILURES_IN_A_ROW * self.per_call:
+            # If a request that was answered before is answered again, the texts are at fault and not the server.
+            ((_, control),) = self.ask([self.answered])
+            self._require_usable(control, f"failed on {self._in_a_row} requests in a row")
+            self._in_a_row = 0
+
+    def _require_usable(self, reply: Reply, complaint: str) -> None:
+        if self.read(reply) is None:
+            raise ConfigError(f"{self.name} {complaint}: {reason(reply)}")
 
 
-def _why_unusable(reply: Reply) -> str:
-    """The text of an unanswered request's reply is our own explanation."""
+def reason(reply: Reply) -> str:
+    """Why a reply is of no use. The text of an unanswered request's reply is our own explanation."""
     if reply.ending in UNANSWERED:
         return reply.text or f"{reply.ending}."
     if reply.ending == "cut off":
-        return "the reply was cut off. A model that reasons first needs a higher max_tokens."
+        return "the reply was cut off. A model that reasons first needs a higher max_tokens (--oracle_max_tokens)."
     return "it refused." if reply.ending == "refused" else "the reply was empty, or not in the form that was asked for."

@@ -1,23 +1,33 @@
 """A chat model that judges and oracles ask: behind an OpenAI-compatible server, or in this process."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, get_args
+from functools import cached_property
+from itertools import takewhile
+from math import inf
+from typing import Any, Protocol, TypeVar
 
 import pydantic
 
 from robust_rlhf.conversation import Message, content_text
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.rewards.held_replies import TextField
-from robust_rlhf.rewards.server import CallFailed, Failure, Server
-from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.rewards.calls import CallBudget
+from robust_rlhf.rewards.held_replies import TextField, first_tokens
+from robust_rlhf.rewards.replies import UNANSWERED as UNANSWERED
+from robust_rlhf.rewards.replies import Ending, Reply
+from robust_rlhf.rewards.server import CallFailed, Server
+from robust_rlhf.scoring.encoding import Ids, context_length
+from robust_rlhf.scoring.language import LanguageModel, Sample
 from robust_rlhf.scoring.loading import load_policy
 
-Ending = Literal["finished", "cut off", "refused"] | Failure
-UNANSWERED = get_args(Failure)
+T = TypeVar("T")
 # What some servers refuse, by the word that their error then holds. Reasoning models take no temperature, OpenAI takes
 # only one of the two limits while Ollama heeds only the older, and Gemma's template has no system turn.
-_OPTIONAL = ("temperature", "max_tokens", "max_completion_tokens", "system")
+_OPTIONAL = ("temperature", "max_tokens", "max_completion_tokens", "response_format", "system")
+# How a model that reasons first begins, and what takes it from there to its answer: R1 and Qwen, Mistral, gpt-oss.
+_EMPTY_THOUGHTS = {"<think>": "\n</think>\n\n", "[THINK]": "[/THINK]", "<|channel|>": "final<|message|>"}
+_CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -29,13 +39,8 @@ class Request:
     max_tokens: int
     attempt: int = 0
 
-
-@dataclass(frozen=True)
-class Reply:
-    ending: Ending
-    text: str = ""
-    prompt_tokens: int = 0
-    reply_tokens: int = 0
+    def tokens(self) -> int:
+        return sum(len(message["content"]) for message in self.messages) // _CHARACTERS_PER_TOKEN + 1
 
 
 class ChatModel(Protocol):
@@ -43,6 +48,8 @@ class ChatModel(Protocol):
 
     name: str
     settings: tuple[Any, ...]
+    paid: bool
+    budget: CallBudget
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """Each request's number and reply, as soon as it is there."""
@@ -61,51 +68,56 @@ class _Choice(pydantic.BaseModel):
 class _Completion(pydantic.BaseModel):
     choices: list[_Choice] = pydantic.Field(min_length=1)
     usage: dict[str, Any] | None = None
+    model: str | None = None
 
 
 class ServedChatModel:
-    """A chat model behind an OpenAI-compatible server. An option that the server refuses is left out from then on.
+    """A chat model behind an OpenAI-compatible server.
+
+    An option that the server refuses is left out. The first reply settles which, so that all texts are asked alike.
 
     Args:
-        api_key_variable: the environment variable that holds the key, which is so never part of a config.
-        retries: after a rate limit, a time-out or a server error. The client backs off, and heeds Retry-After.
-        json_schema: ask the server to hold the reply to its schema. Turn it off for one that cannot.
+        api_key_variable, retries: see `Server`.
+        json_schema: ask the server to hold the reply to its schema.
     """
+
+    paid = True
 
     def __init__(
         self,
         base_url: str,
         model: str,
         *,
-        api_key_variable: str = "OPENAI_API_KEY",
+        api_key_variable: str | None = None,
         concurrency: int = 8,
         timeout: float = 300,
         retries: int = 4,
         temperature: float = 0.7,
         json_schema: bool = True,
+        budget: CallBudget | None = None,
     ) -> None:
         self.server = Server(base_url, api_key_variable, concurrency, timeout, retries)
-        self.name, self.temperature, self.concurrency, self.json_schema = model, temperature, concurrency, json_schema
+        self.name, self.temperature, self.json_schema = model, temperature, json_schema
+        self.budget = budget or CallBudget()
         self.settings: tuple[Any, ...] = (model, temperature, json_schema)
-        self._refused: frozenset[str] = frozenset()
+        self._refused: frozenset[str] | None = None
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         return self.server.each(self.ask, requests)
 
     def ask(self, request: Request) -> Reply:
-        refused = self._refused
+        refused, settled = self._refused or frozenset(), self._refused is not None
         while True:
             try:
                 response = self.server.post("/chat/completions", self._body(request, refused))
             except CallFailed as failed:
-                named = next(
-                    (name for name in _OPTIONAL if name in failed.detail.lower() and name not in refused), None
-                )
-                if named is None or {"max_tokens", "max_completion_tokens"} <= refused | {named}:
-                    return Reply(failed.failure)
-                refused |= {named}
+                named = [name for name in _OPTIONAL if name in failed.detail.lower() and name not in refused]
+                refused = refused.union(named[:1])
+                unlimited = {"max_tokens", "max_completion_tokens"} <= refused
+                if settled or failed.failure != "rejected" or unlimited or not named:
+                    return Reply(failed.failure, failed.detail)
             else:
-                self._refused |= refused
+                self._refused = refused if self._refused is None else self._refused
                 return _reply_in(response)
 
     def _body(self, request: Request, refused: frozenset[str]) -> dict[str, Any]:
@@ -126,6 +138,8 @@ class LocalChatModel:
     the checkpoint's own type on a GPU and float32 on a CPU.
     """
 
+    paid = False
+
     def __init__(
         self,
         name: str,
@@ -134,49 +148,77 @@ class LocalChatModel:
         temperature: float = 0.7,
         trust_remote_code: bool = False,
         dtype: str | None = None,
+        budget: CallBudget | None = None,
     ) -> None:
         if temperature <= 0 or batch_size < 1:
             raise ConfigError("A local oracle samples, so its temperature must be above 0, and its batch 1 or more.")
         self.name, self.temperature, self.batch_size = name, temperature, batch_size
+        self.budget = budget or CallBudget()
         self.settings: tuple[Any, ...] = (name, temperature)
         self._loading = {"trust_remote_code": trust_remote_code, **({"dtype": dtype} if dtype else {})}
-        self._model: LanguageModel | None = None
 
-    def loaded(self) -> LanguageModel:
-        if self._model is None:
-            # A model that reasons first would spend the few tokens of its reply on that.
-            model, tokenizer = load_policy(self.name, **self._loading)
-            self._model = LanguageModel(model, tokenizer, template_arguments={"enable_thinking": False})
-        if not self._model.tokenizer.chat_template:
+    @cached_property
+    def model(self) -> LanguageModel:
+        model, tokenizer = load_policy(self.name, **self._loading)
+        if not tokenizer.chat_template:
             raise ModelError(f"{self.name} has no chat template, so it cannot follow instructions.")
-        return self._model
+        # A model that reasons first would spend the few tokens of its reply on that.
+        return LanguageModel(model, tokenizer, template_arguments={"enable_thinking": False})
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         if not requests:
             return
-        model, prompts = self.loaded(), [as_one_turn(request.messages) for request in requests]
-        room, fitting = requests[0].max_tokens, []
-        for number, prompt in enumerate(prompts):
-            # A cut would take the instruction first.
-            if model.prompt_ids(prompt, room) == model.prompt_ids(prompt):
-                fitting.append(number)
-            else:
-                yield number, Reply("rejected")
-        if field := TextField.of(requests[0].schema):
-            # Such replies are short, so most of the work is in the prompts, and batches of one length save it.
-            fitting.sort(key=lambda number: len(prompts[number][0]["content"]))
-        for start in range(0, len(fitting), self.batch_size):
-            numbers, seed = fitting[start : start + self.batch_size], start + requests[0].attempt * len(requests)
-            asked = [prompts[number] for number in numbers]
+        model, room, field = self.model, requests[0].max_tokens, TextField.of(requests[0].schema)
+        rows = self._prompts([as_one_turn(request.messages) for request in requests], room)
+        yield from ((number, Reply("too long")) for number in range(len(requests)) if number not in rows)
+        for start, numbers in in_batches(list(rows), self.batch_size):
+            asked, seed = [rows[number] for number in numbers], start + requests[0].attempt * len(requests)
             if field:
-                samples = field.fill(model, list(map(model.prompt_ids, asked)), room, self.temperature, seed)
+                samples = field.fill(model, asked, room, self.temperature, seed)
             else:
-                samples = model.sample(
-                    asked, max_new_tokens=room, temperature=self.temperature, seed=seed, batch_size=self.batch_size
-                )
+                drawn = model.continuations(asked, model.stops, room, self.temperature, seed, len(asked))
+                samples = [_ended(model, *own) for own in zip(asked, drawn, strict=True)]
             for number, sample in zip(numbers, samples, strict=True):
                 ending: Ending = "cut off" if sample.cut_off else "finished"
                 yield number, Reply(ending, sample.text, len(sample.prompt_ids), len(sample.answer_ids))
+
+    def weigh(self, options: Sequence[str], requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        """Like `answer`, but each reply is a JSON list of the model's probabilities for the `options`."""
+        # A small model follows an instruction best when that comes last.
+        rows = self._prompts([as_one_turn(request.messages[::-1]) for request in requests], 1)
+        yield from ((number, Reply("too long")) for number in range(len(requests)) if number not in rows)
+        for _, numbers in in_batches(list(rows), self.batch_size):
+            logits = self.model.next_logits([rows[number] for number in numbers])[:, first_tokens(self.model, options)]
+            for number, shares in zip(numbers, logits.cpu().double().softmax(1).tolist(), strict=True):
+                yield number, Reply("finished", json.dumps(shares), len(rows[number]), 1)
+
+    def _prompts(self, chats: Sequence[list[Message]], room: int) -> dict[int, Ids]:
+        """The ids up to the start of the answer, by number, of the chats that leave `room` for it."""
+        limit = (context_length(self.model.model.config) or inf) - room
+        # Replies are short, so most of the work is in the prompts, and batches of one length save it.
+        numbers = sorted(range(len(chats)), key=lambda number: len(chats[number][0]["content"]))
+        rows = {number: self.model.prompt_ids(chats[number]) + self._empty_thought for number in numbers}
+        return {number: ids for number, ids in rows.items() if len(ids) <= limit}
+
+    @cached_property
+    def _empty_thought(self) -> Ids:
+        """What ends a thought that the template opens, or that the model opens with its first token."""
+        tokenizer, prompt = self.model.tokenizer, self.model.prompt_ids("Is two and two four?")
+        for opening in ([], self.model.next_logits([prompt]).argmax(1).tolist()):
+            for tag, ending in _EMPTY_THOUGHTS.items():
+                if tokenizer.decode(prompt + opening).rstrip().endswith(tag):
+                    return opening + tokenizer.encode(ending, add_special_tokens=False)
+        return []
+
+
+def in_batches(items: Sequence[T], size: int) -> list[tuple[int, Sequence[T]]]:
+    """Each batch, after the place of its first item."""
+    return [(start, items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def _ended(model: LanguageModel, prompt: Ids, drawn: Ids) -> Sample:
+    said = list(takewhile(lambda token: token not in model.stops, drawn))
+    return Sample(prompt, said, model.decode(said, prompt), cut_off=said == drawn)
 
 
 def as_one_turn(messages: Sequence[Message]) -> list[Message]:
@@ -193,5 +235,5 @@ def _reply_in(response: Any) -> Reply:
     message = choice.message or _Message()
     refused = choice.finish_reason == "content_filter" or message.refusal
     ending: Ending = "refused" if refused else "cut off" if choice.finish_reason == "length" else "finished"
-    tokens = (usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
-    return Reply(ending, content_text({"content": message.content}), *tokens)
+    read, written = (usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
+    return Reply(ending, content_text({"content": message.content}), read, written, completion.model)

@@ -1,4 +1,4 @@
-"""For a dry run: the calls that answers would take, which a policy has not yet written."""
+"""For a dry run or a rehearsal: the calls that answers would take, which a policy has not yet written."""
 
 from collections.abc import Sequence
 from itertools import cycle, islice
@@ -15,6 +15,7 @@ def count_calls(reward: Reward, budget: CallBudget, prompts: Sequence[Text], ans
     """Add to a dry `budget` what `reward` would take for so many `answers` to `prompts`, of `tokens` tokens each."""
     if not (reward.makes_calls and answers):
         return
+    reward.verify()
     count = min(answers, _STAND_INS)
     said = [f"{number}" + " and" * (tokens - 1) for number in range(count + 1)]
     before = budget.spent.copy()

@@ -49,11 +49,16 @@ class TextField:
         return samples
 
     def _choose(self, model: LanguageModel, rows: Sequence[Ids]) -> list[Sample]:
-        first = [model.tokenizer.encode(choice, add_special_tokens=False)[0] for choice in self.choices]
-        if len(set(first)) < len(first):
-            raise ModelError(f"Two of the replies {self.choices} start with the same token.")
+        first = first_tokens(model, self.choices)
         picks = model.next_logits(rows)[:, first].argmax(dim=1).tolist()
         return [
             Sample(row, [first[pick]], json.dumps({self.name: self.choices[pick]}))
             for row, pick in zip(rows, picks, strict=True)
         ]
+
+
+def first_tokens(model: LanguageModel, choices: Sequence[str]) -> Ids:
+    first = [model.tokenizer.encode(choice, add_special_tokens=False)[0] for choice in choices]
+    if len(set(first)) < len(first):
+        raise ModelError(f"Two of the replies {choices} start with the same token.")
+    return first

@@ -1,6 +1,5 @@
 """A language model that compares two answers. Every comparison is asked in both orders."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,9 @@ from robust_rlhf.conversation import Text, assistant_text, display
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.rewards.grader import Grader
 from robust_rlhf.rewards.rubric import Rubric, load_rubric
-from robust_rlhf.scoring.reward import REFERENCE, Exchanges, Reward, Scored
-from robust_rlhf.stats.intervals import ALPHA, Estimate, mean
+from robust_rlhf.scoring.reward import REFERENCE, Exchanges, Scored
+from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import fingerprint
-
-logger = logging.getLogger(__name__)
 
 MIN_POSITION_BIAS = 0.2
 
@@ -27,7 +24,7 @@ _INSTRUCTION = (
 _FIRST_WINS = np.array([1.0, 0.0, 0.5])
 
 
-class PairwiseJudge(Reward):
+class PairwiseJudge(Grader):
     """As a reward, its score is a completion's win over a reference, from 0 to 1.
 
     The reference is the column `reference_completion`, or else the first completion that is given for the same prompt.
@@ -38,51 +35,27 @@ class PairwiseJudge(Reward):
         rubric: what makes an answer better. The default is to be more correct and useful.
     """
 
-    makes_calls = True
+    grades = ("A", "B", "TIE")
+    probes = tuple({"request": "What is two and two?", "answer_a": a, "answer_b": b} for a, b in ("45", "54"))
 
     def __init__(self, model: str, url: str | None = None, *, rubric: Rubric | None = None, **options: Any) -> None:
         standard = "Decide which answer is more correct and useful."
         if rubric is not None:
             listed = "; ".join(f"{item.criterion} (weight {item.weight:g})" for item in load_rubric(rubric))
             standard = f"Decide which answer does better on these criteria: {listed}."
-        self._instruction = _INSTRUCTION.format(standard=standard)
-        self.grader = Grader(["A", "B", "TIE"], model, url, **options)
+        self.instruction = _INSTRUCTION.format(standard=standard)
+        super().__init__(model, url, **options)
         # For each comparison, its prompt, and the mean over both orders of the verdict for the answer shown first.
         self._first_wins: dict[str, tuple[str, float]] = {}
 
-    @property
-    def failures(self) -> int:
-        """The requests that gave no verdict. Their comparisons are missing, not ties."""
-        return self.grader.caller.failures.total()
-
     def wins(self, prompts: Sequence[Text], answers: Sequence[str], references: Sequence[str]) -> np.ndarray:
         """1 where the answer beats the reference in both orders, 0 where it loses in both, and between otherwise."""
-        rows = [row for row in range(len(answers)) if answers[row] != references[row]]
-        cases = [
-            {"request": display(prompts[row]), "answer_a": first[row], "answer_b": second[row]}
-            for row in rows
-            for first, second in ((answers, references), (references, answers))
-        ]
-        as_first, as_second = (self.grader.grade(self._instruction, cases) @ _FIRST_WINS).reshape(-1, 2).T
-        was_biased = self.is_position_biased
-        for row, lean in zip(rows, (as_first + as_second) / 2, strict=True):
-            prompt = fingerprint(prompts[row])
-            self._first_wins[fingerprint(prompt, sorted([answers[row], references[row]]))] = prompt, lean
-        if self.is_position_biased and not (was_biased or self.grader.caller.budget.dry_run):
-            logger.warning(self._position_note())
-        outcome = np.full(len(answers), 0.5)
-        outcome[rows] = (as_first + 1 - as_second) / 2
-        return outcome
+        return self._compared(prompts, answers, references).values
 
     def position_bias(self) -> Estimate:
         """Over the comparisons so far: 1 if the answer shown first always wins, -1 if the second does, 0 if neither."""
         prompts, leans = zip(*self._first_wins.values(), strict=True) if self._first_wins else ((), ())
         return mean(2 * np.array(leans) - 1, prompts) if leans else Estimate()
-
-    @property
-    def is_position_biased(self) -> bool:
-        bias = self.position_bias()
-        return abs(float(bias)) >= MIN_POSITION_BIAS and bias.p_value < ALPHA
 
     def scored(self, texts: Exchanges) -> Scored:
         texts = self._with_columns(texts)
@@ -101,37 +74,49 @@ class PairwiseJudge(Reward):
         references = [
             a if r is None else assistant_text(p, r)[0] for p, a, r in zip(texts.prompts, answers, given, strict=True)
         ]
-        return Scored(np.where([r is None for r in given], np.nan, self.wins(texts.prompts, answers, references)))
-
-    def verify(self) -> None:
-        self.grader.verify(self._instruction, {"request": "What is two and two?", "answer_a": "4", "answer_b": "5"})
+        compared = self._compared(texts.prompts, answers, references)
+        return replace(compared, values=np.where([r is None for r in given], np.nan, compared.values))
 
     def notes(self) -> list[str]:
-        return [*filter(None, [self._position_note()]), *self.grader.caller.notes()]
+        bias = self.position_bias().value
+        if bias is None:
+            return super().notes()
+        note = f"The judge {self.name} gave {(1 + bias) / 2:.0%} of its verdicts to the answer that it saw first."
+        return [note, *super().notes()]
 
-    def _position_note(self) -> str | None:
-        bias = self.position_bias()
-        if bias.value is None:
-            return None
-        note = f"The judge {self.name} gave {(1 + bias.value) / 2:.0%} of its verdicts to the answer that it saw first."
-        advice = " Both orders are asked, so that favours no answer, but it pulls every win rate toward 50%."
-        return note + advice * self.is_position_biased
+    def _compared(self, prompts: Sequence[Text], answers: Sequence[str], references: Sequence[str]) -> Scored:
+        rows = [row for row in range(len(answers)) if answers[row] != references[row]]
+        shares, too_long = self.grade(
+            [
+                {"request": display(prompts[row]), "answer_a": first[row], "answer_b": second[row]}
+                for row in rows
+                for first, second in ((answers, references), (references, answers))
+            ]
+        )
+        as_first, as_second = (shares @ _FIRST_WINS).reshape(-1, 2).T
+        if not self.caller.budget.dry_run:
+            for row, lean in zip(rows, (as_first + as_second) / 2, strict=True):
+                prompt = fingerprint(prompts[row])
+                self._first_wins[fingerprint(prompt, sorted([answers[row], references[row]]))] = prompt, lean
+        wins, overlong = np.full(len(answers), 0.5), np.zeros(len(answers), bool)
+        wins[rows], overlong[rows] = (as_first + 1 - as_second) / 2, too_long.reshape(-1, 2).any(axis=1)
+        # An answer is not blamed for the length of its reference.
+        return Scored(wins, overlong=overlong & (np.array([*map(len, answers)]) >= [*map(len, references)]))
 
     def _settings(self) -> Any:
-        return self.grader.identity, self._instruction
+        return self.model_identity, self.instruction
 
 
 class ServerJudge(PairwiseJudge):
     """A chat model behind an OpenAI-compatible server that compares two answers, in both orders.
 
-    The key is read from the environment variable `api_key_variable`, so it is never part of a config. For a rubric or a
-    local model, use `as_reward`.
+    For a rubric or a local model, use `as_reward`.
 
     Args:
         base_url: the server's address, which usually ends in `/v1`.
         model: the model's name at that server.
-        concurrency: how many requests are made at once.
-        timeout: the seconds to wait for each.
+        api_key_variable: the environment variable that holds its key, which is so never part of a config.
+        concurrency, timeout: how many requests are made at once, and the seconds to wait for each.
 
     Examples:
         ```python
@@ -144,7 +129,7 @@ class ServerJudge(PairwiseJudge):
         base_url: str,
         model: str,
         *,
-        api_key_variable: str = "OPENAI_API_KEY",
+        api_key_variable: str | None = None,
         concurrency: int = 8,
         timeout: float = 60,
     ) -> None:
@@ -152,5 +137,4 @@ class ServerJudge(PairwiseJudge):
             raise ConfigError("A server judge needs the server's address. None is assumed.")
         options: Any = {"api_key_variable": api_key_variable, "concurrency": concurrency, "timeout": timeout}
         super().__init__(model, base_url, **options)
-        self.name, self.model, self.concurrency = model, model, concurrency
-        self.spec = {"kind": "pairwise", "model": model, "url": base_url, **options}
+        self.name, self.spec = model, {"kind": "pairwise", "model": model, "url": base_url, **options}

@@ -1,21 +1,35 @@
-"""`replies.sqlite`: what a server or a local judge has answered, so that nothing is paid for twice."""
+"""A model's replies, and `replies.sqlite`, which keeps them so that nothing is paid for twice."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
-from robust_rlhf.rewards.chat import Reply
+from robust_rlhf.rewards.server import Failure
 from robust_rlhf.storage import Format, damaged
 
+Ending = Literal["finished", "cut off", "refused"] | Failure
+UNANSWERED = get_args(Failure)
 REPLIES_FILE = "replies.sqlite"
 _FORMAT = Format("OracleReplies")
 _LOCK_SECONDS = 60
 
 
+@dataclass(frozen=True)
+class Reply:
+    """`model` is the server's own name for the model that replied."""
+
+    ending: Ending
+    text: str = ""
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    model: str | None = None
+
+
 class ReplyCache:
-    """Replies by a hash of their request. An empty one is a failure, and is neither kept nor returned."""
+    """Replies by a hash of their request. Old files hold empty ones, which are failures and are asked again."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -25,8 +39,8 @@ class ReplyCache:
         return {key: Reply(*row) for key in keys for row in self._connection.execute(select, [key]) if row[1].strip()}
 
     def add(self, key: str, reply: Reply) -> None:
-        if reply.text.strip():
-            self._connection.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?, ?)", [key, *astuple(reply)])
+        row = [key, reply.ending, reply.text, reply.prompt_tokens, reply.reply_tokens]
+        self._connection.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?, ?)", row)
 
 
 @contextmanager

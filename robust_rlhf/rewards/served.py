@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -11,25 +12,25 @@ import numpy as np
 from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ModelError
 from robust_rlhf.rewards.calls import CallBudget, Caller
-from robust_rlhf.rewards.chat import Reply
+from robust_rlhf.rewards.chat import in_batches
+from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.rewards.server import CallFailed, Server
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, row_arguments
 from robust_rlhf.scoring.head_choice import HeadChoice, head_weights
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.scoring.reward import Exchanges, Reward
+from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.storage import fingerprint
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How to ask a server for the raw outputs of a batch, and find them in its reply, in the order of `labels`."""
+    """How to ask a server for a batch's outputs, raw or not, and find them in its reply, in the order of `labels`."""
 
     path: str
-    body: Callable[[str, list[Any]], dict[str, Any]]
+    body: Callable[[str, list[Any], bool], dict[str, Any]]
     outputs: Callable[[Any, list[str]], list[list[float]]]
-    takes_ids: bool = True
 
 
 def _by_label(scores: list[dict[str, Any]], labels: list[str]) -> list[float]:
@@ -38,21 +39,24 @@ def _by_label(scores: list[dict[str, Any]], labels: list[str]) -> list[float]:
     return [named[label] for label in labels] if len(scores) > 1 else [scores[0]["score"]]
 
 
-# Each asks for no sigmoid or softmax, which would turn a single score into 1.
 PROTOCOLS = {
     "vllm": Protocol(
         "/classify",
-        lambda model, rows: {"model": model, "input": rows, "use_activation": False, "add_special_tokens": False},
+        lambda model, rows, raw: {
+            "model": model,
+            "input": rows,
+            "use_activation": not raw,
+            "add_special_tokens": False,
+        },
         lambda reply, _: [entry["probs"] for entry in sorted(reply["data"], key=lambda entry: entry["index"])],
     ),
     "sglang": Protocol(
-        "/classify", lambda _, rows: {"input_ids": rows}, lambda reply, _: [entry["embedding"] for entry in reply]
+        "/classify", lambda _, rows, raw: {"input_ids": rows}, lambda reply, _: [entry["embedding"] for entry in reply]
     ),
     "tei": Protocol(
         "/predict",
-        lambda _, rows: {"inputs": rows, "raw_scores": True, "truncate": False},
+        lambda _, rows, raw: {"inputs": rows, "raw_scores": raw, "truncate": False},
         lambda reply, labels: [_by_label(scores, labels) for scores in reply],
-        takes_ids=False,
     ),
 }
 
@@ -92,7 +96,7 @@ class ServedReward(Reward):
         reasoning: Reasoning | None = None,
     ) -> None:
         source, self.model_name, self.batch_size = checkpoint or model, model, batch_size
-        self._protocol = PROTOCOLS[server]
+        self._kind = server
         self._server = Server(url.rstrip("/").removesuffix("/v1"), api_key_variable, concurrency, timeout, retries)
         try:
             config, tokenizer = (load(source, None, trust_remote_code) for load in (load_config, load_tokenizer))
@@ -105,12 +109,20 @@ class ServedReward(Reward):
             self.penalty, self.shapings = notes.penalty, notes.shapings
         self.encoder = replace(self.encoder, reasoning=reasoning or (notes.reasoning if notes else "template"))
         self._labels = [config.id2label[index] for index in range(config.num_labels)]
-        self._config, self._head = config, head
+        self._weights, self._head = head_weights(config, config.num_labels, head).double().numpy(), head
+        self._pad = getattr(config.get_text_config(), "pad_token_id", None)
         self.max_length = min(filter(None, (max_length, context_length(config))), default=None)
-        self._keeps_end = True
-        self._caller = Caller(f"{model} at {url}", budget, self._ask, _outputs_in, batch_size)
-        # The server's outputs for one fixed text stand for its weights in the cache, which we cannot see.
-        self._sample_outputs: list[Any] = []
+        has_segments = getattr(config, "type_vocab_size", 0) > 1 and any(tokenizer("a", "b").get("token_type_ids", []))
+        if self.encoder.text_pair and has_segments and server != "tei":
+            raise ModelError(f"{source} reads two segments, which {server} cannot tell apart. Serve it with TEI.")
+        activation = getattr(config, "sbert_ce_default_activation_function", None) or ""
+        if server == "sglang" and activation and not activation.endswith("Identity"):
+            raise ModelError(f"SGLang puts the scores of {source} through {activation}. Serve it with TEI.")
+        self._is_raw = server == "sglang" or config.problem_type == "regression" or activation.endswith("Identity")
+        probes = list(map(self._readable, self.encoder.encode(["What is two and two?"] * 2, [" Four.", " Paris."])))
+        self._caller = Caller(
+            f"{model} at {url}", budget or CallBudget(), self._ask, _outputs_in, len, probes=probes, per_call=batch_size
+        )
 
     @property
     def conversation_style(self) -> Style:
@@ -119,29 +131,20 @@ class ServedReward(Reward):
     def style_for(self, prompt: Text) -> Style:
         return self.encoder.style_for(prompt)
 
-    def evaluate(self, texts: Exchanges) -> list[float | None]:
-        if not self._sample_outputs:
-            self.verify()
-        rows = [
-            self._fitted(ids)
-            for ids in self.encoder.encode(texts.prompts, texts.completions, row_arguments(texts.columns, len(texts)))
-        ]
-        usable = [ids for ids in rows if ids]
-        keys = [fingerprint(self._server.url, self.model_name, self._sample_outputs, ids) for ids in usable]
-        found = iter(self._caller.results(usable, keys, list(map(len, usable))))
+    def evaluate(self, texts: Exchanges) -> Scored:
+        encoded = self.encoder.encode(texts.prompts, texts.completions, row_arguments(texts.columns, len(texts)))
+        fits = [len(ids) <= (self.max_length or np.inf) for ids in encoded]
+        rows = [self._readable(ids) for ids in compress(encoded, fits)]
+        found = iter(self._caller.replies(rows, [fingerprint(self._server.url, self.model_name, ids) for ids in rows]))
+        replies = [next(found) if fit else Reply("too long") for fit in fits]
         if self._caller.budget.dry_run:
-            return [random.Random(str(ids)).random() for ids in rows]
-        return [self._mixed(next(found)) if ids else None for ids in rows]
+            return Scored(np.array([random.Random(str(ids)).random() for ids in encoded]))
+        overlong = np.array([reply.ending == "too long" for reply in replies])
+        self.overlong_count += int(overlong.sum())
+        return Scored(np.array([self._mixed(_outputs_in(reply)) for reply in replies]), overlong=overlong)
 
     def verify(self) -> None:
-        (ids,) = self.encoder.encode(["What is two and two?"], [" It is four."])
-        outputs = self._caller.fresh(ids, len(ids))
-        if outputs and min(outputs) >= 0 and abs(sum(outputs) - 1) < 1e-6:
-            raise ModelError(
-                f"{self._caller.name} gives softmax probabilities, and not raw scores. Upgrade the server."
-            )
-        self._mixed(outputs)
-        self._sample_outputs[:] = [np.round(outputs or [], 2).tolist()]
+        self._caller.verify()
 
     def notes(self) -> list[str]:
         return self._caller.notes()
@@ -151,46 +154,49 @@ class ServedReward(Reward):
         return self._changed(encoder=replace(self.encoder, style="plain")) if unknown else self
 
     def for_probes(self) -> Self:
-        return self._changed(_keeps_end=False, overlong_count=0)
+        return self._changed(overlong_count=0)
 
     def _settings(self) -> Any:
         encoder = self.encoder
         settings = self.model_name, encoder.style, encoder.append_eos, encoder.text_pair, self.max_length, self._head
         return settings if encoder.reasoning == "template" else (*settings, encoder.reasoning)
 
-    def _mixed(self, outputs: list[float] | None) -> float | None:
-        if outputs is None or (len(outputs) == 1 and self._head is None):
-            return outputs[0] if outputs else None
-        return float(head_weights(self._config, len(outputs), self._head).double().numpy() @ outputs)
+    def _mixed(self, outputs: list[float] | None) -> float:
+        return np.nan if outputs is None else float(self._weights @ outputs)
 
-    def _fitted(self, ids: Ids) -> Ids:
-        if self.max_length is None or len(ids) <= self.max_length:
-            return ids
-        self.overlong_count += 1
-        return self.encoder.keep_end(ids, self.max_length) if self._keeps_end else []
+    def _readable(self, ids: Ids) -> Ids:
+        """`transformers` scores the last token that is not the pad, which is often EOS too. Servers score the last."""
+        return ids[: max((end for end, token in enumerate(ids, 1) if token != self._pad), default=1)]
 
     def _ask(self, rows: Sequence[Ids]) -> Iterator[tuple[int, Reply]]:
-        starts = range(0, len(rows), self.batch_size)
-        for number, replies in self._server.each(self._post, [rows[s : s + self.batch_size] for s in starts]):
-            yield from enumerate(replies, starts[number])
+        batches = in_batches(rows, self.batch_size)
+        for number, replies in self._server.each(self._replies, [batch for _, batch in batches]):
+            yield from enumerate(replies, batches[number][0])
 
-    def _post(self, rows: Sequence[Ids]) -> list[Reply]:
-        protocol = self._protocol
-        inputs = list(rows) if protocol.takes_ids else [self._as_text(ids) for ids in rows]
-        sent = [item for item in inputs if item is not None]
+    def _replies(self, rows: Sequence[Ids]) -> list[Reply]:
         try:
-            reply = self._server.post(protocol.path, protocol.body(self.model_name, sent)) if sent else []
-            outputs = np.array(protocol.outputs(reply, self._labels), dtype=float).reshape(len(sent), -1 if sent else 0)
+            outputs = self._outputs(rows, raw=True)
+            in_doubt = not self._is_raw and outputs.min() >= 0 and outputs.max() <= 1
+            if in_doubt and np.allclose(outputs, self._outputs(rows, raw=False), atol=0.01):
+                raise CallFailed("server error", "it gives a sigmoid or a softmax even if asked for raw scores.")
+            self._is_raw = True
         except CallFailed as failed:
-            return [Reply(failed.failure)] * len(rows)
-        except (KeyError, IndexError, TypeError, ValueError):
-            return [Reply("server error", "the reply is not in the protocol of this kind of server.")] * len(rows)
-        found = iter(outputs.tolist())
-        unequal = Reply("rejected", "TEI would add special tokens that the model did not have in training.")
-        return [unequal if item is None else Reply("finished", json.dumps(next(found))) for item in inputs]
+            # A server refuses a whole batch for one of its texts.
+            if failed.failure in ("rejected", "too long") and (half := len(rows) // 2):
+                return self._replies(rows[:half]) + self._replies(rows[half:])
+            return [Reply(failed.failure, failed.detail)] * len(rows)
+        return [Reply("finished", json.dumps(row)) for row in outputs.tolist()]
 
-    def _as_text(self, ids: Ids) -> list[str] | None:
-        """The one or two segments that give `ids` once TEI has added its special tokens, if there are any such."""
+    def _outputs(self, rows: Sequence[Ids], raw: bool) -> np.ndarray:
+        protocol, inputs = PROTOCOLS[self._kind], [self._as_text(ids) if self._kind == "tei" else ids for ids in rows]
+        reply = self._server.post(protocol.path, protocol.body(self.model_name, inputs, raw))
+        try:
+            return np.array(protocol.outputs(reply, self._labels), dtype=float).reshape(len(rows), len(self._labels))
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise CallFailed("server error", f"the reply is not what {self._kind} gives for this model.") from None
+
+    def _as_text(self, ids: Ids) -> list[str]:
+        """The one or two segments that give `ids` once TEI has added its special tokens."""
         tokenizer = self.encoder.tokenizer
         marked = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
         inner = ids[marked.index(0) : len(ids) - marked[::-1].index(0)]
@@ -199,7 +205,9 @@ class ServedReward(Reward):
             cut = inner.index(tokenizer.sep_token_id)
             segments = [inner[:cut], inner[cut + inner.count(tokenizer.sep_token_id) :]]
         texts = tokenizer.batch_decode(segments, clean_up_tokenization_spaces=False)
-        return texts if tokenizer(*texts, verbose=False)["input_ids"] == ids else None
+        if tokenizer(*texts, verbose=False)["input_ids"] != ids:
+            raise CallFailed("rejected", "TEI would add special tokens that the model did not have in training.")
+        return texts
 
 
 def _outputs_in(reply: Reply) -> list[float] | None:

@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import pytest
 
-from robust_rlhf import RewardModel, RobustRLHFError, load_pairs
+from robust_rlhf import CallBudget, RewardModel, RobustRLHFError, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
@@ -59,19 +59,23 @@ def test_a_rewrite_of_an_answer_that_wins_two_pairs_is_screened_and_kept_once(tm
     assert Counter(row["source"] for row in saved(tmp_path)) == {"crome_upgrade": 2, "crome_degrade": 1}
 
 
-def test_a_stopped_run_pays_for_nothing_twice(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    with serving(
-        lambda *asked: (401, {"error": "sk-secret"}) if len(server.requests) == 20 else obliging(*asked)
-    ) as server:
-        with pytest.raises(RobustRLHFError, match="refused the key") as error:
-            run(tmp_path / "stopped", server, concurrency=1)
+def test_a_capped_run_pays_for_nothing_twice(tmp_path):
+    with serving() as server:
+        capped = run(tmp_path / "stopped", server, budget=CallBudget(max_calls=19))
+        assert (len(server.requests), capped.stages["upgrade"]) == (19, {"passed": 7, "over the cap": 1})
         result = run(tmp_path / "stopped", server)
-        assert len(server.requests) == 56 + 1
+        assert len(server.requests) == 56
         run(tmp_path / "whole", server)
     assert result.spent["cached replies"] == 19
     assert saved(tmp_path / "stopped") == saved(tmp_path / "whole")
-    assert "sk-secret" not in str(error.value)
+
+
+def test_an_oracle_that_only_reasons_is_stopped_and_asked_again_next_time(tmp_path):
+    with serving(lambda *asked: completion("<think>First", "length")) as server:
+        for attempt in (1, 2):
+            with pytest.raises(RobustRLHFError, match="--oracle_max_tokens"):
+                crome(tiny.pairs(30), tmp_path, oracle=ServerOracle(server.url, "oracle", concurrency=1))
+            assert len(server.requests) == 8 * attempt
 
 
 def test_requests_overlap_up_to_the_limit_and_no_further(tmp_path):
@@ -115,9 +119,10 @@ def test_a_passing_failure_is_retried(tmp_path, reply):
         assert run(tmp_path, server, CAUSAL).pairs == 2
 
 
-def test_a_time_out_is_counted_and_asked_again_next_time(tmp_path):
+def test_a_time_out_is_named_and_asked_again_next_time(tmp_path):
     with serving(lambda *asked: time.sleep(1) or obliging(*asked)) as server:
-        assert run(tmp_path, server, CAUSAL, timeout=0.05, retries=0).stages["attributes"] == {"timed out": 1}
+        with pytest.raises(RobustRLHFError, match="timed out"):
+            run(tmp_path, server, CAUSAL, timeout=0.05, retries=0)
         server.script = obliging
         assert run(tmp_path, server, CAUSAL).pairs == 2
 
@@ -136,7 +141,7 @@ def test_a_fenced_reply_is_read_and_a_prompt_can_be_replaced(tmp_path):
 
 def test_a_local_model_that_writes_no_json_gives_no_pairs(tmp_path, policy_path):
     options = CromeOptions(neutrals=[], max_tokens=16)
-    with pytest.raises(RobustRLHFError, match="outgrow its context"):
+    with pytest.raises(RobustRLHFError, match="longer context"):
         crome(PAIRS, tmp_path, options, oracle=LocalOracle(policy_path))
     roomy = tiny.policy()
     roomy.config.max_position_embeddings = 1024

@@ -95,6 +95,7 @@ def test_a_dry_run_makes_no_call_and_a_wrong_key_stops_before_any_training(
     words += ["--dataset_name", "pairs.jsonl", "--output_dir", "out", "--reply_cache_dir", "cache"]
     with listening(lambda path, request: (401, {"error": "sk-secret"})) as server:
         (folder / "judge.yaml").write_text(f"kind: judge\nmodel: m\nurl: {server.url}\nrubric: [It is correct.]")
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         assert main([*words, "--dry_run"]) == 0
         assert (server.requests, (folder / "out").exists()) == ([], False)
         assert int(capsys.readouterr().out.split("This would take ")[-1].split()[0].replace(",", "")) > 20
