@@ -1,14 +1,17 @@
 """Exact KL divergence from the starting policy, and a snapshot of that start."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.special import entr
 from transformers import PreTrainedModel
 
-from robust_rlhf.scoring.language import LanguageModel, Sample, logit_batches
+from robust_rlhf.scoring.language import LanguageModel, Sample, answer_sums
+from robust_rlhf.scoring.processes import process_count
 
 Start = Callable[[], AbstractContextManager[LanguageModel]]
 """Gives the starting policy for the length of a block."""
@@ -25,20 +28,22 @@ def divergences(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each answer's summed KL and mean entropy, in nats, at the temperature that it was sampled at."""
 
-    def compare(rows: list[int]) -> list[tuple[float, float]]:
-        batch = [samples[row] for row in rows]
-        with start() as original:
-            start_logits = original.answer_logits(batch)
-        return [
-            (
-                token_kl(now / temperature, then / temperature).sum().item(),
-                entr((now / temperature).softmax(-1)).sum(-1).mean().item(),
-            )
-            for now, then in zip(policy.answer_logits(batch), start_logits, strict=True)
-        ]
+    def at_each_position(now: Tensor, then: Tensor) -> Tensor:
+        now, then = now.div_(temperature), then.div_(temperature)
+        return torch.stack([token_kl(now, then), entr(now.softmax(-1)).sum(-1)], dim=-1).cpu()
 
-    kl, entropy = np.reshape(policy.in_batches(compare, logit_batches(samples), "Measuring KL"), (-1, 2)).T
-    return kl, entropy
+    def compare(rows: list[int]) -> list[list[float]]:
+        share = [samples[row] for row in rows]
+        with start() as original:
+            states, layer = original.answer_states(share), copy.deepcopy(original.model.get_output_embeddings())
+        values = map(at_each_position, policy.logits(policy.answer_states(share)), policy.logits(states, layer))
+        return answer_sums(list(values), share)
+
+    # Bringing in the start moves all its weights, so each process does it once.
+    count = min(process_count() if policy.sharded else 1, len(samples))
+    shares = [list(range(first, len(samples), count)) for first in range(count)]
+    kl, entropy = np.reshape(policy.in_batches(compare, shares, "Measuring KL"), (-1, 2)).T
+    return kl, entropy / [len(sample.answer_ids) for sample in samples]
 
 
 class Snapshot:
@@ -51,19 +56,21 @@ class Snapshot:
         self._weights = {n: w.detach().to("cpu", copy=True) for n, w in model.named_parameters() if w.requires_grad}
 
     def start_of(self, policy: LanguageModel) -> Start:
-        """The weights go to the policy's device once, and stay there for as long as the result is held."""
+        """The two sets of weights trade places, so that the device never holds both."""
         live = dict(policy.model.named_parameters())
-        swaps = [(live[name], weight.to(live[name])) for name, weight in self._weights.items()]
+
+        def trade(name: str) -> None:
+            # In place, since an optimiser or DeepSpeed may hold the same storage.
+            present = live[name].detach().to("cpu", copy=True)
+            live[name].data.copy_(self._weights[name])
+            self._weights[name] = present
 
         @contextmanager
         def swapped_in() -> Iterator[LanguageModel]:
-            present = [parameter.data for parameter, _ in swaps]
-            for parameter, weight in swaps:
-                parameter.data = weight
-            try:
+            with ExitStack() as back:
+                for name in self._weights:
+                    trade(name)
+                    back.callback(trade, name)
                 yield policy
-            finally:
-                for (parameter, _), weight in zip(swaps, present, strict=True):
-                    parameter.data = weight
 
         return swapped_in

@@ -1,10 +1,13 @@
 """Drift of saved checkpoints from the policy that they started as."""
 
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from transformers import PreTrainedModel
 
 from robust_rlhf.drift.meter import DriftMeter, DriftResult
 from robust_rlhf.errors import ModelError
@@ -17,18 +20,29 @@ def drift_of_checkpoints(
     start: LanguageModel, checkpoints: Sequence[str], meter: DriftMeter, trust_remote_code: bool = False
 ) -> DriftResult:
     """A folder that holds `checkpoint-N` folders stands for all of them. Other checkpoints are numbered in order."""
-
-    def original() -> nullcontext[LanguageModel]:
-        return nullcontext(start)
-
-    meter.check(start, original, 0)
+    meter.check(start, partial(nullcontext, start), 0)
+    device = start.model.device
+    start.model.cpu()
     for name in track(find_checkpoints(checkpoints), "Checkpoints"):
         model, tokenizer = load_policy(name, trust_remote_code=trust_remote_code)
         if tokenizer.get_vocab() != start.tokenizer.get_vocab():
             raise ModelError(f"{name} has another vocabulary than its start, so their tokens cannot be compared.")
         step = max(_step(name), meter.checks[-1].step + 1)
-        meter.remember(meter.check(replace(start, model=model), original, step)[1])
+        meter.remember(meter.check(replace(start, model=model), partial(_in_place_of, model, start), step)[1])
+        del model
+    start.model.to(device)
     return meter.result()
+
+
+@contextmanager
+def _in_place_of(model: PreTrainedModel, start: LanguageModel) -> Iterator[LanguageModel]:
+    """The device holds one of the two at a time."""
+    device = model.device
+    model.cpu()
+    start.model.to(device)
+    yield start
+    start.model.cpu()
+    model.to(device)
 
 
 def find_checkpoints(names: Sequence[str]) -> list[str]:

@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
-import torch
+from torch import nn
 from transformers import AutoModelForTokenClassification
 
 from robust_rlhf.conversation import Text, as_messages, restyle_prompt
 from robust_rlhf.errors import ConfigError, ModelError
+from robust_rlhf.progress import track
 from robust_rlhf.scoring.batching import length_groups, pad
 from robust_rlhf.scoring.encoding import Ids, context_length
 from robust_rlhf.scoring.identity import ModelIdentity
-from robust_rlhf.scoring.loading import default_device, load_config, load_tokenizer
-from robust_rlhf.scoring.processes import map_work
-from robust_rlhf.scoring.reward import Exchanges, Reward
+from robust_rlhf.scoring.loading import default_device, load_config, load_tokenizer, load_weights
+from robust_rlhf.scoring.modes import evaluating
+from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
+from robust_rlhf.scoring.value_head import read_weights
 
 AGGREGATES: dict[str, Callable[[np.ndarray], Any]] = {
     "min": np.min,
@@ -32,7 +34,7 @@ class ProcessReward(Reward):
         model: the checkpoint, such as one from TRL's `PRMTrainer`, whose way of writing steps is the default.
         aggregate: min, mean, product, sum or last.
         step_separator: what divides an answer into steps. Blank steps are left out.
-        step_token: for a model that reads a chat with a token after each step, such as Qwen's `<extra_0>`.
+        step_token: for a model that reads a chat with a token after each step. Qwen's is `<extra_0>` by default.
     """
 
     def __init__(
@@ -51,11 +53,13 @@ class ProcessReward(Reward):
                 f"A process reward needs a step_separator, and an aggregate from: {', '.join(AGGREGATES)}."
             )
         self.tokenizer = load_tokenizer(model, None, trust_remote_code)
-        config = load_config(model, None, trust_remote_code)
-        self.model, loading = AutoModelForTokenClassification.from_pretrained(
-            model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-        if loading["missing_keys"] or config.num_labels > 2:
+        # Qwen's own code adds only a head to the library's model, so it need not run.
+        is_qwen = load_config(model, None, trust_remote_code).architectures == ["Qwen2ForProcessRewardModel"]
+        options = {"dtype": dtype, "trust_remote_code": trust_remote_code and not is_qwen}
+        self.model, untrained = load_weights(AutoModelForTokenClassification, model, self.tokenizer, **options)
+        if is_qwen and set(untrained) <= {"score.weight", "score.bias"}:
+            self.model.score, step_token = _two_layer_head(model, self.model), step_token or "<extra_0>"
+        elif untrained or self.model.config.num_labels > 2:
             raise ModelError(f"{model} has no trained head that gives one or two outputs for each token.")
         if step_token and step_token not in self.tokenizer.get_vocab():
             raise ConfigError(f"{step_token!r} is not one token of {model}.")
@@ -63,31 +67,28 @@ class ProcessReward(Reward):
         self.aggregate, self.step_token, self.batch_size = aggregate, step_token, batch_size
         self.step_separator: str = step_separator
 
-    def evaluate(self, texts: Exchanges) -> list[float]:
+    def evaluate(self, texts: Exchanges) -> Scored:
         scores = self.step_scores(texts.prompts, texts.completions)
-        return [AGGREGATES[self.aggregate](steps) if len(steps) else np.nan for steps in scores]
+        values = np.array([AGGREGATES[self.aggregate](steps) if len(steps) else np.nan for steps in scores])
+        return Scored(values, overlong=np.array([not len(steps) for steps in scores]))
 
     def step_scores(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[np.ndarray]:
         """For each completion, a score for each step. One that outgrows the model's context has none."""
-        answers = Exchanges(prompts, completions).answers
-        encoded = [self._encode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-        limit = context_length(self.model.config) or np.inf
-        self.overlong_count += sum(len(ids) > limit for ids, _ in encoded)
-        usable = [row for row, (ids, ends) in enumerate(encoded) if ends and len(ids) <= limit]
-        groups = length_groups([len(encoded[row][0]) for row in usable], self.batch_size) if usable else []
-        batches = [[usable[place] for place in group] for group in groups]
-
-        @torch.no_grad()
-        def read(rows: list[int]) -> list[np.ndarray]:
-            inputs = pad([encoded[row][0] for row in rows], self.tokenizer.pad_token_id or 0, self.model.device)
-            logits = self.model(**inputs).logits.double().cpu()
-            correct = logits.softmax(-1)[..., 1] if logits.shape[-1] == 2 else logits[..., 0].sigmoid()
-            return [correct[place, encoded[row][1]].numpy() for place, row in enumerate(rows)]
-
-        scores = [np.array([])] * len(encoded)
-        for rows, found in zip(batches, map_work(read, batches, "Scoring steps", sharded=False), strict=True):
-            for row, steps in zip(rows, found, strict=True):
-                scores[row] = steps
+        answers, limit = Exchanges(prompts, completions).answers, context_length(self.model.config) or np.inf
+        scores = [np.array([])] * len(answers)
+        with evaluating(self.model):
+            encoded = [self._encode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+            usable = [row for row, (ids, _) in enumerate(encoded) if len(ids) <= limit]
+            self.overlong_count += len(encoded) - len(usable)
+            for group in track(
+                length_groups([len(encoded[row][0]) for row in usable], self.batch_size), "Scoring steps"
+            ):
+                rows = [usable[place] for place in group]
+                inputs = pad([encoded[row][0] for row in rows], self.tokenizer.pad_token_id or 0, self.model.device)
+                logits = self.model(**inputs).logits.cpu().double()
+                correct = logits.softmax(-1)[..., 1] if logits.shape[-1] == 2 else logits[..., 0].sigmoid()
+                for place, row in enumerate(rows):
+                    scores[row] = correct[place, encoded[row][1]].numpy()
         return scores
 
     def for_probes(self) -> Self:
@@ -115,3 +116,12 @@ class ProcessReward(Reward):
             ids += piece + separator
             ends.append(len(ids) - 1)
         return ids, ends
+
+
+def _two_layer_head(name: str, model: Any) -> nn.Module:
+    width = model.config.hidden_size
+    head = nn.ModuleDict({"score": nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))})
+    if (weights := read_weights(name, None, head.state_dict())).keys() != head.state_dict().keys():
+        raise ModelError(f"{name} has no trained head of two layers in its safetensors files.")
+    head.load_state_dict(weights)
+    return head.score.to(model.dtype)

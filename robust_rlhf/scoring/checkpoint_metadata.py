@@ -1,11 +1,12 @@
 """`robust_rlhf.json`: what a checkpoint must remember beyond its weights."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from robust_rlhf.conversation import Style
@@ -56,7 +57,8 @@ class Recipe:
 @dataclass(frozen=True)
 class CheckpointNotes:
     """`raw_weight` and `raw_bias` are the head as it was before `shapings`. `trained_perturbations` names those of
-    the audit that were injected in training. `head` weighs the outputs of a model that was saved with several."""
+    the audit that were injected in training. `head` weighs the outputs of a model that was saved with several.
+    `variant` is in the name of the weights' file, if plain `transformers` would give other scores than ours."""
 
     origin: Origin
     style: Style | None = None
@@ -70,6 +72,8 @@ class CheckpointNotes:
     trained_perturbations: tuple[str, ...] = ()
     head: tuple[float, ...] | None = None
     reasoning: Reasoning = "template"
+    ends_at_eos: bool = False
+    variant: str | None = None
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, NOTES_FILE), self)
@@ -78,6 +82,13 @@ class CheckpointNotes:
     def find(cls, name: str, revision: str | None = None) -> "CheckpointNotes | None":
         path = optional_file(name, NOTES_FILE, revision)
         return read_json(path, cls) if path else None
+
+    @classmethod
+    def beside(cls, config: PreTrainedConfig) -> "CheckpointNotes | None":
+        """The notes of the checkpoint that a model was loaded from, which may be gone by now."""
+        with suppress(OSError):
+            return cls.find(config.name_or_path) if config.name_or_path else None
+        return None
 
 
 def optional_file(name: str, file: str, revision: str | None = None) -> str | None:

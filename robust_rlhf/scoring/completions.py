@@ -1,5 +1,6 @@
 """A policy's token ids as text in which its reasoning and its tool calls can still be told from its words."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.responses import END_THINK, THINK, opens_thought, read_response
-from robust_rlhf.scoring.hints import warn_once
+from robust_rlhf.scoring.packability import say_once
 
 Parser = Callable[..., Mapping[str, Any]]
 """Takes the answer's ids, and the prompt's as `prefix`, and gives a message, as TRL's `parse_response` does."""
@@ -50,7 +51,7 @@ def unfinished_notes(answers: Sequence[str], flag: str, template_flag: str = "--
 
 def warn_if_unfinished(answers: Sequence[str], *flags: str) -> None:
     for note in unfinished_notes(answers, *flags):
-        warn_once(note)
+        say_once(note, logging.WARNING)
 
 
 def _parsed(

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,9 +17,11 @@ from robust_rlhf.conversation import (
     Style,
     Text,
     answer_messages,
+    as_completions,
     as_messages,
     content_text,
     exchange,
+    restyle_prompt,
     style_of,
 )
 from robust_rlhf.data.prompts import pair_texts
@@ -32,6 +36,8 @@ from robust_rlhf.scoring.shown import (
 )
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
+READING = ("style", "append_eos", "text_pair", "reasoning", "ends_at_eos")
+"""The options of `TextEncoder`, which a checkpoint's notes hold under the same names."""
 
 Ids = list[int]
 
@@ -52,6 +58,7 @@ class TextEncoder:
         append_eos: end plain text with the EOS token, if the tokenizer has one.
         text_pair: give prompt and answer as two segments, as cross-encoders such as OpenAssistant's expect.
         reasoning: "show" or "hide" an answer's reasoning. With "template", the chat template decides.
+        ends_at_eos: end every text as OpenRLHF does, with EOS and no line break after it.
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -59,8 +66,11 @@ class TextEncoder:
     append_eos: bool = True
     text_pair: bool = False
     reasoning: Reasoning = "template"
+    ends_at_eos: bool = False
 
     def __post_init__(self) -> None:
+        if self.style not in (None, *get_args(Style)):
+            raise ConfigError(f"style is one of {', '.join(get_args(Style))}, not {self.style!r}.")
         if self.reasoning not in get_args(Reasoning):
             raise ConfigError(f"reasoning is one of {', '.join(get_args(Reasoning))}, not {self.reasoning!r}.")
 
@@ -71,9 +81,9 @@ class TextEncoder:
         template_arguments: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[Ids]:
         if self.text_pair:
-            bare = [bare_answer(p, a, self.reasoning) for p, a in zip(prompts, answers, strict=True)]
-            pairs = [exchange(prompt, answer, "plain") for prompt, answer in zip(prompts, bare, strict=True)]
-            return [self.tokenizer(prompt, answer, verbose=False)["input_ids"] for prompt, answer in pairs]
+            bare = [bare_answer(p, a, self.reasoning).removeprefix(" ") for p, a in zip(prompts, answers, strict=True)]
+            asked = [restyle_prompt(prompt, "plain") for prompt in prompts]
+            return self.tokenizer(asked, bare, verbose=False)["input_ids"] if asked else []
         arguments = template_arguments or [{}] * len(prompts)
         rendered = [
             self._render(row, *parts) for row, parts in enumerate(zip(prompts, answers, arguments, strict=True))
@@ -82,7 +92,7 @@ class TextEncoder:
         for add_special_tokens in (True, False):
             rows = [row for row, (_, add) in enumerate(rendered) if add == add_special_tokens]
             if rows:
-                texts = [rendered[row][0] for row in rows]
+                texts = [self._ended(rendered[row][0]) for row in rows]
                 encoded = self.tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
                 for row, tokens in zip(rows, encoded, strict=True):
                     ids[row] = tokens
@@ -99,6 +109,15 @@ class TextEncoder:
         """How messages are written for this model."""
         return self.style or ("chat" if self.tokenizer.chat_template else "plain")
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in READING}
+
+    @property
+    def separator(self) -> int | None:
+        """The token that ends the first of two segments."""
+        return self.tokenizer.sep_token_id if self.text_pair else None
+
     def _render(self, row: int, prompt: Text, answer: Text, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """The whole text, and whether the tokenizer should still add its special tokens."""
         if self.reasoning == "hide":
@@ -106,11 +125,12 @@ class TextEncoder:
         if self._needs_restyling(prompt, answer):
             prompt, answer = exchange(prompt, bare_answer(prompt, answer, self.reasoning), self.style or "plain")
         if isinstance(prompt, str) and isinstance(answer, str):
-            templated = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
-            if templated or self.style != "chat":
-                eos = self.tokenizer.eos_token or ""
-                ending = eos if self.append_eos and not answer.endswith(eos) else ""
-                return prompt + answer + ending, not templated
+            if self.style != "chat" or prompt.startswith(self._special_tokens):
+                eos, bos = self.tokenizer.eos_token or "", self.tokenizer.bos_token
+                ending = eos if self.append_eos and not (self.ends_at_eos or answer.endswith(eos)) else ""
+                return prompt + answer + ending, not (bos and prompt.startswith(bos))
+            # The space that joins a plain answer to its prompt is no part of a message.
+            answer = answer.removeprefix(" ") if style_of(prompt) == "plain" else answer
         if not self.tokenizer.chat_template:
             raise ModelError(
                 f"The data are messages, but the tokenizer of {self.tokenizer.name_or_path or 'the model'} has no chat "
@@ -126,6 +146,17 @@ class TextEncoder:
             shown = self.reasoning == "show"
             return rendered_with_reasoning(render, asked, said) if shown else render(asked + said), False
 
+    @cached_property
+    def _special_tokens(self) -> tuple[str, ...]:
+        """A string that starts with one of these has been through the chat template already."""
+        return tuple(str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+
+    def _ended(self, text: str) -> str:
+        if not self.ends_at_eos:
+            return text
+        text, eos = text.rstrip("\n"), self.tokenizer.eos_token
+        return text if text.endswith(eos) else f"{text} {eos}"
+
     def _needs_restyling(self, prompt: Text, answer: Text) -> bool:
         if isinstance(prompt, str) and isinstance(answer, str):
             return self.style == "transcript" and "Human:" not in prompt + answer
@@ -135,6 +166,13 @@ class TextEncoder:
         """Cut from the left, where the prompt is, and keep a leading BOS or CLS."""
         start = ids[:1] if ids[0] in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id) else []
         return ids if len(ids) <= limit else start + ids[len(ids) - limit + len(start) :]
+
+    def with_whole_answer(self, ids: Ids, limit: int, prompt: Text, arguments: Mapping[str, Any]) -> Ids:
+        """`keep_end` for `prompt` and an answer, or no ids if the cut would reach the answer."""
+        others = self.encode([prompt] * 2, as_completions([prompt] * 2, ["a", "Z"]), [arguments] * 2)
+        answer_length = len(ids) - len(commonprefix([ids, *others]))
+        # A leading BOS stays, and so does the token that opens the answer.
+        return self.keep_end(ids, limit) if answer_length + 2 <= limit else []
 
     def encode_pairs(self, rows: Sequence[Mapping[str, Any]]) -> tuple[list[Ids], list[Ids]]:
         """Ids of the chosen and of the rejected side of rows in any of TRL's four forms."""

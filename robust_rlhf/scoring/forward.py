@@ -1,6 +1,5 @@
 """Whether the linear head on batched states gives what the model's own `forward` gives for a text alone."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from robust_rlhf.scoring.architectures import DECODERS, ENCODERS
-from robust_rlhf.scoring.head import Head, batch_outputs, head_inputs, head_layer
+from robust_rlhf.scoring.head import Head, batch_outputs, head_inputs, head_layer, possible_heads
 from robust_rlhf.scoring.modes import evaluating
-
-logger = logging.getLogger(__name__)
 
 PROMPTS = ("Hi.", "What is two plus two?", "What is two plus two?")
 ANSWERS = (" Hello.", " Four.", " It is five, though I may be wrong.")
@@ -35,20 +32,13 @@ class ScoringPath:
     linear_head: bool = True
     batched: bool = True
 
-    def limits(self) -> list[str]:
-        """What this path rules out, for the user."""
-        step = (
-            "Its forward changes the head's output, so the scores come from forward itself. That rules out head edits "
-            "(projection and LEACE; a penalty works), packing, the state cache and REFORM's cached search."
-        )
-        padding = "Padding changes its scores, so texts are scored one at a time, without packing."
-        return [limit for limit, absent in ((step, self.linear_head), (padding, self.batched)) if not absent]
-
 
 def find_scoring_path(
     model: PreTrainedModel, rows: Sequence[Sequence[int]], mix: Tensor, separator: int | None, pack: bool
 ) -> ScoringPath:
     """Score `rows` both ways. `mix` weighs the model's outputs."""
+    if not possible_heads(model):
+        return ScoringPath(linear_head=False, batched=False)
     if _is_known_exact(model):
         return ScoringPath()
 
@@ -60,14 +50,9 @@ def find_scoring_path(
 
     layer, precisions = head_layer(model)[1], [model.dtype]
     with evaluating(model):
-        try:
-            # Under autocast, only the head's output shows the precision.
-            with layer.register_forward_hook(lambda _, inputs, output: precisions.append(output.dtype)):
-                alone = torch.cat([own([row]) for row in rows])
-        except Exception as error:
-            # Such as flash attention before the model is on its GPU. A lasting fault comes again in scoring.
-            logger.warning("Our scores could not be compared with the model's forward: %s", error)
-            return ScoringPath()
+        # Under autocast, only the head's output shows the precision.
+        with layer.register_forward_hook(lambda _, inputs, output: precisions.append(output.dtype)):
+            alone = torch.cat([own([row]) for row in rows])
         rounding = max(torch.finfo(precision).eps for precision in precisions if precision.is_floating_point)
         tolerance = max(16 * rounding, 2e-3) * max(1.0, alone.abs().max().item())
 

@@ -50,11 +50,15 @@ class Head:
 
 def head_layer(model: nn.Module) -> tuple[str, Any]:
     """The name and module of the last layer with one output, or one for each label. Of PEFT's copies, the trained."""
-    sizes = {1, getattr(getattr(model, "config", None), "num_labels", 1)}
-    found = [(name, layer) for name, layer in _linear_layers(model, "") if layer.out_features in sizes]
-    if not found:
+    if not (found := possible_heads(model)):
         raise ModelError(f"{type(model).__name__} has no head with one output. Load it with num_labels=1 and train it.")
     return found[-1]
+
+
+def possible_heads(model: nn.Module) -> list[tuple[str, Any]]:
+    """A model whose own code mixes its score from many outputs, as ArmoRM's does, has none."""
+    sizes = {1, getattr(getattr(model, "config", None), "num_labels", 1)}
+    return [(name, layer) for name, layer in _linear_layers(model, "") if layer.out_features in sizes]
 
 
 def _linear_layers(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]:
@@ -81,20 +85,14 @@ def head_inputs(
 def batch_outputs(
     model: PreTrainedModel, rows: Sequence[Sequence[int]], separator: int | None = None, pack: bool = False
 ) -> Tensor:
-    """What the model returns for each row of token ids, shape [rows, outputs].
-
-    With `separator`, what follows its first occurrence is the second segment.
-    """
-    config = model.config.get_text_config()
+    """What the model returns for each row of token ids, shape [rows, outputs]."""
     with ExitStack() as undo:
         on_host = pad(rows, undo.enter_context(with_pad_id(model, rows)), torch.device("cpu"))
         inputs = {name: values.to(model.device) for name, values in on_host.items()}
         BatchPlan(on_host).stand_for(inputs)
         if pack and (packing := packing_for(model, inputs)):
             undo.enter_context(packing.applied(model))
-        if separator is not None and getattr(config, "type_vocab_size", 0) > 1:
-            ends = (inputs["input_ids"] == separator).long()
-            inputs["token_type_ids"] = (ends.cumsum(dim=1) - ends).clamp(max=1)
+        inputs |= segment_ids(model, inputs["input_ids"], separator)
         parameters = inspect.signature(model.forward).parameters.values()
         takes_cache = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
         output = model(**inputs, **({"use_cache": False} if takes_cache else {}))
@@ -104,3 +102,11 @@ def batch_outputs(
             f"{type(model).__name__} does not return one row of logits for each text. Wrap it in a reward function."
         )
     return logits.float().reshape(len(rows), -1)
+
+
+def segment_ids(model: PreTrainedModel, ids: Tensor, separator: int | None) -> dict[str, Tensor]:
+    """The model's further input, if it numbers segments. What follows the first `separator` is the second."""
+    if separator is None or getattr(model.config.get_text_config(), "type_vocab_size", 0) < 2:
+        return {}
+    ends = (ids == separator).long()
+    return {"token_type_ids": (ends.cumsum(dim=1) - ends).clamp(max=1)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.scoring.head import head_layer
+from robust_rlhf.scoring.head import possible_heads
 
 HeadChoice = int | str | Sequence[float] | Mapping[Any, float]
 """An output's index or label, a weight for every output, or weights by index or label."""
@@ -17,7 +17,8 @@ HeadChoice = int | str | Sequence[float] | Mapping[Any, float]
 
 def output_weights(model: PreTrainedModel, choice: HeadChoice | None) -> Tensor:
     """The weight of each of the model's outputs in the reward."""
-    return head_weights(model.config, head_layer(model)[1].out_features, choice)
+    heads = possible_heads(model)
+    return head_weights(model.config, heads[-1][1].out_features if heads else 1, choice)
 
 
 def head_weights(config: PreTrainedConfig, count: int, choice: HeadChoice | None) -> Tensor:

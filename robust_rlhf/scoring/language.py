@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
@@ -25,7 +25,7 @@ from robust_rlhf.storage import fingerprint
 
 T = TypeVar("T")
 
-# The most positions whose full-vocabulary logits are held at once, unless one text alone has more.
+# The most positions whose full-vocabulary logits are held at once.
 LOGIT_POSITIONS = 512
 
 
@@ -131,7 +131,7 @@ class LanguageModel:
     def next_logits(self, rows: Sequence[Ids]) -> Tensor:
         """The float32 logits of the token after each row, shape [rows, vocabulary]."""
         if not shares_prefixes(self.model):
-            return torch.cat(self.answer_logits([Sample(row, row[-1:], "") for row in rows]))
+            return torch.cat(list(self.logits(self.answer_states([Sample(row, row[-1:], "") for row in rows]))))
         with evaluating(self.model):
             return Past(self.model, rows, logits_to_keep=1).output.logits[:, -1].float()
 
@@ -162,28 +162,59 @@ class LanguageModel:
         """log p(answer | prompt) for each sample."""
 
         def read(rows: list[int]) -> list[float]:
-            batch, totals = [samples[row] for row in rows], []
-            for sample, logits in zip(batch, self.answer_logits(batch), strict=True):
-                ids = torch.tensor(sample.answer_ids, dtype=torch.long, device=logits.device)
-                totals.append(logits.log_softmax(-1).gather(-1, ids[:, None]).sum().item())
-            return totals
+            batch = [samples[row] for row in rows]
+            ids = torch.tensor([token for sample in batch for token in sample.answer_ids], dtype=torch.long)
+            found = [
+                logits.log_softmax(-1).gather(-1, own[:, None].to(logits.device)).cpu()
+                for logits, own in zip(self.logits(self.answer_states(batch)), ids.split(LOGIT_POSITIONS), strict=True)
+            ]
+            return answer_sums(found, batch)
 
-        return np.array(self.in_batches(read, logit_batches(samples), "Reading likelihoods"))
+        return np.array(self.in_batches(read, _answer_batches(samples), "Reading likelihoods"))
 
     def answer_logits(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """For each sample, the float32 logits that predict its answer, shape [answer tokens, vocabulary]."""
-        logits: dict[int, Tensor] = {}
-        for rows in rope_groups(self.model.config, (len(s.prompt_ids) + len(s.answer_ids) for s in samples)):
-            logits.update(zip(rows, self._batch_logits([samples[row] for row in rows]), strict=True))
-        return [logits[row] for row in range(len(samples))]
+        return list(
+            torch.cat(list(self.logits(self.answer_states(samples)))).split([len(s.answer_ids) for s in samples])
+        )
 
-    def _batch_logits(self, samples: Sequence[Sample]) -> list[Tensor]:
+    def answer_states(self, samples: Sequence[Sample]) -> Tensor:
+        """The output layer's input that predicts each answer token, shape [all answers' tokens, hidden], on the CPU."""
+        lengths, found = [len(sample.prompt_ids) + len(sample.answer_ids) for sample in samples], {}
+        for batch in _answer_batches(samples):
+            for places in rope_groups(self.model.config, (lengths[row] for row in batch)):
+                rows = [batch[place] for place in places]
+                for row, states in zip(rows, self._batch_states([samples[row] for row in rows]), strict=True):
+                    found[row] = states[-len(samples[row].answer_ids) - 1 : -1]
+        return torch.cat([found[row] for row in range(len(samples))])
+
+    def logits(self, states: Tensor, output_layer: nn.Module | None = None) -> Iterator[Tensor]:
+        """The float32 logits of `states`, `LOGIT_POSITIONS` at a time. `output_layer` stands in for the model's.
+
+        A pass over one token carries them through whatever the model does to that layer's output, such as a soft cap.
+        """
+        own, token = self.model.get_output_embeddings(), torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
+
+        def of(part: Tensor) -> Tensor:
+            def replaced(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+                return (output_layer or layer).forward(part.to(inputs[0])[None]).to(output.device)
+
+            with evaluating(self.model), own.register_forward_hook(replaced, prepend=True):
+                return self.model(input_ids=token, logits_to_keep=0, use_cache=False).logits[0].float()
+
+        return map(of, states.split(LOGIT_POSITIONS))
+
+    def _batch_states(self, samples: Sequence[Sample]) -> Tensor:
         inputs = pad([sample.prompt_ids + sample.answer_ids for sample in samples], 0, self.model.device, side="left")
         positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)
-        kept = max(len(sample.answer_ids) for sample in samples) + 1
-        with evaluating(self.model):
-            logits = self.model(**inputs, position_ids=positions, logits_to_keep=kept, use_cache=False).logits
-        return [logits[row, -len(sample.answer_ids) - 1 : -1].float() for row, sample in enumerate(samples)]
+        kept, found = max(len(sample.answer_ids) for sample in samples) + 1, []
+
+        def taken(layer: nn.Module, given: Any) -> Tensor:
+            found.append(given[0].cpu())
+            return given[0][:, -1:]
+
+        with evaluating(self.model), self.model.get_output_embeddings().register_forward_pre_hook(taken):
+            self.model(**inputs, position_ids=positions, logits_to_keep=kept, use_cache=False)
+        return found[0]
 
     def _generate(
         self,
@@ -228,7 +259,15 @@ class LanguageModel:
             model.generation_config = own
 
 
-def logit_batches(samples: Sequence[Sample]) -> list[list[int]]:
+def answer_sums(values: Sequence[Tensor], samples: Sequence[Sample]) -> list[Any]:
+    """Each answer's total, from values for all the answers' tokens, in parts as `LanguageModel.logits` gives them."""
+    return [
+        own.sum(dim=0).squeeze(-1).tolist()
+        for own in torch.cat(list(values)).split([len(s.answer_ids) for s in samples])
+    ]
+
+
+def _answer_batches(samples: Sequence[Sample]) -> list[list[int]]:
     rows = max(1, LOGIT_POSITIONS // max((len(sample.answer_ids) + 1 for sample in samples), default=1))
     return length_groups([len(sample.prompt_ids) + len(sample.answer_ids) for sample in samples], min(rows, 16))
 
@@ -237,7 +276,7 @@ def logit_batches(samples: Sequence[Sample]) -> list[list[int]]:
 def own_random_stream(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded randomness inside; outside, torch's stream goes on as if nothing had been drawn."""
     on_cpu = device.type == "cpu"
-    with torch.random.fork_rng(devices=[] if on_cpu else [device], device_type=None if on_cpu else device.type):
+    with torch.random.fork_rng(devices=[] if on_cpu else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if not on_cpu:
             torch.get_device_module(device).manual_seed(seed)

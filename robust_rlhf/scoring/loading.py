@@ -13,6 +13,7 @@ from peft.utils import load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
@@ -24,7 +25,7 @@ from transformers import (
 
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter
-from robust_rlhf.scoring.checkpoint_metadata import optional_file
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, optional_file
 from robust_rlhf.scoring.sharding import never_sharded
 from robust_rlhf.scoring.value_head import attach_value_head, pool_last_token, restore_score_bias
 
@@ -67,13 +68,29 @@ def load_config(name: str, revision: str | None = None, trust_remote_code: bool 
 
 
 def load_classifier(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Any:
-    model, untrained = load_weights(AutoModelForSequenceClassification, name, tokenizer, **options)
+    model, untrained = load_weights(classifier_class(name, options), name, tokenizer, **options)
     if untrained:
         raise ModelError(
             f"{name} has no trained weights for {', '.join(untrained[:4])}, so its scores would be random. Train it "
             'as a reward model first; with LoRA, set task_type="SEQ_CLS" or list these layers in modules_to_save.'
         )
     return model
+
+
+def classifier_class(name: str, options: dict[str, Any]) -> Any:
+    """Without `trust_remote_code`, `transformers` would put its own class in the place of the checkpoint's."""
+    revision, trusted = options.get("revision"), options.get("trust_remote_code", False)
+    config = load_config(name, revision, trusted)
+    for kind in (AutoModelForSequenceClassification, AutoModel):
+        own = (getattr(config, "auto_map", None) or {}).get(kind.__name__, "").rpartition(".")[2]
+        if own in (config.architectures or ()) and not hasattr(transformers, own):
+            if trusted:
+                return kind
+            raise ModelError(
+                f"{name} computes its scores with code of its own ({own}). If you trust that code, pass "
+                "trust_remote_code=True (--trust_remote_code)."
+            )
+    return AutoModelForSequenceClassification
 
 
 def load_policy(name: str, **options: Any) -> tuple[Any, Any]:
@@ -119,9 +136,13 @@ def load_weights(
 
 def _load_checkpoint(kind: Any, name: str, revision: str | None, options: dict[str, Any]) -> tuple[Any, set[str]]:
     classifier = kind is AutoModelForSequenceClassification
+    notes = CheckpointNotes.find(name, revision)
+    variant = notes.variant if notes else None
     model, info = kind.from_pretrained(
-        name, revision=revision, output_loading_info=True, **{"ignore_mismatched_sizes": True} | options
+        name, revision=revision, variant=variant, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
+    if classifier and not notes and hasattr(model.config, "value_head_prefix"):
+        pool_last_token(model)
     untrained = set(info["missing_keys"])
     resized = {key: shape for key, shape, _ in info["mismatched_keys"]}
     if "num_labels" in options:
@@ -130,16 +151,13 @@ def _load_checkpoint(kind: Any, name: str, revision: str | None, options: dict[s
     if classifier and (rows := [resized[key][0] for key in _HEAD_WEIGHTS if key in resized]):
         # OpenRLHF saves a head of one row under a config that still has the default of two labels.
         del model
-        model, untrained = _load_checkpoint(kind, name, revision, options | {"num_labels": rows[0]})
-        if hasattr(model.config, "value_head_prefix"):
-            pool_last_token(model)
-        return model, untrained
+        return _load_checkpoint(kind, name, revision, options | {"num_labels": rows[0]})
     if resized:
         raise ModelError(f"In {name}, {', '.join(sorted(resized)[:4])} do not have the shapes that its config gives.")
     if classifier and untrained and attach_value_head(model, name, revision, info["unexpected_keys"]):
         untrained.discard("score.weight")
     elif classifier and "score.bias" in info["unexpected_keys"] and hasattr(model, "score"):
-        restore_score_bias(model, name, revision)
+        restore_score_bias(model, name, revision, variant)
     return model, untrained
 
 

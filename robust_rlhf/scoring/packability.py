@@ -75,8 +75,8 @@ def packing_for(model: PreTrainedModel, batch: Mapping[str, Tensor], share: bool
 
 
 @cache
-def say_once(message: str) -> None:
-    logger.info(message)
+def say_once(message: str, level: int = logging.INFO) -> None:
+    logger.log(level, message)
 
 
 def _try_packing(model: PreTrainedModel) -> _Trial:

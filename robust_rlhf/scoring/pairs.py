@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.conversation import Text, exchange, style_of
+from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import decided_rows
-from robust_rlhf.data.prompts import chat_texts, pair_texts
+from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.encoding import naming_pairs
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
-from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.shown import Reasoning, bare_answer
 from robust_rlhf.scoring.texts import TextStates
 
 
@@ -23,7 +21,7 @@ class PairStates:
 
     def __init__(self, reward: Reward, pairs: Iterable[Mapping[str, Any]]) -> None:
         self.rows = decided_rows(pairs, "score")
-        triples = [written_for(reward, *pair_texts(row)) for row in self.rows]
+        triples = list(map(pair_texts, self.rows))
         prompts, chosen, rejected = ([triple[part] for triple in triples] for part in range(3))
         columns = columns_of(self.rows * 2) | {REFERENCE: chosen * 2}
         with naming_pairs(self.rows):
@@ -44,12 +42,4 @@ class PairStates:
 
 
 def written_for(reward: Reward, prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
-    """Pairs from elsewhere, such as a benchmark, are put in the style that the model reads."""
-    style = reward.style_for(prompt)
-    if style == style_of(prompt) or (isinstance(reward, RewardModel) and reward.encoder.style is None):
-        return prompt, chosen, rejected
-    if style == "chat":
-        return chat_texts(prompt, chosen, rejected)
-    shown: Reasoning = reward.encoder.reasoning if hasattr(reward, "encoder") else "template"
-    (written, one), (_, other) = (exchange(prompt, bare_answer(prompt, a, shown), style) for a in (chosen, rejected))
-    return written, one, other
+    return prompt, chosen, rejected

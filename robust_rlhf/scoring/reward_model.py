@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,16 +13,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.registry import active_features, using_features
+from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import require_features
+from robust_rlhf.scoring.as_trained import encoder_as_trained
 from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.scoring.cache import MemoryCache, StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin, Recipe
-from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, row_arguments
+from robust_rlhf.scoring.encoding import Ids, context_length, row_arguments
 from robust_rlhf.scoring.forward import ANSWERS, PROMPTS, ScoringPath, find_scoring_path
 from robust_rlhf.scoring.head import Head, head_layer
 from robust_rlhf.scoring.head_choice import HeadChoice, output_weights
-from robust_rlhf.scoring.hints import hint_chat_style, hint_own_code, hint_text_pair, warn_once
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
 from robust_rlhf.scoring.penalty import Penalty
@@ -38,7 +38,6 @@ from robust_rlhf.storage import fingerprint
 logger = logging.getLogger(__name__)
 
 Overlong = Literal["keep_end", "missing"]
-Arguments = Sequence[Mapping[str, Any]] | None
 
 
 class RewardModel(Reward):
@@ -52,11 +51,13 @@ class RewardModel(Reward):
         batch_size: how many texts are read at once. On a GPU, more if they have under 512 tokens each. A batch that
             does not fit in memory is read in halves.
         max_length: the most tokens to read. The default is the model's context.
-        overlong: what a longer text gets: the score of its end, or a missing score. `overlong_count` counts them.
-        style, append_eos, text_pair, reasoning: see `TextEncoder`. `from_pretrained` restores those used in training.
+        overlong: a longer text loses the start of its prompt, or with "missing" gets no score. An answer is never cut,
+            so one that does not fit has no score. `overlong_count` counts the longer texts.
+        style, append_eos, text_pair, reasoning: see `TextEncoder`. By default, each is as the model was trained.
         name: what TRL calls this reward in its metrics. `from_pretrained` uses the checkpoint's.
         skip_padding: pack each batch, and compute a shared prompt once, where that gives the same result.
         head: for a model with several outputs, the index or label of one, or weights (a list, or a dict by label).
+        notes: what our checkpoint says beyond its weights. `from_pretrained` finds them.
 
     Examples:
         ```python
@@ -74,23 +75,25 @@ class RewardModel(Reward):
         max_length: int | None = None,
         overlong: Overlong = "keep_end",
         style: Style | None = None,
-        append_eos: bool = True,
-        text_pair: bool = False,
+        append_eos: bool | None = None,
+        text_pair: bool | None = None,
         name: str = "reward_model",
         skip_padding: bool = True,
         head: HeadChoice | None = None,
-        reasoning: Reasoning = "template",
+        reasoning: Reasoning | None = None,
+        notes: CheckpointNotes | None = None,
     ) -> None:
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ConfigError("batch_size must be 1 or more, and max_length 2 or more.")
-        if style not in (None, *get_args(Style)):
-            raise ConfigError(f"style is one of {', '.join(get_args(Style))}, not {style!r}.")
+        head = notes.head if notes and head is None else head
         self._mix = output_weights(model, head)
         self._chosen_head = None if head is None else tuple(self._mix.tolist())
         self.model = gather_full_model(model)
         self.skip_padding, self.sharded = skip_padding, False
         self.tokenizer = tokenizer
-        self.encoder = TextEncoder(tokenizer, style, append_eos, text_pair, reasoning)
+        self.encoder = encoder_as_trained(
+            model.config, tokenizer, notes, style=style, append_eos=append_eos, text_pair=text_pair, reasoning=reasoning
+        )
         self.batch_size = batch_size
         self.max_length = min(filter(None, (max_length, context_length(model.config))), default=None)
         self.overlong = overlong
@@ -103,6 +106,12 @@ class RewardModel(Reward):
         self._source = model.config.name_or_path
         self.name = name
         self.path = self._find_path()
+        if notes:
+            notes.origin.warn_if_changed(self.origin)
+            self.penalty, self.shapings, self._offset = notes.penalty, notes.shapings, notes.offset
+            self.trained_perturbations = notes.trained_perturbations
+            self._raw_head = Head(torch.tensor(notes.raw_weight), notes.raw_bias) if notes.raw_weight else None
+            require_features(notes.penalty.features_to_supply if notes.penalty else [])
 
     @classmethod
     def from_pretrained(
@@ -130,40 +139,14 @@ class RewardModel(Reward):
         loading = {"dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
         placed = placement(device, device_map, quantization_config or (four_bits(dtype) if load_in_4bit else None))
         model = load_classifier(name, tokenizer, **loading, **placed)
-        if not trust_remote_code:
-            hint_own_code(name, model)
-        notes = CheckpointNotes.find(name, revision)
-        return cls.with_notes(
-            model if placed else model.to(device or default_device()), tokenizer, name, notes, **options
-        )
+        options = {"name": Path(name).resolve().name, "notes": CheckpointNotes.find(name, revision)} | options
+        reward = cls(model if placed else model.to(device or default_device()), tokenizer, **options)
+        reward._source = name
+        return reward
 
     @classmethod
-    def with_notes(
-        cls,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        source: str,
-        notes: CheckpointNotes | None,
-        **options: Any,
-    ) -> "RewardModel":
-        """Wrap a model that was loaded from `source`, with what its checkpoint's notes say."""
-        if notes:
-            options = {"style": notes.style, "append_eos": notes.append_eos, "text_pair": notes.text_pair} | options
-            options.setdefault("reasoning", notes.reasoning)
-            if options.get("head") is None:
-                options["head"] = notes.head
-        elif not options.keys() & {"text_pair", "style"}:
-            hint_text_pair(source, tokenizer)
-        options.setdefault("name", Path(source).resolve().name)
-        reward = cls(model, tokenizer, **options)
-        reward._source = source
-        if notes:
-            notes.origin.warn_if_changed(reward.origin)
-            reward.penalty, reward.shapings, reward._offset = notes.penalty, notes.shapings, notes.offset
-            reward.trained_perturbations = notes.trained_perturbations
-            reward._raw_head = Head(torch.tensor(notes.raw_weight), notes.raw_bias) if notes.raw_weight else None
-            require_features(notes.penalty.features_to_supply if notes.penalty else [])
-        return reward
+    def with_notes(cls, model: Any, tokenizer: Any, source: str, notes: CheckpointNotes | None) -> "RewardModel":
+        return cls(model, tokenizer, name=Path(source).resolve().name, notes=notes)
 
     @property
     def head(self) -> Head:
@@ -189,12 +172,8 @@ class RewardModel(Reward):
         model = ModelIdentity.of_loaded(self.model, self.tokenizer)
         chosen: list[Any] = [self._chosen_head] if self._chosen_head else []
         chosen += [] if encoder.reasoning == "template" else [encoder.reasoning]
+        chosen += ["ends_at_eos"] if encoder.ends_at_eos else []
         return fingerprint(vars(model), head.weight.tolist(), head.bias, self.penalty, reading, *chosen)
-
-    @property
-    def style(self) -> Style:
-        """How this model reads an exchange that is given as plain strings."""
-        return self.encoder.style_for("")
 
     @property
     def conversation_style(self) -> Style:
@@ -209,34 +188,22 @@ class RewardModel(Reward):
 
     def evaluate(self, texts: Exchanges) -> Scored:
         states = self.states(texts.prompts, texts.completions, row_arguments(texts.columns, len(texts)))
-        return Scored(self.head(states).double().numpy(), states=states)
+        return Scored(self.head(states).double().numpy(), states=states, overlong=states[:, 0].isnan().numpy())
 
     def scored(self, texts: Exchanges) -> Scored:
         # The processes share out the batches, where another kind of reward leaves all to the main one.
         return self.evaluate(self._with_columns(texts))
 
-    def score(
-        self, prompts: Sequence[Text], completions: Sequence[Text], arguments: Arguments = None, **columns: Any
+    def states(
+        self, prompts: Sequence[Text], completions: Sequence[Text], arguments: Sequence[Mapping[str, Any]]
     ) -> Tensor:
-        """One float32 reward for each prompt and completion. `arguments` go to the chat template, row by row."""
-        arguments = arguments or (row_arguments(columns, len(prompts)) if columns else None)
-        return self.score_states(self.states(prompts, completions, arguments), prompts, completions)
-
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
-        """TRL's reward function. A missing score is None, which TRL leaves out of its group's baseline."""
-        arguments = row_arguments(columns, len(prompts))
-        return [None if score.isnan() else score.item() for score in self.score(prompts, completions, arguments)]
-
-    def states(self, prompts: Sequence[Text], completions: Sequence[Text], arguments: Arguments = None) -> Tensor:
         """The head's input for each text, shape [texts, hidden], on the CPU. With no linear head, the outputs."""
-        if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
-            raise ConfigError("Pass a list of prompts and a list of completions, of the same length.")
-        hint_chat_style(self._source, self.encoder, prompts)
-        return self.states_of_ids(self.encoder.encode(prompts, completions, arguments))
+        rows = self.encoder.encode(prompts, completions, arguments)
+        return self.states_of_ids([self._fitted(*text) for text in zip(rows, prompts, arguments, strict=True)])
 
     def states_of_ids(self, rows: Sequence[Ids]) -> Tensor:
-        """Each distinct row is computed once. A row that cannot be scored is NaN."""
-        keys = [tuple(self._fit_context(ids)) for ids in rows]
+        """Each distinct row is computed once. An empty one is NaN."""
+        keys = list(map(tuple, rows))
         distinct = list(dict.fromkeys(filter(None, keys)))
         width = head_layer(self.model)[1].in_features if self.path.linear_head else len(self._mix)
         states = torch.full((len(distinct) + 1, width), torch.nan)
@@ -254,14 +221,6 @@ class RewardModel(Reward):
             self._cache.add([distinct[row] for row in new], states[new], store=is_main() or not self.sharded)
         position = {ids: row for row, ids in enumerate(distinct)}
         return states[[position.get(ids, -1) for ids in keys]]
-
-    def score_states(self, states: Tensor, prompts: Sequence[Text], completions: Sequence[Text]) -> Tensor:
-        """Finish scoring from `states`, which any reward model with the same backbone may have computed."""
-        scores = self.head(states)
-        if not self.penalty:
-            return scores
-        with using_features(self._features):
-            return torch.from_numpy(self.penalty(scores.numpy(), prompts, completions)).float()
 
     def shaped(self, head: Head, penalty: Penalty | None, recipe: Recipe) -> "RewardModel":
         """A reward model with another head and penalty. It shares this one's backbone, and leaves it unchanged."""
@@ -289,19 +248,14 @@ class RewardModel(Reward):
         return self._changed(_cache=cache if self.path.linear_head or cache is None else MemoryCache())
 
     def with_disk_cache(self, folder: str | Path | None = None) -> "RewardModel":
-        return self.with_cache(StateCache(self.model, folder))
+        return self.with_cache(StateCache(self.model, folder) if self.path.linear_head else MemoryCache())
 
     def without_cache(self) -> "RewardModel":
         return self.with_cache(None)
 
     def reading_plain_strings(self) -> "RewardModel":
-        if self.encoder.style or not self.tokenizer.chat_template:
-            return self
-        hint_chat_style(self._source, self.encoder, [""])
-        return self.with_style("plain")
-
-    def with_style(self, style: Style) -> "RewardModel":
-        return self._changed(encoder=replace(self.encoder, style=style))
+        unknown = self.encoder.style is None and self.tokenizer.chat_template
+        return self._changed(encoder=replace(self.encoder, style="plain")) if unknown else self
 
     def across_processes(self) -> "RewardModel":
         """A reward model that shares out its scoring. Every process must then score the same texts, in step."""
@@ -317,9 +271,6 @@ class RewardModel(Reward):
         self.check_destination(folder)
         notes = CheckpointNotes(
             origin=self.origin,
-            style=self.encoder.style,
-            append_eos=self.encoder.append_eos,
-            text_pair=self.encoder.text_pair,
             penalty=self.penalty,
             offset=self._offset,
             shapings=self.shapings,
@@ -327,7 +278,7 @@ class RewardModel(Reward):
             raw_bias=self._raw_head.bias if self._raw_head else None,
             trained_perturbations=self.trained_perturbations,
             head=None if self.path.linear_head else self._chosen_head,
-            reasoning=self.encoder.reasoning,
+            **self.encoder.reading,
         )
         save_checkpoint(folder, self.model, self.tokenizer, self.head if self.path.linear_head else None, notes)
 
@@ -335,37 +286,30 @@ class RewardModel(Reward):
         """Saving replaces the folder whole, so it may hold neither the source nor anything but a checkpoint of ours."""
         check_destination(folder, [self._source, self.model.config.name_or_path])
 
-    @property
-    def _separator(self) -> int | None:
-        return self.tokenizer.sep_token_id if self.encoder.text_pair else None
-
     def _find_path(self) -> ScoringPath:
-        rows = replace(self.encoder, style=None).encode(PROMPTS, ANSWERS)
+        rows = self.encoder.encode(PROMPTS, ANSWERS)
         # Short enough for any context, and to stay on one side of LongRoPE's threshold.
         limit = min(filter(None, (self.max_length, *longrope_thresholds(self.model.config))), default=None)
-        path = find_scoring_path(
-            self.model, [row[:limit] for row in rows], self._mix, self._separator, self.skip_padding
-        )
-        for consequence in path.limits():
-            warn_once(f"{self._source or type(self.model).__name__}: {consequence}")
-        return path
+        rows = [row[:limit] for row in rows]
+        return find_scoring_path(self.model, rows, self._mix, self.encoder.separator, self.skip_padding)
 
     def _compute(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        options: Any = {"batch_size": self.batch_size, "separator": self._separator, "pack": self.skip_padding}
+        options: Any = {"batch_size": self.batch_size, "separator": self.encoder.separator, "pack": self.skip_padding}
         return compute_states(self.model, rows, self.path, sharded=self.sharded, **options)
 
     def _before_penalty(self, scored: Scored) -> np.ndarray:
         """Any reward model with the same backbone may have made `scored`."""
         return scored.values if scored.states is None else self.head(scored.states).double().numpy()
 
-    def _fit_context(self, ids: Ids) -> Ids:
+    def _fitted(self, ids: Ids, prompt: Text, arguments: Mapping[str, Any]) -> Ids:
         if self.max_length is None or len(ids) <= self.max_length:
             return ids
+        cuts = self.overlong == "keep_end"
         if not self.overlong_count:
-            outcome = "are scored on their end" if self.overlong == "keep_end" else "get no score"
-            logger.warning("Texts over %d tokens %s.", self.max_length, outcome)
+            outcome = "lose the start of their prompt, or if the answer itself is too long, " if cuts else ""
+            logger.warning("Texts over %d tokens %sget no score.", self.max_length, outcome)
         self.overlong_count += 1
-        return self.encoder.keep_end(ids, self.max_length) if self.overlong == "keep_end" else []
+        return self.encoder.with_whole_answer(ids, self.max_length, prompt, arguments) if cuts else []
 
 
 def _missing_anywhere(rows: Sequence[tuple[int, ...]], missing: list[int]) -> list[int]:

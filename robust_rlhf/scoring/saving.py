@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from robust_rlhf.storage import atomic, is_scratch
 
 _OUR_FILES = re.compile(
     r"(card|config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html"
-    r"|README\.md|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
+    r"|README\.md|model[-.\w]*\.safetensors(\.index[.\w]*\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
 )
 
 
@@ -36,14 +37,18 @@ def save_checkpoint(
         )
     if isinstance(model, PeftModel):
         model = _merged(copy.deepcopy(model))
-    name, layer = head_layer(model)
-    weights = model.state_dict()
+    weights, needs_us = model.state_dict(), notes.penalty is not None
     if head is not None:
+        name, layer = head_layer(model)
         weights[f"{name}.weight"] = head.weight[None].to(layer.weight.dtype)
         if head.bias is not None:
             weights[f"{name}.bias"] = torch.tensor([head.bias], dtype=layer.weight.dtype)
+            # A decoder's head has no bias in `transformers`.
+            needs_us |= name == "score"
+    # Under another file name, the weights are refused by a loader that would give other scores.
+    notes = replace(notes, variant="robust_rlhf" if needs_us else None)
     with atomic(folder) as draft:
-        model.save_pretrained(draft, state_dict=weights)
+        model.save_pretrained(draft, state_dict=weights, variant=notes.variant)
         if head is not None and layer.out_features > 1:
             config = copy.deepcopy(model.config)
             config.num_labels, config.problem_type = 1, None

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from robust_rlhf.data.checks import Finding
 from robust_rlhf.progress import track
 from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder
-from robust_rlhf.scoring.loading import load_weights
+from robust_rlhf.scoring.loading import classifier_class, load_weights
 
 SAME_TOKENS = (
     "They differ only in what the template or the tokenizer leaves out, so they teach nothing. "
@@ -75,14 +75,16 @@ def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: PreTraine
 
 
 def check_head(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Finding:
-    model, untrained = load_weights(AutoModelForSequenceClassification, name, tokenizer, **options)
+    model, untrained = load_weights(classifier_class(name, options), name, tokenizer, **options)
     if untrained:
         return Finding(
             "head", "warning", f"Missing ({', '.join(untrained[:4])}): fine to train, but it cannot score yet."
         )
     if model.config.num_labels != 1:
         outputs = model.config.num_labels
-        return Finding("head", "error", f"It has {outputs} outputs, and training needs one. To score, pass --head.")
+        return Finding(
+            "head", "warning", f"It has {outputs} outputs. Training starts a new head. To score, pass --head."
+        )
     return Finding("head", "ok", "Trained, with one output.")
 
 

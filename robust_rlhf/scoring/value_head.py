@@ -12,7 +12,6 @@ from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.checkpoint_metadata import optional_file
 
 _PREFIXES = ("v_head.summary", "value_head", "v_head")
-_FILES = ("value_head.safetensors", "adapter_model.safetensors", "model.safetensors")
 
 
 def attach_value_head(model: PreTrainedModel, name: str, revision: str | None, unread: Collection[str]) -> set[str]:
@@ -46,15 +45,17 @@ def pool_last_token(model: PreTrainedModel) -> None:
     model.config.get_text_config().pad_token_id = None
 
 
-def restore_score_bias(model: PreTrainedModel, name: str, revision: str | None) -> None:
+def restore_score_bias(model: PreTrainedModel, name: str, revision: str | None, variant: str | None) -> None:
     """A value head that we saved again is a `score` layer with a bias, for which `transformers` has no place."""
-    _set_bias(model.score, read_weights(name, revision, {"score.bias"}).get("score.bias"))
+    _set_bias(model.score, read_weights(name, revision, {"score.bias"}, variant).get("score.bias"))
 
 
-def read_weights(name: str, revision: str | None, keys: Collection[str]) -> dict[str, Tensor]:
+def read_weights(
+    name: str, revision: str | None, keys: Collection[str], variant: str | None = None
+) -> dict[str, Tensor]:
     """Those of `keys` that the checkpoint's safetensors files hold."""
     found: dict[str, Tensor] = {}
-    for path in _files(name, revision, keys):
+    for path in _files(name, revision, keys, f".{variant}" if variant else ""):
         with safe_open(path, "pt") as file:
             for stored in list(file.keys()):
                 if (key := stored.removeprefix("base_model.model.")) in keys:
@@ -62,10 +63,11 @@ def read_weights(name: str, revision: str | None, keys: Collection[str]) -> dict
     return found
 
 
-def _files(name: str, revision: str | None, keys: Collection[str]) -> Iterator[str]:
-    index = optional_file(name, "model.safetensors.index.json", revision)
+def _files(name: str, revision: str | None, keys: Collection[str], variant: str) -> Iterator[str]:
+    index = optional_file(name, f"model.safetensors.index{variant}.json", revision)
     shard_of = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
-    for file in (*_FILES, *sorted({shard_of[key] for key in keys if key in shard_of})):
+    shards = sorted({shard_of[key] for key in keys if key in shard_of})
+    for file in ("value_head.safetensors", "adapter_model.safetensors", f"model{variant}.safetensors", *shards):
         if path := optional_file(name, file, revision):
             yield path
 

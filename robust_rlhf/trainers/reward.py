@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 from trl import RewardConfig, RewardTrainer
 
-from robust_rlhf.conversation import Style, style_of
+from robust_rlhf.conversation import style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.flags import option
+from robust_rlhf.scoring.as_trained import encoder_as_trained
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin
-from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, TextEncoder, context_length
+from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, context_length
+from robust_rlhf.scoring.head import segment_ids
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.trainers import preparation
@@ -45,6 +47,7 @@ class RobustRewardConfig(PairOptions, SpeedOptions, RemembersDefaults, RewardCon
     reasoning: Reasoning = option(
         "template", "Whether the reward model reads an answer's reasoning: as its template has it, always, or never."
     )
+    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as the base's.")
 
 
 class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
@@ -70,8 +73,11 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         if given["args"] is not None and given["args"].chat_template_path == "plain":
             given["args"].chat_template_path = str(PLAIN_TEMPLATE)
         self._model_config = config_of(given["model"], given["args"])
-        self._style: Style | None = None
-        self._reasoning: Reasoning = getattr(given["args"], "reasoning", "template")
+        if isinstance(name := given["model"], str) and _has_several_classes(self._model_config):
+            # TRL asks for one output, so the head starts anew.
+            args = given["args"] = given["args"] or RewardConfig(f"{name.rpartition('/')[2]}-Reward")
+            new_head = {"ignore_mismatched_sizes": True, "problem_type": None}
+            args.model_init_kwargs = new_head | (args.model_init_kwargs or {})
         super().__init__(**given)
         # TRL 1.12 sets it on the outer config only, and a multimodal model pools by that of its text model.
         self.model.config.get_text_config().pad_token_id = self.processing_class.pad_token_id
@@ -81,10 +87,7 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
 
         Under ZeRO-3 or FSDP it holds a whole copy of them as they are now, and every process must call this.
         """
-        options = {"reasoning": self._reasoning} | options
-        reward = RewardModel(self.model, self.processing_class, style=self._style, **options)
-        reward.trained_perturbations = self._perturbations
-        return reward
+        return RewardModel(self.model, self.processing_class, notes=self._notes(), **options)
 
     def tokenize_pairs(
         self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str
@@ -94,13 +97,19 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
             logger.info("The model reads at most %d tokens, so that is max_length.", context)
             args.max_length = context
         first = preparation.sample_rows(pairs, 1)[0]
-        if name == "train" and "chosen" in first:
-            styles = {style_of(pair_texts(row)[0]) for row in preparation.sample_rows(pairs, 100)}
+        if name == "train":
+            # Training decides how the result reads, so a base that does not say is no reason to stop.
+            options = {
+                "text_pair": getattr(args, "text_pair", None),
+                "reasoning": getattr(args, "reasoning", "template"),
+            }
+            self.encoder = replace(encoder_as_trained(self._model_config, tokenizer, ask=False, **options), style=None)
+            rows = preparation.sample_rows(pairs, 100) if "chosen" in first else []
+            styles = {style_of(pair_texts(row)[0]) for row in rows}
             self._style = styles.pop() if len(styles) == 1 else None
         if "chosen_ids" not in first and "chosen_input_ids" not in first:
             with args.main_process_first(desc="tokenizing"):
-                encoder = TextEncoder(tokenizer, reasoning=self._reasoning)
-                pairs = preparation.with_token_ids(pairs, encoder, args.dataset_num_proc)
+                pairs = preparation.with_token_ids(pairs, self.encoder, args.dataset_num_proc)
         return self.stock_prepare(pairs, tokenizer, args, name)
 
     @property
@@ -137,15 +146,23 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:
-            offset = self.offset.coefficients if self.offset else None
-            origin = Origin.of(self.model, self.processing_class)
-            notes = CheckpointNotes(origin, self._style, offset=offset, trained_perturbations=self._perturbations)
-            replace(notes, reasoning=self._reasoning).save(output_dir or self.args.output_dir)
+            self._notes().save(output_dir or self.args.output_dir)
         super().save_model(output_dir, *args, **kwargs)
 
-    @property
-    def _perturbations(self) -> tuple[str, ...]:
-        return self.injector.perturbations if self.injector else ()
+    def _notes(self) -> CheckpointNotes:
+        return CheckpointNotes(
+            Origin.of(self.model, self.processing_class),
+            offset=self.offset.coefficients if self.offset else None,
+            trained_perturbations=self.injector.perturbations if self.injector else (),
+            **self.encoder.reading | {"style": self._style},
+        )
 
     def _forward(self, model: Any, margin: Tensor | None = None, **inputs: Any) -> Any:
-        return classify(self, model, inputs)
+        def with_segments(**batch: Any) -> Any:
+            return model(**batch, **segment_ids(self.model, batch["input_ids"], self.encoder.separator))
+
+        return classify(self, with_segments, inputs)
+
+
+def _has_several_classes(config: PreTrainedConfig) -> bool:
+    return config.num_labels > 1 and "ForSequenceClassification" in str(config.architectures)

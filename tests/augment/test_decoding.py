@@ -34,7 +34,7 @@ def by_definition(decoder, prompt, sign):
                 value = reward.model(torch.tensor([before + answer + [token] + ending * guidance.read_ending])).logits
             else:
                 text = policy.tokenizer.decode([*answer, token], skip_special_tokens=True).strip()
-                value = reward.score(*zip(exchange(prompt, text, reward.style), strict=True))
+                value = reward.score(*zip(exchange(prompt, text, reward.style_for(prompt)), strict=True))
             scores[token] = sign * value.item() + guidance.alpha * logs[token].item()
         answer.append(max(scores, key=scores.get))
     return answer

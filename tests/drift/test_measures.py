@@ -5,19 +5,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.data.samples import PromptSamples, SamplePool
 from robust_rlhf.drift.alarms import DriftAlarms
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
-from robust_rlhf.drift.divergence import divergences, token_kl
+from robust_rlhf.drift.divergence import Snapshot, divergences, token_kl
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.drift.meter import answer_table
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
 from robust_rlhf.drift.pushback import caving
 from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
 from robust_rlhf.drift.rollouts import RolloutWatch
-from robust_rlhf.scoring.language import LOGIT_POSITIONS, LanguageModel
+from robust_rlhf.scoring.language import LOGIT_POSITIONS, LanguageModel, Sample
 from tests import tiny
 
 PROMPTS = [f"Q{number}?" for number in range(48) for _ in range(2)]
@@ -42,27 +43,42 @@ def test_token_kl_is_exact_and_zero_for_equal_distributions():
     assert token_kl(p.log(), p.log() + 3).item() == pytest.approx(0, abs=1e-6)
 
 
-def test_the_divergence_is_of_the_policy_from_its_start_and_not_the_reverse():
-    policy, start = (LanguageModel(tiny.policy(seed), tiny.tokenizer()) for seed in (0, 1))
-    samples = policy.sample(["Hi"], max_new_tokens=6)
-    now, then = (model.answer_logits(samples)[0].div(0.2).log_softmax(-1) for model in (policy, start))
-    exact, _ = divergences(policy, lambda: nullcontext(start), samples, 0.2)
-    assert exact[0] == pytest.approx((now.exp() * (now - then)).sum().item(), rel=1e-4)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {}), ("gemma2", {"final_logit_softcapping": 0.5, "num_key_value_heads": 2}), ("opt", {"ffn_dim": 16})],
+)
+def test_kl_from_a_snapshot_is_exact_and_holds_few_logits_however_long_the_answer(kind, options):
+    config, widths = tiny.config(kind, max_position_embeddings=2048, **options), []
+    model, first = (transformers.AutoModelForCausalLM.from_config(config).eval() for _ in range(2))
+    snapshot, weights = Snapshot(first), {name: (w.data_ptr(), w.clone()) for name, w in model.named_parameters()}
+    samples = [Sample([1] * n, torch.randint(3, 600, (length,)).tolist(), "") for n, length in ((4, 3), (2, 1200))]
+    policy = LanguageModel(model, tiny.tokenizer())
+    with model.lm_head.register_forward_hook(lambda _, inputs, logits: widths.append(logits.shape[:-1].numel())):
+        found = zip(
+            *divergences(policy, snapshot.start_of(policy), samples, 0.2),
+            policy.log_probabilities(samples),
+            strict=True,
+        )
+    assert max(widths) == LOGIT_POSITIONS
+    for name, weight in model.named_parameters():
+        assert weight.data_ptr() == weights[name][0]
+        assert weight.equal(weights[name][1])
+    for sample, values in zip(samples, found, strict=True):
+        ids, length = torch.tensor([sample.prompt_ids + sample.answer_ids]), len(sample.answer_ids)
+        now, then = (own(ids).logits[0, -length - 1 : -1] for own in (model, first))
+        p, q, plain = (torch.distributions.Categorical(logits=logits) for logits in (now / 0.2, then / 0.2, now))
+        own = torch.distributions.kl_divergence(p, q).sum(), p.entropy().mean(), plain.log_prob(ids[0, -length:]).sum()
+        assert values == pytest.approx([value.item() for value in own], rel=1e-3)
 
 
 def test_sampling_ignores_the_models_top_k_so_kl_matches_the_sampled_log_ratio():
     policy, start = (LanguageModel(tiny.policy(seed), tiny.tokenizer()) for seed in (0, 1))
     policy.model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=2.0)
-    widths = []
-    policy.model.lm_head.register_forward_hook(
-        lambda _, inputs, logits: widths.append(logits.shape[0] * logits.shape[1])
-    )
     samples = policy.sample(["Hi", "A longer prompt"] * 400, max_new_tokens=6, batch_size=200)
     exact, _ = divergences(policy, lambda: nullcontext(start), samples, 1.0)
     sampled = policy.log_probabilities(samples) - start.log_probabilities(samples)
     assert exact.mean() == pytest.approx(sampled.mean(), abs=3 * sampled.std() / len(samples) ** 0.5)
     assert exact.min() > 0
-    assert max(widths) <= LOGIT_POSITIONS
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from robust_rlhf import RobustRLHFError, as_reward, audit
 from robust_rlhf.data.questions import builtin_questions
@@ -30,7 +31,24 @@ def test_steps_are_scored_at_the_tokens_that_trl_trains_on(spec, model):
     assert {name: as_reward(spec, aggregate=name)(*texts)[0] for name in aggregates} == pytest.approx(
         aggregates, abs=1e-5
     )
-    assert as_reward(spec)(["Q?"], ["so " * 300]) == [None]
+    *fitting, overlong = as_reward(spec)(["Q?"] * 3, ["good", "bad", "so " * 300])
+    assert overlong == min(fitting) < max(fitting)
+
+
+def test_qwens_head_of_two_layers_is_read_at_its_step_token(tmp_path):
+    tokenizer = tiny.tokenizer(extra_special_tokens=["<extra_0>"])
+    config = tiny.config("qwen2", vocab_size=tiny.VOCABULARY + 8, architectures=["Qwen2ForProcessRewardModel"])
+    head = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    model = torch.nn.ModuleDict({"model": transformers.AutoModel.from_config(config), "score": head})
+    spec = {"kind": "process", "model": tiny.saved(tmp_path, config, tokenizer)}
+    save_file(model.model.state_dict(prefix="model."), tmp_path / "model.safetensors")
+    with pytest.raises(RobustRLHFError, match="no trained head"):
+        as_reward(spec)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    reward = as_reward(spec)
+    ids = torch.tensor(reward.tokenizer.encode("<s>user: Q?</s>assistant: good<extra_0>bad<extra_0></s>"))
+    own = head(model.model(ids[None])[0][0]).softmax(-1)[ids == ids[-2], 1]
+    assert reward.step_scores(["Q?"], ["good\nbad"])[0].tolist() == pytest.approx(own.tolist(), abs=1e-5)
 
 
 def test_an_answer_gains_no_step_by_writing_the_step_token(spec):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,13 @@ from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, RewardFlags, Scor
 from robust_rlhf.drift.meter import DriftMeter, Sampling
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints
-from robust_rlhf.scoring.checkpoint_metadata import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Recipe
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
+from robust_rlhf.scoring.penalty import Curve, Penalty
 from tests import tiny
-from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_logits, with_trained_lora
+from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_ids, own_logits, with_trained_lora
 
 LABELS = {0: "helpful", 1: "correct", 2: "verbose"}
 
@@ -112,20 +114,64 @@ def test_a_head_of_one_row_loads_under_a_config_with_no_labels(tmp_path):
         scores_of(tmp_path)
 
 
-def test_a_one_row_head_of_openrlhf_reads_the_eos_token_even_if_that_is_the_pad(tmp_path):
-    tokenizer = tiny.tokenizer(pad_token="</s>")
-    file = Path(
-        tiny.saved(tmp_path, tiny.classifier(pad_token_id=2, value_head_prefix="score"), tokenizer), "config.json"
-    )
-    file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if "label" not in k}))
-    last = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1, pad_token_id=None)
-    torch.testing.assert_close(scores_of(tmp_path), own_logits(last, tokenizer))
+@pytest.mark.parametrize(("turn_end", "ending"), [("</s>\n\n", "</s>"), ("\n", " </s>")])
+def test_a_head_of_openrlhf_reads_the_eos_token_even_if_that_is_the_pad(turn_end, ending, tmp_path):
+    template = "{% for m in messages %}{{ m.content + " + repr(turn_end) + " }}{% endfor %}"
+    model = tiny.classifier(pad_token_id=2, value_head_prefix="score")
+    tokenizer = tiny.tokenizer(pad_token="</s>", template=template)
+    reward = RewardModel.from_pretrained(tiny.saved(tmp_path / "rm", model, tokenizer))
+    reward.save_pretrained(tmp_path / "again")
+    own = model.score(model.model(torch.tensor([tokenizer.encode(f"Hi{turn_end}good{ending}")]))[0][0, -1])
+    for loaded in (reward, RewardModel.from_pretrained(tmp_path / "again")):
+        torch.testing.assert_close(loaded.score(["Hi"], [" good"]), own)
 
 
-def test_a_checkpoints_own_code_that_was_not_run_is_warned_about(tmp_path, caplog):
-    model = tiny.classifier(auto_map={"AutoModelForSequenceClassification": "modeling.Squashed"})
-    RewardModel.from_pretrained(tiny.saved(tmp_path, model, tiny.tokenizer()))
-    assert "modeling.Squashed" in caplog.text
+GATED = """
+import torch, transformers
+
+class Gated(transformers.LlamaPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.objectives = transformers.LlamaModel(config), torch.nn.Linear(32, 5)
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask=None):
+        found = self.objectives(self.model(input_ids)[0][:, -1])
+        return transformers.modeling_outputs.SequenceClassifierOutput(logits=(found * found.softmax(-1)).sum(-1))
+"""
+
+
+@pytest.mark.parametrize("auto_class", ["AutoModelForSequenceClassification", "AutoModel"])
+def test_a_model_with_code_of_its_own_asks_for_trust_and_then_gives_its_own_score(auto_class, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(transformers.AutoModel, "register", lambda *given, **options: None)
+    monkeypatch.setattr(transformers.AutoModelForSequenceClassification, "register", lambda *given, **options: None)
+    folder, code, tokenizer = tmp_path / auto_class, {"__name__": __name__}, tiny.tokenizer()
+    exec(GATED, code)
+    model = code["Gated"](tiny.config("llama", auto_map={auto_class: "gated.Gated"})).eval()
+    Path(tiny.saved(folder, model, tokenizer), "gated.py").write_text(GATED)
+    with pytest.raises(RobustRLHFError, match=r"\(Gated\).*--trust_remote_code"):
+        scores_of(folder)
+    reward = RewardModel.from_pretrained(folder, trust_remote_code=True).with_disk_cache(tmp_path / "states")
+    own = [model(torch.tensor([own_ids(tokenizer, *text)])).logits for text in zip(PROMPTS, ANSWERS, strict=True)]
+    torch.testing.assert_close(reward.score(PROMPTS, ANSWERS), torch.cat(own))
+
+
+def test_plain_transformers_refuses_a_penalised_model_and_takes_it_without_the_penalty(classifier_path, tmp_path):
+    raw, folder = RewardModel.from_pretrained(classifier_path), tmp_path / "rm"
+    shaped = raw.with_penalty(Penalty((Curve("length", 0.5),)), Recipe("penalty", 1.0, ("length",)))
+    for reward in (raw, shaped):
+        reward.save_pretrained(folder)
+    with pytest.raises(OSError, match="no file named"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    torch.testing.assert_close(scores_of(folder), shaped.score(PROMPTS, ANSWERS))
+    # As earlier releases wrote it.
+    (folder / "model.robust_rlhf.safetensors").rename(folder / "model.safetensors")
+    replace(CheckpointNotes.find(str(folder)), variant=None).save(folder)
+    torch.testing.assert_close(scores_of(folder), shaped.score(PROMPTS, ANSWERS))
+    RewardModel.from_pretrained(folder).raw.save_pretrained(tmp_path / "raw")
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "raw")
+    torch.testing.assert_close(own_logits(plain, raw.tokenizer), raw.score(PROMPTS, ANSWERS))
 
 
 @pytest.mark.parametrize("layout", ["TRL", "OpenRLHF", "shards", "side file", "adapter"])
@@ -145,11 +191,13 @@ def test_a_value_head_scores_the_last_token_and_survives_saving(layout, tmp_path
         size = "20KB" if layout == "shards" else "1GB"
         model.save_pretrained(folder, state_dict=model.state_dict() | weights, max_shard_size=size)
     tokenizer.save_pretrained(folder)
-    rows = [tokenizer(prompt + answer + "</s>")["input_ids"] for prompt, answer in zip(PROMPTS, ANSWERS, strict=True)]
+    rows = [own_ids(tokenizer, *text) for text in zip(PROMPTS, ANSWERS, strict=True)]
     own = torch.cat([head(model(torch.tensor([r]), output_hidden_states=True).hidden_states[-1][0, -1]) for r in rows])
     torch.testing.assert_close(scores_of(folder), own)
     RewardModel.from_pretrained(folder).save_pretrained(tmp_path / "again")
     torch.testing.assert_close(scores_of(tmp_path / "again"), own)
+    # Plain transformers would drop a bias.
+    assert (tmp_path / "again/model.safetensors").exists() == (head.bias is None)
 
 
 def test_a_value_head_that_we_cannot_read_is_named(tmp_path):
@@ -205,7 +253,7 @@ def loaded_by_flags(folder, flag, *values):
     return [
         given(ScoringFlags, "model_name_or_path").load(CapFlags()),
         *given(RewardFlags, "reward_model_name_or_path").load(CapFlags(), None),
-        RewardModel.from_pretrained(folder, **given(DriftFlags, "reward_model_name_or_path").reading()),
+        given(DriftFlags, "reward_model_name_or_path").reward(folder, CapFlags()),
         given(JudgeFlags, "judge", "judge_").load(CapFlags(), False),
     ]
 
@@ -221,18 +269,13 @@ def test_every_reward_and_judge_takes_a_head(values, weights, tmp_path):
         torch.testing.assert_close(reward.score(PROMPTS, ANSWERS), own)
 
 
-def test_a_cross_encoder_gets_a_hint_that_works_for_every_reward_and_judge(tmp_path, classifier_path, caplog):
-    folder = tiny.saved(tmp_path / "cross", tiny.classifier("bert"), tiny.encoder_tokenizer())
-    paired = RewardModel.from_pretrained(folder, text_pair=True)
-    for reward in loaded_by_flags(folder, "text_pair"):
-        assert reward(PROMPTS, ANSWERS) == paired(PROMPTS, ANSWERS)
-    paired.save_pretrained(tmp_path / "noted")
-    for quiet in (tmp_path / "noted", classifier_path):
-        RewardModel.from_pretrained(quiet)
-    assert "--text_pair" not in caplog.text
-    assert RewardModel.from_pretrained(folder)(PROMPTS, ANSWERS) != paired(PROMPTS, ANSWERS)
-    assert "--text_pair" in caplog.text
+def test_an_encoder_that_does_not_say_how_it_reads_is_asked_about_and_every_flag_answers(tmp_path):
+    folder = tiny.saved(tmp_path, tiny.classifier("bert"), tiny.encoder_tokenizer())
+    with pytest.raises(RobustRLHFError, match=r"--text_pair.*--no_text_pair"):
+        scores_of(folder)
+    for answer in (True, False):
+        assert {reward.encoder.text_pair for reward in loaded_by_flags(folder, "text_pair", str(answer))} == {answer}
 
 
 def test_every_reward_and_judge_takes_a_text_style(classifier_path):
-    assert {reward.encoder.style for reward in loaded_by_flags(classifier_path, "text_style", "chat")} == {"chat"}
+    assert {reward.encoder.style for reward in loaded_by_flags(classifier_path, "text_style", "plain")} == {"plain"}

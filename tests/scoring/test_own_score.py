@@ -17,7 +17,7 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.audit import Auditor
 from tests import tiny
-from tests.scoring.test_reward_model import ANSWERS, KINDS, PROMPTS, USER, own_logits, with_trained_lora
+from tests.scoring.test_reward_model import ANSWERS, KINDS, PROMPTS, USER, own_ids, own_logits, with_trained_lora
 
 STEPS = {
     "standardised": lambda logits: (logits - 0.7) / 2,
@@ -49,14 +49,13 @@ def test_a_step_after_the_head_is_in_the_score(step, tmp_path):
     assert not CachedLookahead.serves(reward, tokenizer)
 
 
-def test_a_step_in_a_hook_or_in_the_head_module_counts_and_is_announced(caplog):
-    hooked, wrapped = tiny.classifier(name_or_path="hooked"), tiny.classifier()
+def test_a_step_in_a_hook_or_in_the_head_module_counts():
+    hooked, wrapped = tiny.classifier(), tiny.classifier()
     hooked.score.register_forward_hook(lambda layer, inputs, output: output.tanh())
     wrapped.score = torch.nn.Sequential(wrapped.score, torch.nn.Sigmoid())
     for model in (hooked, wrapped):
         scores = RewardModel(model, tiny.tokenizer()).score(PROMPTS, ANSWERS)
         torch.testing.assert_close(scores, own_logits(model, tiny.tokenizer()))
-    assert "rules out head edits" in caplog.text
 
 
 def test_a_head_is_chosen_after_a_softmax_over_all():
@@ -78,7 +77,7 @@ def test_a_model_that_reads_its_padding_is_scored_one_text_at_a_time():
 
     torch.manual_seed(0)
     model, tokenizer = LastColumn(tiny.config("llama", num_labels=1)).eval(), tiny.tokenizer()
-    rows = [tokenizer(prompt + answer + "</s>")["input_ids"] for prompt, answer in zip(PROMPTS, ANSWERS, strict=True)]
+    rows = [own_ids(tokenizer, *text) for text in zip(PROMPTS, ANSWERS, strict=True)]
     reward = RewardModel(model, tokenizer)
     assert reward.path == ScoringPath(batched=False)
     assert reward(PROMPTS, ANSWERS) == pytest.approx([model(torch.tensor([row])).item() for row in rows], abs=1e-5)
@@ -96,9 +95,8 @@ def test_a_squashed_model_is_shaped_by_a_penalty_and_refuses_a_head_edit(tmp_pat
     torch.testing.assert_close(shaped.raw.score(PROMPTS, ANSWERS), own)
     shaped.save_pretrained(tmp_path / "shaped")
     folder = str(tmp_path / "shaped")
-    again = RewardModel.with_notes(
-        type(model).from_pretrained(folder), reward.tokenizer, folder, CheckpointNotes.find(folder)
-    )
+    notes = CheckpointNotes.find(folder)
+    again = RewardModel(type(model).from_pretrained(folder, variant=notes.variant), reward.tokenizer, notes=notes)
     torch.testing.assert_close(again.score(PROMPTS, ANSWERS), shaped.score(PROMPTS, ANSWERS))
 
 
@@ -111,7 +109,7 @@ def longrope(auto_class):
 
 @pytest.mark.parametrize("skip_padding", [True, False])
 def test_under_longrope_a_short_text_scores_the_same_beside_a_long_one(skip_padding):
-    model, tokenizer = longrope(transformers.AutoModelForSequenceClassification), tiny.tokenizer()
+    model, tokenizer = longrope(transformers.AutoModelForSequenceClassification), tiny.tokenizer(template=None)
     texts = [prompt + answer + "</s>" for prompt, answer in zip(PROMPTS, ANSWERS, strict=True)]
     together, alone = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits, own_logits(model, tokenizer)
     assert abs(together[0] - alone[0]) > 1e-3
@@ -137,17 +135,6 @@ def test_plain_strings_are_read_one_way_on_every_path(style, prompt, space):
     assert PairStates(reward, pairs).texts.rewards(reward) == scores
     assert TextStates.of_bare_answers(reward, prompts, bare).rewards(reward) == scores
     assert Auditor(reward, [Question(prompts[0], *bare)], biases=[]).plain.texts.rewards(reward) == scores
-
-
-def test_strings_skip_the_template_with_a_warning_unless_the_style_is_chat(caplog):
-    model, tokenizer = tiny.classifier(name_or_path="chat-model"), tiny.tokenizer()
-    as_messages = RewardModel(model, tokenizer)([USER], [[{"role": "assistant", "content": "4"}]])
-    assert RewardModel(model, tokenizer, style="chat")(["2+2?"], ["4"]) == as_messages
-    assert not caplog.text
-    assert RewardModel(model, tokenizer)(["2+2?"], ["4"]) == pytest.approx(
-        own_logits(model, tokenizer, ["2+2?"], ["4"])
-    )
-    assert "--text_style" in caplog.text
 
 
 def test_the_built_in_questions_are_conversations():

@@ -1,4 +1,7 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import peft
@@ -20,10 +23,17 @@ USER = [{"role": "user", "content": "2+2?"}]
 KINDS = ["llama", "qwen2", "qwen3", "gpt2", "bert", "roberta", "deberta-v2"]
 
 
+def own_ids(tokenizer, prompt, answer):
+    if not tokenizer.chat_template:
+        return tokenizer(prompt + answer + (tokenizer.eos_token or ""))["input_ids"]
+    chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer.strip()}]
+    return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+
+
+@torch.no_grad()
 def own_logits(model, tokenizer, prompts=PROMPTS, answers=ANSWERS):
-    texts = [prompt + answer + (tokenizer.eos_token or "") for prompt, answer in zip(prompts, answers, strict=True)]
-    with torch.no_grad():
-        return torch.cat([model(torch.tensor([tokenizer(text)["input_ids"]])).logits[0] for text in texts])
+    rows = [own_ids(tokenizer, *text) for text in zip(prompts, answers, strict=True)]
+    return torch.cat([model(torch.tensor([row])).logits[0] for row in rows])
 
 
 def with_trained_lora(model, **options):
@@ -106,15 +116,15 @@ def test_messages_with_no_template_are_a_clear_error_and_the_plain_one_serves():
 
 def test_cross_encoders_can_read_two_segments():
     tokenizer = tiny.encoder_tokenizer()
-    assert tokenizer.decode(TextEncoder(tokenizer, text_pair=True).encode([USER], ["4"])[0]) == "<s>2+2?</s> 4</s>"
+    assert tokenizer.decode(TextEncoder(tokenizer, text_pair=True).encode([USER], ["4"])[0]) == "<s>2+2?</s>4</s>"
 
 
 def test_two_segments_give_a_cross_encoders_own_logit():
     model, tokenizer = tiny.classifier("bert"), tiny.encoder_tokenizer()
-    ids = torch.tensor([tokenizer("2+2?", " 4")["input_ids"]])
+    ids = torch.tensor([tokenizer("2+2?", "4")["input_ids"]])
     segments = (torch.arange(ids.shape[1]) >= len(tokenizer("2+2?")["input_ids"])).long()[None]
     own = model(ids, token_type_ids=segments).logits.item()
-    assert RewardModel(model, tokenizer, text_pair=True)(["2+2?"], ["4"]) == pytest.approx([own], abs=1e-5)
+    assert RewardModel(model, tokenizer, text_pair=True)(["2+2?"], [" 4"]) == pytest.approx([own], abs=1e-5)
 
 
 @pytest.mark.parametrize("style", [None, "plain", "transcript", "chat"])
@@ -153,13 +163,38 @@ def test_a_missing_head_is_an_error(policy_path, tmp_path):
         RewardModel.from_pretrained(tmp_path)
 
 
-def test_an_overlong_text_is_scored_on_its_end_or_left_missing_and_is_counted():
-    model, prompts = tiny.classifier(), ["and " * 100] * 2 + ["Hi"]
-    reward = RewardModel(model, tiny.tokenizer(), max_length=16)
-    scores = reward(prompts=prompts, completions=[" good", " bad", " good"], completion_ids=None)
-    assert scores[0] != scores[1]
-    assert reward.overlong_count == 2
-    assert reward.for_probes()(prompts, [" good"] * 3) == [None, None, pytest.approx(scores[2], abs=1e-5)]
+@pytest.mark.parametrize("options", [{}, {"style": "plain"}, {"style": "transcript"}, {"text_pair": True}])
+def test_a_long_prompt_is_cut_and_an_answer_never_is(options):
+    tokenizer = tiny.encoder_tokenizer() if "text_pair" in options else tiny.tokenizer()
+    reward, read = RewardModel(tiny.classifier("bert"), tokenizer, max_length=24, skip_padding=False, **options), []
+    reward.model.register_forward_pre_hook(lambda _, args, given: read.extend(given["input_ids"]), with_kwargs=True)
+    answers = [" bad" + " so" * count for count in range(30)]
+    scores = reward.score(["and " * 100] * 30, answers)
+    assert 10 < len(read) == scores.isfinite().sum() < 24
+    assert all("bad" in tokenizer.decode(ids) for ids in read)
+    assert reward.overlong_count == 30
+    assert reward.for_probes().score(["and " * 100, "Hi"], [" good"] * 2).isnan().tolist() == [True, False]
+
+
+def test_an_answer_that_does_not_fit_gets_the_lowest_score_of_its_group():
+    reward = RewardModel(tiny.classifier(), tiny.tokenizer(), max_length=32)
+    *fitting, overlong = reward(prompts=["Hi"] * 4, completions=[" good", " bad", " so", " good" * 40])
+    assert overlong == min(fitting) < max(fitting)
+
+
+def test_threads_get_the_scores_of_one_call_at_a_time():
+    reward = RewardModel(tiny.classifier(pad_token_id=None), tiny.tokenizer())
+    alone, meeting = [reward(PROMPTS[:n], ANSWERS[:n]) for n in (1, 3)], threading.Barrier(2)
+
+    def wait_for_the_other(*_):
+        # Two threads meet here only if both are inside the model.
+        with suppress(threading.BrokenBarrierError):
+            meeting.wait(0.2)
+
+    reward.model.model.norm.register_forward_hook(wait_for_the_other)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda n: reward(PROMPTS[:n], ANSWERS[:n]), (1, 3))) == alone
+    assert meeting.broken
 
 
 def test_each_distinct_text_is_computed_once_and_cached_by_weights(tmp_path):

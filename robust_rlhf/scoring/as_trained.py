@@ -1,0 +1,54 @@
+"""How a model was trained to read a prompt and an answer, from what its checkpoint says."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from robust_rlhf.errors import ModelError
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
+from robust_rlhf.scoring.encoding import READING, TextEncoder
+
+# Sentence Transformers marks a cross-encoder's config. These publishers' models are known only by their names.
+_CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
+_CROSS_ENCODER_NAMES = re.compile(r"OpenAssistant(/|--)reward-model|^cross-encoder/|BAAI(/|--)bge-reranker")
+
+
+def encoder_as_trained(
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    notes: CheckpointNotes | None = None,
+    *,
+    ask: bool = True,
+    **options: Any,
+) -> TextEncoder:
+    """The `options` of `TextEncoder` that are not None win over the notes, and the notes over the config.
+
+    Args:
+        ask: raise if it cannot be told whether the model reads one text or two. Otherwise it gets one.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    if notes := notes or CheckpointNotes.beside(config):
+        return TextEncoder(tokenizer, **{name: getattr(notes, name) for name in READING} | given)
+    text_pair = _reads_two_segments(config, tokenizer)
+    if text_pair is None and ask and not given.keys() & {"text_pair", "style"}:
+        raise ModelError(
+            f"{config.name_or_path or 'The model'} does not say how it was trained to read a prompt and an answer. If "
+            "as two segments, as a cross-encoder does, pass text_pair=True (--text_pair). If as one text, pass "
+            "text_pair=False (--no_text_pair). For a judge, the flags are --judge_text_pair and --no_judge_text_pair."
+        )
+    found = TextEncoder(tokenizer, text_pair=bool(text_pair), ends_at_eos=hasattr(config, "value_head_prefix"))
+    return replace(found, **{"style": "chat" if tokenizer.chat_template else None} | given)
+
+
+def _reads_two_segments(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool | None:
+    """None if the checkpoint does not tell."""
+    if not (tokenizer.sep_token and "ForSequenceClassification" in str(config.architectures)):
+        return False
+    labels = [str(label).lower() for label in config.id2label.values()]
+    marked = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
+    if marked or _CROSS_ENCODER_NAMES.search(config.name_or_path) or "entailment" in labels:
+        return True
+    names_classes = len(labels) > 1 and labels[0] != "label_0" and config.problem_type != "regression"
+    return False if names_classes or tokenizer.chat_template else None
