@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.data.splits import group_keys, pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option
@@ -95,6 +96,7 @@ class Ensemble:
         self._held_out(self._given, 0)
         grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
         self._settings = training_settings(self.model, args) | Settings(grouping | {BY_OPENING: self._by_opening})
+        self._settings |= migrations.rows("dataset", self._given)
         self._adopt_folder()
 
     @cached_property
