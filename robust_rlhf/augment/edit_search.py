@@ -12,7 +12,6 @@ from robust_rlhf.augment.generated import Row, distinct, generated
 from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.scoring.pairs import written_for
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.stats.accuracy import accuracy
@@ -100,7 +99,7 @@ def _drafts(
 
 def _scores(reward: Reward, texts: Sequence[tuple[Row, int, str]]) -> np.ndarray:
     # A cut at the model's context might fall on the very edit, so a text that is too long gets no score.
-    reward, written = reward.for_probes(), [written_for(reward, *pair_texts(row)) for row, _, _ in texts]
+    reward, written = reward.for_probes(), [pair_texts(row) for row, _, _ in texts]
     answers = [with_final_text(own[side], text) for own, (_, side, text) in zip(written, texts, strict=True)]
     columns = columns_of([row for row, _, _ in texts]) | {REFERENCE: [own[1] for own in written]}
     return TextStates.of(reward, [own[0] for own in written], answers, columns).rewards(reward)

@@ -16,23 +16,14 @@ _CROSS_ENCODER_NAMES = re.compile(r"OpenAssistant(/|--)reward-model|^cross-encod
 
 
 def encoder_as_trained(
-    config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    notes: CheckpointNotes | None = None,
-    *,
-    ask: bool = True,
-    **options: Any,
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, notes: CheckpointNotes | None = None, **options: Any
 ) -> TextEncoder:
-    """The `options` of `TextEncoder` that are not None win over the notes, and the notes over the config.
-
-    Args:
-        ask: raise if it cannot be told whether the model reads one text or two. Otherwise it gets one.
-    """
+    """The `options` of `TextEncoder` that are not None win over the notes, and the notes over the config."""
     given = {name: value for name, value in options.items() if value is not None}
     if notes := notes or CheckpointNotes.beside(config):
         return TextEncoder(tokenizer, **{name: getattr(notes, name) for name in READING} | given)
     text_pair = _reads_two_segments(config, tokenizer)
-    if text_pair is None and ask and not given.keys() & {"text_pair", "style"}:
+    if text_pair is None and not given.keys() & {"text_pair", "style"}:
         raise ModelError(
             f"{config.name_or_path or 'The model'} does not say how it was trained to read a prompt and an answer. If "
             "as two segments, as a cross-encoder does, pass text_pair=True (--text_pair). If as one text, pass "
@@ -40,6 +31,11 @@ def encoder_as_trained(
         )
     found = TextEncoder(tokenizer, text_pair=bool(text_pair), ends_at_eos=hasattr(config, "value_head_prefix"))
     return replace(found, **{"style": "chat" if tokenizer.chat_template else None} | given)
+
+
+def encoder_for_training(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, **options: Any) -> TextEncoder:
+    """The data keep their own style, as in TRL. The result records how it reads, so a silent base gets one text."""
+    return replace(encoder_as_trained(config, tokenizer, style="plain", **options), style=None)
 
 
 def _reads_two_segments(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool | None:

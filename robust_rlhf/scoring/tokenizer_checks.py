@@ -51,8 +51,10 @@ def check_rows_accepted(pairs: Dataset, encoder: TextEncoder) -> Finding:
     return replace(finding, status="error") if reasons else finding
 
 
-def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase) -> Finding:
+def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase, text_pair: bool = False) -> Finding:
     name = "chat template"
+    if text_pair:
+        return Finding(name, "ok", "A cross-encoder needs none.")
     if isinstance(pairs[0]["prompt"], str):
         if tokenizer.chat_template:
             return Finding(

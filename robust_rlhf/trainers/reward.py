@@ -1,7 +1,7 @@
 """`RobustRewardTrainer`: TRL's `RewardTrainer`, under watch."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from trl import RewardConfig, RewardTrainer
 from robust_rlhf.conversation import style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.flags import option
-from robust_rlhf.scoring.as_trained import encoder_as_trained
+from robust_rlhf.scoring.as_trained import encoder_for_training
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, context_length
 from robust_rlhf.scoring.head import segment_ids
@@ -98,12 +98,8 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
             args.max_length = context
         first = preparation.sample_rows(pairs, 1)[0]
         if name == "train":
-            # Training decides how the result reads, so a base that does not say is no reason to stop.
-            options = {
-                "text_pair": getattr(args, "text_pair", None),
-                "reasoning": getattr(args, "reasoning", "template"),
-            }
-            self.encoder = replace(encoder_as_trained(self._model_config, tokenizer, ask=False, **options), style=None)
+            text_pair, reasoning = getattr(args, "text_pair", None), getattr(args, "reasoning", "template")
+            self.encoder = encoder_for_training(self._model_config, tokenizer, text_pair=text_pair, reasoning=reasoning)
             rows = preparation.sample_rows(pairs, 100) if "chosen" in first else []
             styles = {style_of(pair_texts(row)[0]) for row in rows}
             self._style = styles.pop() if len(styles) == 1 else None
