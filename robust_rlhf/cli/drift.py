@@ -70,16 +70,16 @@ def drift(argv: Sequence[str]) -> None:
         tokenizer = load_tokenizer(flags.model_name_or_path, None, trusted) if flags.model_name_or_path else None
 
         def with_columns(reward: Reward) -> Reward:
-            reward.verify()
             is_model = isinstance(reward, RewardModel)
             return reward.with_template_columns(rows) if is_model else reward.with_dataset(rows, tokenizer)
 
         rewards = {name: with_columns(flags.reward(name, calls, trust_remote_code=trusted)) for name in names}
         judge = with_columns(judge) if (judge := judging.load(calls, trusted)) else None
         prompts = distinct_prompts(rows, flags.num_prompts)
-        if calls.dry_run:
-            _count_calls(flags, prompts, [*rewards.values(), *filter(None, [judge])], calls)
-        else:
+        scorers = [*rewards.values(), *filter(None, [judge])]
+        if calls.budget.approve(lambda: _count_calls(flags, prompts, scorers, calls)):
+            for scorer in scorers:
+                scorer.verify()
             (_follow_checkpoints if checkpoints else _compare_rewards)(flags, rows, prompts, rewards, judge)
         calls.report()
 

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from robust_rlhf.augment.crome import CromeOptions, Screening
+from datasets import Dataset
+
+from robust_rlhf.augment.crome import CromeOptions, Screening, oracle_cost
 from robust_rlhf.augment.generated import Row, as_dataset
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.flags import option
 from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.oracle_flags import OracleFlags
+from robust_rlhf.rewards.calls import CallBudget
 
 
 @dataclass(kw_only=True)
@@ -31,6 +34,10 @@ class CromeFlags(OracleFlags):
     tau: float = option(
         CromeOptions.tau, "Keep a pair if the baseline's probability is further than this from its label."
     )
+
+    def count_oracle_calls(self, pairs: Dataset, budget: CallBudget, seed: int) -> None:
+        for cost in oracle_cost(pairs, self.crome_options(), seed).values() if self.oracle_url else ():
+            budget.add(cost.calls, cost.prompt_tokens + cost.reply_tokens, paid=True)
 
     def crome_options(self) -> CromeOptions:
         return CromeOptions(
