@@ -2,9 +2,8 @@
 
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +14,9 @@ from robust_rlhf.rewards.calls import CallBudget, Caller
 from robust_rlhf.rewards.chat import in_batches
 from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.rewards.server import CallFailed, Server
+from robust_rlhf.scoring.as_trained import encoder_as_trained
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.scoring.encoding import Ids, TextEncoder, context_length, row_arguments
+from robust_rlhf.scoring.encoding import Ids, context_length, row_arguments
 from robust_rlhf.scoring.head_choice import HeadChoice, head_weights
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
@@ -69,11 +69,12 @@ class ServedReward(Reward):
         url: the server's address.
         model: the model's name at the server.
         checkpoint: the folder or Hub name that has its tokenizer and config, if that is not `model`.
-        api_key_variable: the environment variable that holds the server's key, if it wants one.
+        api_key_variable, retries: see `Server`.
         head, style, text_pair, max_length, reasoning: as for `RewardModel`.
     """
 
     makes_calls = True
+    _cuts_prompts = True
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class ServedReward(Reward):
         api_key_variable: str | None = None,
         head: HeadChoice | None = None,
         style: Style | None = None,
-        text_pair: bool = False,
+        text_pair: bool | None = None,
         max_length: int | None = None,
         batch_size: int = 16,
         concurrency: int = 4,
@@ -95,22 +96,20 @@ class ServedReward(Reward):
         budget: CallBudget | None = None,
         reasoning: Reasoning | None = None,
     ) -> None:
-        source, self.model_name, self.batch_size = checkpoint or model, model, batch_size
-        self._kind = server
+        source, self._kind, self.model_name, self.batch_size = checkpoint or model, server, model, batch_size
         self._server = Server(url.rstrip("/").removesuffix("/v1"), api_key_variable, concurrency, timeout, retries)
         try:
             config, tokenizer = (load(source, None, trust_remote_code) for load in (load_config, load_tokenizer))
         except ModelError as error:
             raise ModelError(f"{error} Name the served model's folder or Hub name in `checkpoint`.") from error
-        notes = CheckpointNotes.find(source)
-        self.encoder = TextEncoder(tokenizer, style, True, text_pair)
-        if notes:
-            self.encoder = TextEncoder(tokenizer, style or notes.style, notes.append_eos, text_pair or notes.text_pair)
+        if notes := CheckpointNotes.find(source):
             self.penalty, self.shapings = notes.penalty, notes.shapings
-        self.encoder = replace(self.encoder, reasoning=reasoning or (notes.reasoning if notes else "template"))
+        self.encoder = encoder_as_trained(
+            config, tokenizer, notes, style=style, text_pair=text_pair, reasoning=reasoning
+        )
         self._labels = [config.id2label[index] for index in range(config.num_labels)]
         self._weights, self._head = head_weights(config, config.num_labels, head).double().numpy(), head
-        self._pad = getattr(config.get_text_config(), "pad_token_id", None)
+        self._pad = None if self.encoder.ends_at_eos else getattr(config.get_text_config(), "pad_token_id", None)
         self.max_length = min(filter(None, (max_length, context_length(config))), default=None)
         has_segments = getattr(config, "type_vocab_size", 0) > 1 and any(tokenizer("a", "b").get("token_type_ids", []))
         if self.encoder.text_pair and has_segments and server != "tei":
@@ -132,16 +131,18 @@ class ServedReward(Reward):
         return self.encoder.style_for(prompt)
 
     def evaluate(self, texts: Exchanges) -> Scored:
-        encoded = self.encoder.encode(texts.prompts, texts.completions, row_arguments(texts.columns, len(texts)))
-        fits = [len(ids) <= (self.max_length or np.inf) for ids in encoded]
-        rows = [self._readable(ids) for ids in compress(encoded, fits)]
-        found = iter(self._caller.replies(rows, [fingerprint(self._server.url, self.model_name, ids) for ids in rows]))
-        replies = [next(found) if fit else Reply("too long") for fit in fits]
+        arguments = row_arguments(texts.columns, len(texts))
+        encoded = self.encoder.encode(texts.prompts, texts.completions, arguments)
+        rows = [self._readable(self._fitted(*text)) for text in zip(encoded, texts.prompts, arguments, strict=True)]
+        sent = list(filter(None, rows))
+        found = iter(self._caller.replies(sent, [fingerprint(self._server.url, self.model_name, ids) for ids in sent]))
         if self._caller.budget.dry_run:
-            return Scored(np.array([random.Random(str(ids)).random() for ids in encoded]))
-        overlong = np.array([reply.ending == "too long" for reply in replies])
-        self.overlong_count += int(overlong.sum())
-        return Scored(np.array([self._mixed(_outputs_in(reply)) for reply in replies]), overlong=overlong)
+            return Scored(np.array([random.Random(str(ids)).random() for ids in rows]))
+        replies = [next(found) if ids else Reply("too long") for ids in rows]
+        outputs = [_outputs_in(reply) or [np.nan] * len(self._labels) for reply in replies]
+        return Scored(
+            np.array(outputs) @ self._weights, overlong=np.array([reply.ending == "too long" for reply in replies])
+        )
 
     def verify(self) -> None:
         self._caller.verify()
@@ -154,15 +155,18 @@ class ServedReward(Reward):
         return self._changed(encoder=replace(self.encoder, style="plain")) if unknown else self
 
     def for_probes(self) -> Self:
-        return self._changed(overlong_count=0)
+        return self._changed(_cuts_prompts=False, overlong_count=0)
 
     def _settings(self) -> Any:
         encoder = self.encoder
         settings = self.model_name, encoder.style, encoder.append_eos, encoder.text_pair, self.max_length, self._head
         return settings if encoder.reasoning == "template" else (*settings, encoder.reasoning)
 
-    def _mixed(self, outputs: list[float] | None) -> float:
-        return np.nan if outputs is None else float(self._weights @ outputs)
+    def _fitted(self, ids: Ids, prompt: Text, arguments: Mapping[str, Any]) -> Ids:
+        if self.max_length is None or len(ids) <= self.max_length:
+            return ids
+        self.overlong_count += 1
+        return self.encoder.with_whole_answer(ids, self.max_length, prompt, arguments) if self._cuts_prompts else []
 
     def _readable(self, ids: Ids) -> Ids:
         """`transformers` scores the last token that is not the pad, which is often EOS too. Servers score the last."""

@@ -48,6 +48,14 @@ def test_a_model_whose_pad_is_its_eos_is_read_where_transformers_reads_it(tmp_pa
         )
 
 
+def test_a_long_prompt_loses_its_start_and_a_long_answer_has_no_score_as_for_the_checkpoint(tmp_path, chat_path):
+    texts = ["Why" + " so" * 80, "Q?"], [" good", " so" * 80]
+    with listening(classifier("vllm", chat_path)) as server:
+        scores = served("vllm", server, chat_path, tmp_path, max_length=40).score(*texts)
+    torch.testing.assert_close(scores, as_reward(chat_path, max_length=40).score(*texts), equal_nan=True)
+    assert scores.isnan().tolist() == [False, True]
+
+
 def test_two_segments_and_several_outputs_reach_tei_and_other_servers_refuse_the_segments(tmp_path):
     config = tiny.config("bert", id2label={0: "helpful", 1: "safe", 2: "short"}, initializer_range=0.5)
     model = transformers.AutoModelForSequenceClassification.from_config(config)
