@@ -172,11 +172,6 @@ class LanguageModel:
 
         return np.array(self.in_batches(read, _answer_batches(samples), "Reading likelihoods"))
 
-    def answer_logits(self, samples: Sequence[Sample]) -> list[Tensor]:
-        return list(
-            torch.cat(list(self.logits(self.answer_states(samples)))).split([len(s.answer_ids) for s in samples])
-        )
-
     def answer_states(self, samples: Sequence[Sample]) -> Tensor:
         """The output layer's input that predicts each answer token, shape [all answers' tokens, hidden], on the CPU."""
         lengths, found = [len(sample.prompt_ids) + len(sample.answer_ids) for sample in samples], {}
