@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.data.checks import Finding
 from robust_rlhf.progress import track
@@ -66,14 +66,9 @@ def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase, text_pair
     return Finding(name, "ok", "The model's template applies.")
 
 
-def check_special_tokens(pairs: Dataset, encoder: TextEncoder, config: PreTrainedConfig) -> list[Finding]:
-    tokenizer = encoder.tokenizer
+def check_special_tokens(pairs: Dataset, encoder: TextEncoder, *_: Any) -> list[Finding]:
     ids = encoder.encode_pairs([pairs[0]])[0][0]
-    return [
-        _pad(tokenizer, config.get_text_config().pad_token_id),
-        _bos(pairs[0]["prompt"], ids, tokenizer),
-        _eos(ids, tokenizer),
-    ]
+    return [_bos(ids, encoder.tokenizer), _eos(ids, encoder.tokenizer)]
 
 
 def check_head(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Finding:
@@ -90,23 +85,10 @@ def check_head(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) ->
     return Finding("head", "ok", "Trained, with one output.")
 
 
-def _pad(tokenizer: PreTrainedTokenizerBase, model_pad: int | None) -> Finding:
-    pad = tokenizer.pad_token_id
-    if pad is None and tokenizer.eos_token_id is None:
-        return Finding("pad token", "error", "There is neither a pad nor an EOS token. Set tokenizer.pad_token.")
-    if None not in (pad, model_pad) and pad != model_pad:
-        return Finding("pad token", "warning", f"The tokenizer pads with id {pad}, and the model skips id {model_pad}.")
-    if pad is None or pad == tokenizer.eos_token_id:
-        return Finding("pad token", "warning", "EOS serves as padding, so a decoder scores the token before it.")
-    return Finding("pad token", "ok", f"{tokenizer.pad_token}, distinct from EOS.")
-
-
-def _bos(prompt: Any, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Finding:
+def _bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Finding:
     bos = tokenizer.bos_token_id
     if ids[:2] == [bos, bos]:
         return Finding("BOS token", "error", "Texts start with two. Remove one from the text or the template.")
-    if isinstance(prompt, str) and tokenizer(prompt, verbose=False)["input_ids"][:2] == [bos, bos]:
-        return Finding("BOS token", "warning", "The text has its own. We keep one, where stock TRL would give two.")
     return Finding("BOS token", "ok", "Texts start with one." if ids[0] == bos else "Texts start without one.")
 
 

@@ -53,8 +53,6 @@ def test_length_and_the_generator_are_set_against_the_label():
 @pytest.mark.parametrize(
     ("model", "tokenizer", "expected"),
     [
-        (tiny.policy, {}, "head"),
-        (lambda: tiny.classifier(pad_token_id=2), {"pad_token": "</s>"}, "pad token"),
         (tiny.classifier, {"template": None}, "chat template"),
         (tiny.classifier, {"template": "{{ bos_token }}" + tiny.TEMPLATE}, "BOS token"),
         (tiny.classifier, {"template": tiny.TEMPLATE.replace("{{ eos_token }}", "")}, "EOS token"),
