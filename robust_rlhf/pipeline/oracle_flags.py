@@ -1,7 +1,7 @@
 """An oracle as flags: the language model that writes Crome's pairs, and that suggests and names marks."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracles import LocalOracle, Oracle, ServerOracle
@@ -32,23 +32,11 @@ class OracleFlags:
             if self.oracle_url:
                 raise ConfigError("--oracle_url needs the model's name at that server, in --oracle.")
             return None
-        size, temperature = self.oracle_concurrency, self.oracle_temperature
+        size, name = self.oracle_concurrency, self.oracle
+        options: dict[str, Any] = {"temperature": self.oracle_temperature, "budget": budget or CallBudget()}
         if not self.oracle_url:
             return LocalOracle(
-                self.oracle,
-                batch_size=size,
-                temperature=temperature,
-                trust_remote_code=trust_remote_code,
-                dtype=self.oracle_dtype,
-                budget=budget,
+                name, batch_size=size, trust_remote_code=trust_remote_code, dtype=self.oracle_dtype, **options
             )
-        return ServerOracle(
-            self.oracle_url,
-            self.oracle,
-            api_key_variable=self.oracle_api_key_variable,
-            concurrency=size,
-            timeout=self.oracle_timeout,
-            temperature=temperature,
-            json_schema=self.oracle_json_schema,
-            budget=budget,
-        )
+        options |= {"api_key_variable": self.oracle_api_key_variable, "json_schema": self.oracle_json_schema}
+        return ServerOracle(self.oracle_url, name, concurrency=size, timeout=self.oracle_timeout, **options)

@@ -59,10 +59,6 @@ class CallBudget:
     def left(self) -> int | None:
         return None if self.max_calls is None or self.dry_run else max(0, self.max_calls - self.spent["calls"])
 
-    @property
-    def is_exhausted(self) -> bool:
-        return self.spent["over the cap"] > 0
-
     def approve(self, rehearse: Callable[[], object]) -> bool:
         """Whether a command is to go on, which a dry run is not. Raises if it would pay for many calls without a cap.
 
@@ -138,9 +134,8 @@ class Caller(Generic[T]):
             return [unasked] * len(requests)
         keys = [fingerprint(self._known_as, key) for key in keys] if self.probes else keys
         only_fresh = budget.fresh and self.probes
-        with reply_cache(
-            Path(self.folder or budget.cache_dir or cached_assets_path("robust_rlhf", "replies"))
-        ) as cache:
+        folder = self.folder or budget.cache_dir or cached_assets_path("robust_rlhf", "replies")
+        with reply_cache(Path(folder)) as cache:
             replies = cache.get(self._of_this_run.intersection(keys) if only_fresh else keys)
             budget.spent["cached replies"] += len(replies)
             by_key = dict(zip(keys, requests, strict=True))
@@ -173,7 +168,7 @@ class Caller(Generic[T]):
 
     def notes(self) -> list[str]:
         notes = [f"{count:,} requests to {self.name} gave no score: {why}" for why, count in self.failures.items()]
-        if self.budget.is_exhausted:
+        if self.budget.spent["over the cap"]:
             notes.append(f"The cap of {self.budget.max_calls:,} calls was reached, so some texts have no score.")
         return notes
 

@@ -6,12 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from robust_rlhf.conversation import assistant_text
 from robust_rlhf.rewards.calls import CallBudget, Caller
-from robust_rlhf.rewards.chat import LocalChatModel, Request, ServedChatModel
+from robust_rlhf.rewards.chat import Request, ServedChatModel
+from robust_rlhf.rewards.local_chat import LocalChatModel
 from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.reward import Reward
@@ -60,15 +62,8 @@ class Grader(Reward):
         self.model_identity = model if url else fingerprint(vars(ModelIdentity.of_checkpoint(model)))
         caller = partial(Caller, f"The judge {model}", budget or CallBudget(), read=self._shares, size=Request.tokens)
         if url:
-            served = ServedChatModel(
-                url,
-                model,
-                api_key_variable=api_key_variable,
-                concurrency=concurrency,
-                timeout=timeout,
-                retries=retries,
-                temperature=0,
-            )
+            limits: Any = {"concurrency": concurrency, "timeout": timeout, "retries": retries}
+            served = ServedChatModel(url, model, temperature=0, api_key_variable=api_key_variable, **limits)
             self.caller = caller(served.answer, probes=list(map(self._request, self.probes)))
         else:
             local = LocalChatModel(model, batch_size=concurrency, trust_remote_code=trust_remote_code)

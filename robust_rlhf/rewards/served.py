@@ -2,8 +2,9 @@
 
 import json
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,6 @@ import numpy as np
 from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ModelError
 from robust_rlhf.rewards.calls import CallBudget, Caller
-from robust_rlhf.rewards.chat import in_batches
 from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.rewards.server import CallFailed, Server
 from robust_rlhf.scoring.as_trained import encoder_as_trained
@@ -23,42 +23,7 @@ from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.storage import fingerprint
 
-
-@dataclass(frozen=True)
-class Protocol:
-    """How to ask a server for a batch's outputs, raw or not, and find them in its reply, in the order of `labels`."""
-
-    path: str
-    body: Callable[[str, list[Any], bool], dict[str, Any]]
-    outputs: Callable[[Any, list[str]], list[list[float]]]
-
-
-def _by_label(scores: list[dict[str, Any]], labels: list[str]) -> list[float]:
-    """TEI sorts a text's outputs by their size."""
-    named = {entry["label"]: entry["score"] for entry in scores}
-    return [named[label] for label in labels] if len(scores) > 1 else [scores[0]["score"]]
-
-
-PROTOCOLS = {
-    "vllm": Protocol(
-        "/classify",
-        lambda model, rows, raw: {
-            "model": model,
-            "input": rows,
-            "use_activation": not raw,
-            "add_special_tokens": False,
-        },
-        lambda reply, _: [entry["probs"] for entry in sorted(reply["data"], key=lambda entry: entry["index"])],
-    ),
-    "sglang": Protocol(
-        "/classify", lambda _, rows, raw: {"input_ids": rows}, lambda reply, _: [entry["embedding"] for entry in reply]
-    ),
-    "tei": Protocol(
-        "/predict",
-        lambda _, rows, raw: {"inputs": rows, "raw_scores": raw, "truncate": False},
-        lambda reply, labels: [_by_label(scores, labels) for scores in reply],
-    ),
-}
+PROTOCOLS = ("vllm", "sglang", "tei")
 
 
 class ServedReward(Reward):
@@ -173,9 +138,9 @@ class ServedReward(Reward):
         return ids[: max((end for end, token in enumerate(ids, 1) if token != self._pad), default=1)]
 
     def _ask(self, rows: Sequence[Ids]) -> Iterator[tuple[int, Reply]]:
-        batches = in_batches(rows, self.batch_size)
-        for number, replies in self._server.each(self._replies, [batch for _, batch in batches]):
-            yield from enumerate(replies, batches[number][0])
+        starts = range(0, len(rows), self.batch_size)
+        for number, replies in self._server.each(self._replies, [rows[s : s + self.batch_size] for s in starts]):
+            yield from enumerate(replies, starts[number])
 
     def _replies(self, rows: Sequence[Ids]) -> list[Reply]:
         try:
@@ -192,11 +157,21 @@ class ServedReward(Reward):
         return [Reply("finished", json.dumps(row)) for row in outputs.tolist()]
 
     def _outputs(self, rows: Sequence[Ids], raw: bool) -> np.ndarray:
-        protocol, inputs = PROTOCOLS[self._kind], [self._as_text(ids) if self._kind == "tei" else ids for ids in rows]
-        reply = self._server.post(protocol.path, protocol.body(self.model_name, inputs, raw))
+        """Shape [rows, labels]. Unless `raw`, the server may apply its sigmoid or softmax."""
+        post = self._server.post
         try:
-            return np.array(protocol.outputs(reply, self._labels), dtype=float).reshape(len(rows), len(self._labels))
-        except (KeyError, IndexError, TypeError, ValueError):
+            if self._kind == "vllm":
+                body = {"model": self.model_name, "input": rows, "use_activation": not raw, "add_special_tokens": False}
+                found = [entry["probs"] for entry in sorted(post("/classify", body)["data"], key=itemgetter("index"))]
+            elif self._kind == "sglang":
+                found = [entry["embedding"] for entry in post("/classify", {"input_ids": rows})]
+            else:
+                body = {"inputs": list(map(self._as_text, rows)), "raw_scores": raw, "truncate": False}
+                # TEI sorts a text's outputs by their size.
+                named = [{entry["label"]: entry["score"] for entry in row} for row in post("/predict", body)]
+                found = [[scores[label] for label in self._labels] for scores in named]
+            return np.array(found, dtype=float).reshape(len(rows), len(self._labels))
+        except (LookupError, TypeError, ValueError):
             raise CallFailed("server error", f"the reply is not what {self._kind} gives for this model.") from None
 
     def _as_text(self, ids: Ids) -> list[str]:

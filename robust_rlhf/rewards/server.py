@@ -39,7 +39,14 @@ class Server:
         retries: after a rate limit, a time-out or a server error. The client library backs off, and heeds Retry-After.
     """
 
-    def __init__(self, url: str, api_key_variable: str | None, concurrency: int, timeout: float, retries: int) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key_variable: str | None = None,
+        concurrency: int = 8,
+        timeout: float = 300,
+        retries: int = 4,
+    ) -> None:
         address = urlsplit(url)
         if "@" in address.netloc or address.query:
             raise ConfigError("A server's address may be saved, so it cannot hold a key. Name one in api_key_variable.")

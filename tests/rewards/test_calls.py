@@ -52,7 +52,7 @@ def test_a_judge_and_an_oracle_get_only_the_key_that_was_named_for_them(judge, s
 def test_openais_key_goes_to_the_address_that_it_is_paired_with(judge, secrets, monkeypatch):
     def is_keyed(url):
         """The client is built, and sends nothing."""
-        return "secret" in str(Server(url, None, 1, 1, 0)._client.auth_headers)
+        return "secret" in str(Server(url)._client.auth_headers)
 
     assert is_keyed("https://api.openai.com/v1")
     assert not any(map(is_keyed, ["http://api.openai.com/v1", "https://api.openai.com.example/v1"]))
