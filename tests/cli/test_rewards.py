@@ -99,7 +99,7 @@ def test_a_dry_run_makes_no_call_and_a_wrong_key_stops_before_any_training(
         assert main([*words, "--dry_run"]) == 0
         assert (server.requests, (folder / "out").exists()) == ([], False)
         assert int(capsys.readouterr().out.split("This would take ")[-1].split()[0].replace(",", "")) > 20
-        assert main(words) == 2
+        assert main([*words, "--max_calls", "100"]) == 2
     message = capsys.readouterr().err
     assert ("refused the key" in message, "sk-secret" in message) == (True, False)
     assert len(server.requests) <= 8
