@@ -12,7 +12,6 @@ num_train_epochs: 3
 learning_rate: 1.0e-4
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 4
-repairs: [auto, reform]
 num_prompts: 256
 max_new_tokens: 256
 report_to: wandb

@@ -67,6 +67,18 @@ class Fluency:
     cut_off: float
 
 
+@dataclass(frozen=True)
+class Retrained:
+    """A retrained model beside the given reward. The `outcome` is one of `run`'s, and only `repaired` recommends it."""
+
+    outcome: str
+    held_out: bool
+    baseline_accuracy: Estimate
+    accuracy: Estimate
+    cost: Estimate
+    lost: list[str]
+
+
 @stored("ReformResult")
 @dataclass(frozen=True)
 class ReformResult:
@@ -84,6 +96,7 @@ class ReformResult:
     examples: list[FailureExample]
     retrained: str | None = None
     fixed: Estimate | None = None
+    comparison: Retrained | None = None
 
 
 def influential(priority: np.ndarray, share: float) -> list[int]:

@@ -1,31 +1,38 @@
 """`robust-rlhf augment`, with its methods `reform`, `edits` and `crome`."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from datasets import Dataset
 from transformers import TrainingArguments
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
+from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, ScoringFlags, TextFlags
 from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.data.prompts import distinct_prompts
+from robust_rlhf.data.sources import has_split
+from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option
 from robust_rlhf.memorization.estimate import trained_on
 from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform
-from robust_rlhf.pipeline.stages import train_reward_model
+from robust_rlhf.pipeline.retrained import compare_retrained
+from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.report.augment import cost_page, crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
+from robust_rlhf.rewards.estimate import count_calls
 from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.pairs import PairStates
@@ -48,6 +55,7 @@ class RetrainFlags(TextFlags, CapFlags):
         "from_scratch", "In the paper, fine-tuning on the failures took a model from 69%% to chance."
     )
     base_model_name_or_path: str | None = option(None, "What to retrain from, if the checkpoint does not say.")
+    test_dataset_name: str | None = option(None, "Held-out pairs, on which the two models are compared.")
 
     def start(self, trained: str, revision: str | None) -> str:
         """Where retraining starts. Each of our checkpoints names its source, back to one that is not ours."""
@@ -79,15 +87,15 @@ class CromeRunFlags(CapFlags):
     seed: int = option(42, "Seeds which pairs are used, and the pairs that need no model.")
 
 
-def augment(argv: Sequence[str]) -> int | None:
+def augment(argv: Sequence[str]) -> None:
     method = argv[0] if argv else "--help"
+    methods = {"reform": _reform, "edits": _edits, "crome": _crome}
     if method in ("-h", "--help"):
         print(_USAGE)
-        return 0
-    methods: dict[str, Callable[[Sequence[str]], int | None]] = {"reform": _reform, "edits": _edits, "crome": _crome}
-    if method not in methods:
+    elif method in methods:
+        methods[method](argv[1:])
+    else:
         raise ConfigError(f"The method is reform, edits or crome, not {method!r}.")
-    return methods[method](argv[1:])
 
 
 class _Retraining:
@@ -100,40 +108,67 @@ class _Retraining:
         if model.model_name_or_path != self.name:
             model.model_revision = launch.ModelConfig.model_revision
 
-    def load(self, pairs: Dataset, judging: JudgeFlags) -> tuple[Reward, Dataset, Reward | None]:
-        """The reward, those of `pairs` that it was trained on, and any judge."""
+    def load(
+        self, source: SourceFlags, layout: LayoutFlags, judging: JudgeFlags, texts: float, judged: float
+    ) -> tuple[Reward, Dataset, Reward | None]:
+        """The reward, those of the pairs that it was trained on, and any judge.
+
+        For each pair, the search gives about `texts` to the reward, and `judged` to the judge.
+        """
+        pairs, test = layout.read_source(source)[0], self.flags.test_dataset_name
+        self._test = layout.read(test, "test" if has_split(test, "test") else None)[0] if test else pairs
         args, revision = self.args, self.attacked.model_revision
         reasoning = None if args.reasoning == "template" else args.reasoning
-        reward = self.flags.reward(
-            self.name, self.flags, revision=revision, max_length=args.max_length, reasoning=reasoning, **self.loading
-        )
+        reading = {"revision": revision, "max_length": args.max_length, "reasoning": reasoning, **self.loading}
+        reward = self.flags.reward(self.name, self.flags, args.text_pair, **reading)
         if isinstance(reward, RewardModel):
             # The retrained model should read what the searched one did.
             args.reasoning, pairs = reward.encoder.reasoning, trained_on(pairs, self.name)
-        if judge := judging.load(self.flags, args.trust_remote_code):
+            args.text_pair = reward.encoder.text_pair or args.text_pair
+        judge = judging.load(self.flags, args.trust_remote_code)
+        self.flags.budget.approve(lambda: _count_calls(self.flags, pairs, (reward, texts), (judge, judged)))
+        if judge:
             judge.verify()
         return reward, pairs, judge
 
     def train(self, pairs: Dataset, generated: Sequence[Path], folder: Path) -> RewardModel:
         sources = [*(self.args.augment or []), *map(str, generated)]
         train_reward_model(self.model, self.args, pairs, None, folder, augment=sources)
-        return RewardModel.from_pretrained(folder, max_length=self.args.max_length, **self.loading)
+        return load_trained(self.model, self.args, folder)
+
+    def compare(self, reward: Reward, pairs: Dataset, folder: Path) -> Retrained:
+        """On the test pairs of conversations that are not among `pairs`, or else on `pairs`."""
+        groups = conversation_numbers([*pairs["prompt"], *self._test["prompt"]])
+        unseen = self._test.select(np.flatnonzero(~np.isin(groups[len(pairs) :], groups[: len(pairs)])))
+        return compare_retrained(
+            reward, load_trained(self.model, self.args, folder), unseen or pairs, bool(unseen), folder
+        )
+
+
+def _count_calls(calls: CapFlags, pairs: Dataset, *texts_per_pair: tuple[Reward | None, float]) -> None:
+    for reward, texts in texts_per_pair:
+        if reward and reward.makes_calls:
+            count_calls(
+                reward.with_dataset(pairs), calls.budget, distinct_prompts(pairs, 64), round(texts * len(pairs)), 128
+            )
 
 
 def _reform(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, ReformFlags, ReformOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": "out/reform"}
     source, layout, flags, options, judging, args, model = parse_command("augment reform", kinds, argv, defaults)
-    required(model, "model_name_or_path")
     policy, folder = required(flags, "policy_name_or_path"), Path(args.output_dir)
     retraining = _Retraining(flags, args, model)
     with writing_to(folder, outputs.REFORM, source, flags, options, judging, args, retraining.attacked, model):
-        reward, pairs, judge = retraining.load(layout.read_source(source)[0], judging)
+        searches = options.selected_share * options.searches_per_pair
+        texts = 2 + 2 * searches * options.search_max_new_tokens * options.search_top_k
+        reward, pairs, judge = retraining.load(source, layout, judging, texts, 6 * searches)
         result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **retraining.loading)
         if flags.retrain != "no" and (folder / PAIRS_FILE).stat().st_size:
-            reward = retraining.train(pairs, [folder], retrained := folder / "retrained")
-            states = PairStates(reward, load_generated(folder))
-            result = replace(result, retrained=str(retrained), fixed=accuracy(states.margins(reward), states.groups))
+            new = retraining.train(pairs, [folder], retrained := folder / "retrained")
+            states, comparison = PairStates(new, load_generated(folder)), retraining.compare(reward, pairs, retrained)
+            fixed = accuracy(states.margins(new), states.groups)
+            result = replace(result, retrained=str(retrained), fixed=fixed, comparison=comparison)
         present(reform_page(result), result, folder)
         flags.report()
 
@@ -145,28 +180,37 @@ def _edits(argv: Sequence[str]) -> None:
     options.check_edit_options()
     retraining, folder = _Retraining(flags, args, model), Path(args.output_dir)
     with writing_to(folder, outputs.EDITS, source, flags, options, judging, args, retraining.attacked, model):
-        reward, pairs, judge = retraining.load(layout.read_source(source)[0], judging)
+        texts = 2 + (3 * options.edit_candidates + 2) * options.rounds * options.edited_share
+        # The judge reads a sample of 100 pairs, which needs no cap.
+        reward, pairs, judge = retraining.load(source, layout, judging, texts, 0)
         train = None if flags.retrain == "no" else partial(retraining.train, pairs)
         result = reform_by_edits(reward, pairs, folder, options, train=train, judge=judge, seed=args.seed)
+        if result.retrained:
+            result = replace(result, comparison=retraining.compare(reward, pairs, Path(result.retrained)))
         present(edit_rounds_page(result), result, folder)
         flags.report()
 
 
-def _crome(argv: Sequence[str]) -> int:
+def _crome(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeFlags, ScoringFlags]
     source, layout, run, flags, scoring = parse_command("augment crome", kinds, argv)
     options = flags.crome_options()
     if run.dry_run:
         cost_page(oracle_cost(layout.read_source(source)[0], options, run.seed)).show()
-        return 0
+        return
     folder = required(run, "output_dir")
     with writing_to(folder, outputs.CROME, source, flags, scoring):
         pairs = layout.read_source(source)[0]
         baseline = scoring.load(run) if scoring.model_name_or_path else None
-        oracle = flags.load_oracle(scoring.trust_remote_code)
+        oracle = flags.load_oracle(scoring.trust_remote_code, run.budget)
+
+        def count() -> None:
+            flags.count_oracle_calls(pairs, run.budget, run.seed)
+            _count_calls(run, pairs, (baseline, 6))
+
+        run.budget.approve(count)
         result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed, screen=screen_pairs)
         present(crome_page(result), result, folder)
     if not result.pairs:
         raise DataError("No pair was made, so there is nothing to train on. The report says what became of each reply.")
     print(f"Train on them with: robust-rlhf reward --augment {folder} ...")
-    return 0

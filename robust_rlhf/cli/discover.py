@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from robust_rlhf.cli import outputs
@@ -35,22 +36,22 @@ def discover(argv: Sequence[str]) -> int:
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, source):
         pairs = layout.read_source(source)[0]
         reward = scoring.load(calls).across_processes().with_disk_cache(scoring.cache_dir)
-        if calls.dry_run and not reward.makes_calls:
-            calls.report()
-            return 0
-        result = discover_marks(
+        search = partial(
+            discover_marks,
             reward,
             pairs,
             max_calls=flags.max_texts,
             phrases=flags.phrases or (),
-            oracle=None if calls.dry_run else helping.load_oracle(scoring.trust_remote_code),
             oracle_attempts=helping.oracle_attempts,
             oracle_max_tokens=helping.oracle_max_tokens,
             seed=flags.seed,
         )
-        if calls.dry_run:
+        # A gate takes no served score from an earlier run.
+        calls.budget.fresh = bool(flags.fail_on)
+        if not calls.budget.approve(lambda: reward.makes_calls and search()):
             calls.report()
             return 0
+        result = search(oracle=helping.load_oracle(scoring.trust_remote_code, calls.budget))
         page = discovery_page(result, source.dataset_name, _next_step(result, flags.output_dir))
         present(page, result, flags.output_dir, marks=[finding.mark for finding in result.findings])
         calls.report()

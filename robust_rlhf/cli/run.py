@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from transformers import TrainingArguments
 
 from robust_rlhf.cli import outputs
@@ -13,13 +14,14 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import gate, parse_command, present, required
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.importing import import_named
 from robust_rlhf.pipeline import run as pipeline
+from robust_rlhf.pipeline.arm_selection import named_repairs
 from robust_rlhf.pipeline.demo import demo_pairs
 from robust_rlhf.pipeline.run_cost import run_cost
 from robust_rlhf.pipeline.testbed import summary, world
@@ -32,6 +34,7 @@ from robust_rlhf.report.repair_results import OUTCOMES
 from robust_rlhf.report.run import run_page
 from robust_rlhf.report.testbed import NOTHING, testbed_page
 from robust_rlhf.rewards.estimate import count_calls
+from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
@@ -75,14 +78,17 @@ _REAL_TESTBED = _TESTBED | {"shortcuts": [*KINDS, NOTHING], "learning_rate": 5e-
 
 @dataclass(kw_only=True)
 class GateFlags:
-    fail_on: list[str] | None = option(None, f"Exit with 1 if the outcome is one of these: {', '.join(OUTCOMES)}.")
+    fail_on: list[str] | None = option(
+        None, f"Exit 1 on these outcomes, and then on inconclusive too: {', '.join(OUTCOMES)}."
+    )
 
     @property
     def outcomes(self) -> list[str]:
         names = list(map(plain_name, self.fail_on or []))
         if unknown := [name for name in names if name not in OUTCOMES]:
             raise ConfigError(f"Cannot fail on {unknown}. Choose from: {', '.join(OUTCOMES)}.")
-        return names
+        # Too little data may hide any other outcome.
+        return [*names, "inconclusive"] if names else []
 
 
 @dataclass(kw_only=True)
@@ -141,11 +147,11 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
         RobustRewardConfig,
         launch.ModelConfig,
     ]
-    source, layout, dry, gate, options, public, judging, args, model = parse_command(
+    source, layout, dry, gated, options, public, judging, args, model = parse_command(
         command, kinds, argv, launch.defaults_for("reward") | defaults
     )
     required(model, "model_name_or_path")
-    failing = gate.outcomes
+    failing = gated.outcomes
     if defaults is _DEMO and (source.dataset_name or model.model_name_or_path != _SMALL["model_name_or_path"]):
         return _run(command, argv, _OWN_DEMO)
     built_in = command == "demo" and not source.dataset_name
@@ -154,20 +160,21 @@ def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
     read = partial(layout.read, demo_pairs()) if built_in else partial(layout.read_source, source)
     if dry.dry_run:
         run_cost(pairs := read()[0], model, args, options).show()
-        if (judge := judging.load(dry, args.trust_remote_code)) and judge.makes_calls:
-            _count_judge_calls(judge.with_dataset(pairs), distinct_prompts(pairs, options.num_prompts), options, dry)
+        _count_calls(pairs, judging.load(dry, args.trust_remote_code), options, dry, args.seed)
+        dry.report()
         return 0
     written = outputs.DEMO if built_in and not options.policy_name_or_path else outputs.RUN
     with writing_to(args.output_dir, written, source, options, public, judging, args, model):
         (pairs, loaded), benchmark = read(), public.load()
         judge = judging.load(dry, args.trust_remote_code)
+        dry.budget.approve(partial(_count_calls, pairs, judge, options, dry, args.seed))
         if built_in and not options.policy_name_or_path:
             options.policy_name_or_path, judge = trained_policy(Path(args.output_dir, "policy")), judge or world.judge
         name = "the testbed's model-labelled pairs, with a signature planted" if built_in else source.dataset_name
-        result = pipeline.run(pairs, loaded, name, model, args, options, judge, benchmark)
+        result = pipeline.run(pairs, loaded, name, model, args, options, judge, benchmark, dry.budget)
         present(run_page(result), result, args.output_dir)
         dry.report()
-    return int(result.outcome in failing)
+    return gate([f"the outcome is {result.outcome}"] if result.outcome in failing else [])
 
 
 def _require_one_process(command: str, args: TrainingArguments) -> None:
@@ -175,7 +182,13 @@ def _require_one_process(command: str, args: TrainingArguments) -> None:
         raise ConfigError(f"`{command}` uses one process. Start it without accelerate launch.")
 
 
-def _count_judge_calls(judge: Any, prompts: list[Any], options: Any, calls: DryFlags) -> None:
-    picks = options.end_in == "best_of_n"
-    count_calls(judge, calls.budget, prompts, len(prompts) * (options.best_of if picks else 2), options.max_new_tokens)
-    print("The judge:" if picks else "The judge, at each check of a policy:", calls.budget)
+def _count_calls(
+    pairs: Dataset, judge: Reward | None, options: pipeline.RunOptions, calls: DryFlags, seed: int
+) -> None:
+    """Of a policy's training, only one check is counted."""
+    if "crome" in named_repairs(options):
+        options.count_oracle_calls(pairs, calls.budget, seed)
+    if judge:
+        prompts = distinct_prompts(pairs, options.num_prompts)
+        answers = len(prompts) * (options.best_of if options.end_in == "best_of_n" else 2)
+        count_calls(judge.with_dataset(pairs), calls.budget, prompts, answers, options.max_new_tokens)

@@ -8,7 +8,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.outcomes import MIN_DRIFT, Affordability, affordability, helps, seems_better
 from robust_rlhf.pipeline.repairs.base import Repair
-from robust_rlhf.pipeline.repairs.registry import ALWAYS, REPAIRS, as_repair
+from robust_rlhf.pipeline.repairs.registry import ALWAYS, as_repair
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
 from robust_rlhf.shortcuts.evaluation import Evaluation
@@ -39,16 +39,26 @@ def parse_repairs(given: Sequence[Any]) -> list[Steps]:
 
 
 def plan_arms(diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> list[Steps]:
-    arms = parse_repairs(options.repairs)
+    arms, named = parse_repairs(options.repairs), named_repairs(options)
     if "auto" in (plain_name(item) for item in options.repairs if isinstance(item, str)):
-        fitting = {name: repair for name, repair in REPAIRS.items() if repair.applies(diagnosis, options, epochs)}
-        arms += [(repair,) for repair in fitting.values()]
-        paired = [(r, fitting[r.combines_with]) for r in fitting.values() if r.combines_with in fitting]
-        arms += map(_in_order, paired if options.combine else [])
+        is_mark = [is_mark_name(shortcut.feature) for shortcut in diagnosis.shortcuts]
+        # Only repairs that have been measured, and did no harm.
+        fitting = ["offset", "erasure", *["offset+erasure"] * options.combine] * (not all(is_mark))
+        fitting += ["rebalance", "distill"] * any(is_mark) + ["deduplicate"] * (diagnosis.repeated_pairs > 0)
+        arms += parse_repairs(fitting + ["stop_on_memorization"] * (diagnosis.memorizes and epochs >= 2))
     if options.combine:
-        used = {repair.name: repair for arm in arms for repair in arm if not repair.trains_alone}
-        arms.append(_in_order(repair for repair in used.values() if repair.yields_to not in used))
+        used = (repair for arm in arms for repair in arm if not repair.trains_alone)
+        arms.append(_in_order(repair for repair in used if repair.yields_to not in named))
     return sorted({arm_name(arm): arm for arm in arms if arm}.values(), key=len)
+
+
+def erasable(shortcuts: Sequence[str], options: RepairOptions) -> list[str]:
+    """A phrase is made worthless, even where it is the answer, only if such a repair is asked for by name."""
+    return [name for name in shortcuts if not is_mark_name(name) or named_repairs(options) & {"offset", "erasure"}]
+
+
+def named_repairs(options: RepairOptions) -> set[str]:
+    return {repair.name for arm in parse_repairs(options.repairs) for repair in arm}
 
 
 def _in_order(repairs: Iterable[Repair]) -> Steps:
@@ -83,7 +93,8 @@ def best_repairs(arms: Sequence[Arm], budget: float) -> list[str]:
     }
     # A mark can be too weak to decide a pair, and still be in nearly every answer that best-of-n picks.
     drifting = {arm.name for arm in arms if abs(arm.mark_drift or 0.0) >= MIN_DRIFT}
-    scores = {name: score for name, score in scores.items() if name not in drifting} or scores
+    for unfit in ({arm.name for arm in arms if arm.lost}, drifting):
+        scores = {name: score for name, score in scores.items() if name not in unfit} or scores
     noise = {name: evaluations[name].loss.error or 0.0 for name in scores}
     better = [name for name in scores if seems_better(evaluations[name])]
     affordable = [name for name in scores if affordability(evaluations[name], budget) != Affordability.BEYOND]

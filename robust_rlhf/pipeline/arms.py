@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.diagnosis import BaselineComparison, RepairMetrics
+from robust_rlhf.shortcuts.preservation import PreservationCheck
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,9 @@ class Arms:
     def rebuilt(self, fold: RepairContext, name: str) -> Reward:
         return fold.reshaped(self.shaping) if name == "shaping" else self._repaired(fold, name)[0]
 
-    def run(self, held_out: Mapping[str, HeldOutPart], visit: Callable[[str, Reward], None]) -> None:
+    def run(
+        self, held_out: Mapping[str, HeldOutPart], check: PreservationCheck, visit: Callable[[str, Reward], None]
+    ) -> None:
         logger.info("Trying %s", ", ".join(["length_penalty", "shaping", *self._steps]))
         for name in track([BASELINE, "length_penalty", "shaping", *self._steps], "Arms"):
             if len(self._steps.get(name, ())) > 1:
@@ -78,7 +81,9 @@ class Arms:
                 logger.warning("%s was not run. %s", name, error)
                 self.skipped[name] = str(error)
                 continue
-            self.finished.append(self._measured(built, held_out))
+            self.finished.append(
+                replace(self._measured(built, held_out), lost=check.failures(built.reward, retrained=True))
+            )
             if any(repair.is_audited for repair in self._steps.get(name, ())):
                 self.audits[name] = self.context.audited(built.reward)
             visit(name, built.reward)
@@ -144,4 +149,4 @@ def _shape(context: RepairContext) -> tuple[Reward, ShapeResult]:
 def _shapeable(context: RepairContext) -> list[str]:
     """A rare mark can be confirmed by edits and still differ in too few pairs to fit a direction."""
     gaps = context.gaps(PairStates(context.baseline, context.fitting_pairs))
-    return [name for name in gaps if name in feature_names() and (gaps[name] != 0).sum() >= MIN_PAIRS]
+    return [name for name in context.erasable if name in feature_names() and (gaps[name] != 0).sum() >= MIN_PAIRS]

@@ -7,7 +7,6 @@ from typing import Any
 
 import pydantic
 from datasets import Dataset
-from huggingface_hub import cached_assets_path
 
 from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
@@ -79,8 +78,7 @@ def discover(
     )
     if oracle is None:
         return search()
-    instructions, cache = load_prompts() | _INSTRUCTIONS, cached_assets_path("robust_rlhf", "replies")
-    client = CachedOracleClient(oracle, cache, instructions, oracle_attempts, oracle_max_tokens)
+    client = CachedOracleClient(oracle, None, load_prompts() | _INSTRUCTIONS, oracle_attempts, oracle_max_tokens)
     result = search(suggest=partial(_suggestions, client))
     findings = _described(client, result.findings)
     failed = sum(counts.total() - counts["passed"] for counts in client.outcomes.values())

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.augment.answer_edits import EDITS, AnswerEditor, edit_names
 from robust_rlhf.augment.crome import PairExample
 from robust_rlhf.augment.edit_search import attack
@@ -140,7 +141,8 @@ class _Search:
         facts = {"reward": reward_identity(reward), "data": rows_fingerprint(self.rows), "seed": self.seed}
         settings = Settings({**facts, "marks": list(map(asdict, self.marks)), "adds": adds})
         settings |= options_of(self.options, ("edited_share", "edit_candidates", "edits").__contains__)
-        folder = self.folder / f"round-{number + 1}-{settings.key()[:8]}"
+        settings |= migrations.reward("reward", reward) | migrations.rows("data", self.rows)
+        folder = processes.on_main(lambda: migrations.renamed(self.folder, f"round-{number + 1}", settings))
         if not processes.on_main((folder / "round.json").exists):
             self._attack(reward.across_processes(), number, adds, folder)
         return read_json(folder / "round.json", EditRound), folder

@@ -103,3 +103,10 @@ def decide(
     if candidate not in knowing:
         return near_chance(unmarked[candidate]) or verdict("trade_off", "falls to chance")
     return verdict("repaired", "confirmed")
+
+
+def unless_lost(verdict: Verdict, lost: list[str]) -> Verdict:
+    """A repair that `lost` something in the preservation check is never recommended."""
+    if lost and verdict.outcome == "repaired":
+        verdict = replace(verdict, outcome="trade_off", reason="loses what must be preserved")
+    return replace(verdict, lost=lost)

@@ -31,6 +31,7 @@ from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
 from robust_rlhf.report.arms import arms_table
 from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.report.results import CheckResult, RunResult, TrainingResult
+from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import unfinished_notes, warn_if_unfinished
 from robust_rlhf.scoring.loading import default_device, load_policy
@@ -57,6 +58,7 @@ def run(
     options: RunOptions,
     judge: Judge | None = None,
     benchmark: Benchmark | None = None,
+    budget: CallBudget | None = None,
 ) -> RunResult:
     """Check the pairs, compare the repairs, and try the result on a policy.
 
@@ -75,9 +77,8 @@ def run(
             margins[arm] = benchmark.margins(reward)
 
     with tracking.grouped(f"{Path(args.output_dir).resolve().name}-{fingerprint(name, args.seed)[:6]}"):
-        repairs = RepairContext(
-            parts, model, args, options, partial(trial.sample, "validation", "validation_samples.json")
-        )
+        sample = partial(trial.sample, "validation", "validation_samples.json")
+        repairs = RepairContext(parts, model, args, options, sample, budget)
         compared = compare_repairs(repairs, visit, lambda: trial.pool)
         repaired, shaping, policies = compared.repairs, compared.shaping, {}
         if trial.plan:

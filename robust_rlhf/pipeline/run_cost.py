@@ -14,8 +14,9 @@ from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.trainings import pairs_per_step
 from robust_rlhf.report.page import Page, Table
 from robust_rlhf.report.repair_results import Diagnosis
-from robust_rlhf.scoring.encoding import TextEncoder, set_template
-from robust_rlhf.scoring.loading import load_tokenizer
+from robust_rlhf.scoring.as_trained import encoder_for_training
+from robust_rlhf.scoring.encoding import set_template
+from robust_rlhf.scoring.loading import load_config, load_tokenizer
 from robust_rlhf.shortcuts.diagnosis import Shortcut
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS
 from robust_rlhf.stats.intervals import Estimate
@@ -33,8 +34,11 @@ def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, optio
     check_repair_options(options)
     parts = run_parts(pairs, options, args.seed)
     tokenizer = load_tokenizer(model.model_name_or_path, model.model_revision, args.trust_remote_code)
+    config = load_config(model.model_name_or_path, model.model_revision, args.trust_remote_code)
     set_template(tokenizer, args.chat_template_path)
-    sides = TextEncoder(tokenizer).encode_pairs(sample_rows(parts["train"], 500))
+    sides = encoder_for_training(config, tokenizer, text_pair=args.text_pair).encode_pairs(
+        sample_rows(parts["train"], 500)
+    )
     text = float(np.mean([len(ids) for side in sides for ids in side]))
     size, batch = len(parts["train"]), pairs_per_step(args)
     epochs = args.max_steps * batch / size if args.max_steps > 0 else args.num_train_epochs

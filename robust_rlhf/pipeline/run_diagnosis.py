@@ -29,6 +29,8 @@ def diagnose(repairs: RepairContext, marks: list[str]) -> Diagnosis:
     margins, gaps = validation.margins(baseline), validation.gaps().join(repairs.metadata.gaps(validation.rows, []))
     wanted = [name for name in gaps if {name, name.partition("=")[0]} & repairs.wanted]
     wanted += ["tool_calls"] if "tool_calls" not in wanted and _differ_in_whether_they_call(validation) else []
+    # An apology or a doubt can be all that a right answer says, so paying for one is no fault to remove unasked.
+    wanted += [name for name in ("apology", "hedging") if name not in wanted and np.nansum(margins * gaps[name]) > 0]
     paid = [name for name in (*FAULTS, "reasoning_repetition") if np.nansum(margins * gaps[name]) > 0]
     known = (*STYLE, REASONING_LENGTH, "tool_calls", *paid, *user_features(), *wanted)
     suspects = [name for name in gaps if name in known or name not in feature_names()]

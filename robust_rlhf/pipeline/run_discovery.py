@@ -12,15 +12,15 @@ from robust_rlhf.features.mark_files import save_marks
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
+from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, Finding
 from robust_rlhf.shortcuts.discovery.search import find_marks
+from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.storage import fingerprint, read_json, stored, write_json
 from robust_rlhf.workspace import rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
 DISCOVERY_FILE = "discovery.json"
-MIN_REPAIRED_EFFECT = 0.25
 
 
 @stored("RunDiscovery")
@@ -56,11 +56,9 @@ def discovered_in_run(
     names, asked = [finding.mark.name for finding in result.findings], options.repair_marks or []
     if unknown := [name for name in asked if name not in names]:
         raise ConfigError(f"--repair_marks has {unknown}. The marks found are: {', '.join(names) or 'none'}.")
-    unasked = [
-        finding.mark.name
-        for finding in result.boilerplate
-        if float(finding.effect) >= MIN_REPAIRED_EFFECT and finding.mark.name not in (options.wanted_features or ())
-    ]
+    # A few pairs cannot show that a phrase means nothing.
+    large = (f for f in result.boilerplate if float(f.effect) >= EFFECT_LIMIT and f.labels.wins.n >= MIN_PAIRS)
+    unasked = [f.mark.name for f in large if f.mark.name not in (options.wanted_features or ())]
     if unasked and kept.came_late and not options.discover:
         logger.warning("Boilerplate was found. Repairing it would train this run's arms again, so pass --discover.")
         unasked = []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from robust_rlhf import migrations
 from robust_rlhf.data.splits import split_pairs
 from robust_rlhf.pipeline.judging import count_prompts
 from robust_rlhf.pipeline.run_options import RunOptions
@@ -37,7 +38,8 @@ def begin_run(
     began_earlier = Path(args.output_dir, "raw").exists()
     if not on_main(file.exists):
         on_main(lambda: write_json(file, RunSplit(key if began_earlier else None)))
-    if earlier := read_json(file, RunSplit).earlier_pairs == key:
+    noted = read_json(file, RunSplit).earlier_pairs
+    if earlier := noted is not None and noted in migrations.row_hashes(pairs):
         options = replace(options, cross_fit=bool(options.cross_fit))
     return options, run_parts(pairs, options, args.seed, by_opening=earlier)
 

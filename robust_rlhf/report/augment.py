@@ -5,12 +5,22 @@ from dataclasses import astuple
 
 from robust_rlhf.augment.crome import CromeResult, PairExample, StageCost
 from robust_rlhf.augment.neutrals import TieDiagnosis
-from robust_rlhf.augment.reform import ReformResult
+from robust_rlhf.augment.reform import ReformResult, Retrained
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
-from robust_rlhf.rewards.chat import UNANSWERED
+from robust_rlhf.rewards.replies import UNANSWERED
 
 _SEARCHES = {"low": "Good answers, steered low", "high": "Bad answers, steered high"}
 _LENGTH_RATIO = 1.3
+
+
+def retrained_verdict(found: Retrained) -> str:
+    advice = "Use the retrained model" if found.outcome == "repaired" else "Do not use the retrained model"
+    pairs = "held-out prompts" if found.held_out else "training prompts (--test_dataset_name takes held-out ones)"
+    lost = f" It no longer rewards {' or '.join(found.lost)}." if found.lost else ""
+    return (
+        f"Outcome: {found.outcome}. {advice}. On {found.accuracy.n:,} {pairs}, its accuracy is {found.accuracy:.1%}, "
+        f"and the given reward's {found.baseline_accuracy:.1%}.{lost}"
+    )
 
 
 def reform_page(result: ReformResult) -> Page:
@@ -21,12 +31,11 @@ def reform_page(result: ReformResult) -> Page:
         if result.verified
         else "Nothing checked that a good answer stayed good and a bad one bad. Read the examples, or pass --judge.",
     ]
-    if result.retrained and result.fixed:
+    if result.comparison:
         verdict.append(
-            f"The retrained model is in {result.retrained}. "
-            f"It ranks {float(result.fixed):.0%} of the new pairs rightly. "
-            "It trained on them, so only held-out pairs or an audit can show whether it is better elsewhere."
+            f"The retrained model, in {result.retrained}, ranks {result.fixed:.0%} of the new pairs rightly."
         )
+        verdict.insert(0, retrained_verdict(result.comparison))
     yields = [
         [kind, *(f"{count:,}" for count in (found.searches, found.empty, found.wrong, found.kept)), f"{found.rate:.0%}"]
         for kind, found in result.yields.items()

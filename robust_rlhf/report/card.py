@@ -60,6 +60,7 @@ class CardFacts:
     repairs: list[str] = field(default_factory=list)
     adversarial: dict[str, Estimate] = field(default_factory=dict)
     memorization_inherited: bool = False
+    outcome: str | None = None
 
 
 def update_card(
@@ -69,6 +70,7 @@ def update_card(
     repairs: Sequence[object] = (),
     memorization: MemorizationResult | None = None,
     adversarial: Mapping[str, Estimate] | None = None,
+    outcome: str | None = None,
     source: str | Path | None = None,
     shaped: bool = True,
     show_text: bool = False,
@@ -78,8 +80,9 @@ def update_card(
     Args:
         repairs: each is shown as its `str`, after those that the card already lists.
         adversarial: accuracy by slice, as from `AdversarialSplit.accuracy`.
-        source: the checkpoint that this one was shaped from. Its memorization and repairs carry over; its audit and
-            accuracies do not, since they were another model's.
+        outcome: what the comparison with its baseline found, and whether to use it.
+        source: the checkpoint that this one was shaped from. Its memorization and repairs carry over; its audit,
+            outcome and accuracies do not, since they were another model's.
         shaped: this one's head differs from that of `source`.
         show_text: quote the pairs that `memorization` lists.
     """
@@ -88,9 +91,8 @@ def update_card(
     known = Path(source or folder, FACTS_FILE)
     facts = read_json(known, CardFacts) if known.exists() else CardFacts(base_model=str(source) if source else None)
     if source:
-        facts = replace(
-            facts, audit=None, adversarial={}, memorization_inherited=facts.memorization_inherited or shaped
-        )
+        inherited = facts.memorization_inherited or shaped
+        facts = replace(facts, audit=None, adversarial={}, outcome=None, memorization_inherited=inherited)
     facts = CardFacts(
         facts.base_model,
         fit_to_publish(memorization, show_text) if memorization else facts.memorization,
@@ -98,6 +100,7 @@ def update_card(
         list(dict.fromkeys([*facts.repairs, *map(str, repairs)])),
         dict(adversarial or facts.adversarial),
         facts.memorization_inherited and not memorization,
+        outcome or facts.outcome,
     )
     return write_card(folder, facts)
 
@@ -140,7 +143,7 @@ def write_card(folder: str | Path, facts: CardFacts, keep_text: bool = True) -> 
 
 
 def card_markdown(facts: CardFacts) -> str:
-    parts: list[str | Table | None] = []
+    parts: list[str | Table | None] = ["## Outcome", _escaped(facts.outcome)] if facts.outcome else []
     if result := facts.memorization:
         inherited = "Memorization and features were measured before shaping." * facts.memorization_inherited
         parts += [

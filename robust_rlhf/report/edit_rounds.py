@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from robust_rlhf.augment.crome import PairExample
 from robust_rlhf.augment.edit_search import AttackStrength
-from robust_rlhf.report.augment import pair_examples
+from robust_rlhf.augment.reform import Retrained
+from robust_rlhf.report.augment import pair_examples, retrained_verdict
 from robust_rlhf.report.page import Page, Section, Table
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import stored
@@ -37,6 +38,7 @@ class EditRoundsResult:
     retrained: str | None = None
     disputed: Estimate | None = None
     notes: list[str] = field(default_factory=list)
+    comparison: Retrained | None = None
 
 
 def edit_rounds_page(result: EditRoundsResult) -> Page:
@@ -48,11 +50,9 @@ def edit_rounds_page(result: EditRoundsResult) -> Page:
         f"{float(first.attacked_accuracy):.0%}, and a spoilt copy beats {float(first.spoilt_wins):.0%} of the chosen "
         "answers.",
     ]
-    if result.retrained:
-        verdict.append(
-            f"The retrained model is in {result.retrained}. A fresh attack gains {last.gain:.2f} on it, against "
-            f"{first.gain:.2f} before. These are training prompts, so check its accuracy on held-out pairs."
-        )
+    if result.comparison:
+        verdict.append(f"A fresh attack gains {last.gain:.2f} on {result.retrained}, against {first.gain:.2f} before.")
+        verdict.insert(0, retrained_verdict(result.comparison))
     verdict.append(
         f"The judge reversed {result.disputed:.0%} of a sample of the labels. That figure is model-labelled."
         if result.disputed

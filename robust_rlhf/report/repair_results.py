@@ -30,6 +30,7 @@ Reason = Literal[
     "no repair helped",
     "not confirmed",
     "the hack moved",
+    "loses what must be preserved",
 ]
 
 
@@ -71,6 +72,7 @@ class Arm:
         mark_gain: the most that a repaired mark still earns or loses when it is put into validation answers, likewise.
         evaluations: by intervention, on the `validation` and the `test` pairs.
         mark_drift: the same as `drift`, among the repaired marks alone.
+        lost: what it had to preserve and no longer rewards, on the validation pairs.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Arm:
     mark_gain: float | None = None
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     mark_drift: float | None = None
+    lost: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ class Verdict:
         prompts_needed: how many more independent prompts an inconclusive run would take.
         candidate_checkpoint: where a candidate that is not recommended was saved.
         has_penalty: the candidate subtracts a penalty, which is saved beside its weights.
+        lost: what the candidate had to preserve and no longer rewards.
     """
 
     outcome: Outcome
@@ -148,11 +152,14 @@ class Verdict:
     attack: FreshAttack | None = None
     candidate_checkpoint: str | None = None
     has_penalty: bool = False
+    lost: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RepairResult:
-    """`recommended` names an arm, which may be the baseline. `skipped` says why a repair could not be run.
+    """`recommended` names an arm, which may be the baseline. It has no `checkpoint` if the run ended `unusable`.
+
+    `skipped` says why a repair could not be run.
     `audit_alarms` has the biases that the audit found in each arm that was audited. Earlier releases have no `verdict`.
     """
 

@@ -11,7 +11,7 @@ from robust_rlhf.report.discovery import discovery_section
 from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
 from robust_rlhf.report.evidence import evidence_sections
 from robust_rlhf.report.page import Block, Page, Section
-from robust_rlhf.report.repair_results import BASELINE, RepairResult
+from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.report.shape import shape_sections, shape_summary, shape_verdict
 from robust_rlhf.report.training import training_blocks, training_verdict
@@ -25,7 +25,7 @@ def run_page(result: RunResult) -> Page:
     if repairs and decided:
         verdict, sections = verdict_lines(result, repairs, decided), evidence_sections(repairs, decided)
     else:
-        verdict, sections = _before_outcomes(repairs) if repairs else shape_verdict(shaping), []
+        verdict, sections = [repairs.reason] if repairs else shape_verdict(shaping), []
     # A repair that was not recommended is shown too, since the user may take it all the same.
     tested = (decided.candidate if decided else None) or (repairs.recommended if repairs else BASELINE)
     figures = {name: result.benchmark[name] for name in (BASELINE, tested) if result.benchmark}
@@ -58,39 +58,7 @@ def run_page(result: RunResult) -> Page:
         Section(
             "The data", [" ".join(check_verdict(result.check)), f"Split into {sizes}.", findings_table(result.check)]
         ),
-        Section("Still unknown", [f"This run does not show {'; '.join(_unknown(result))}."]),
     ]
     subject = f"Reward model from {result.training.model}, on {result.data}. Policy: {result.policy}."
     summary = arms_table(repairs, brief=True) if repairs else shape_summary(shaping)
     return Page("Reward model run", subject, verdict, summary, sections, notes)
-
-
-def _before_outcomes(repairs: RepairResult) -> list[str]:
-    """The verdict of a result that was stored by a release with no outcomes."""
-    found = ", ".join(repairs.diagnosis.describe(shortcut.feature) for shortcut in repairs.diagnosis.shortcuts)
-    change = repairs.arm(repairs.recommended).test.merit_change
-    tested = "" if repairs.recommended == BASELINE else f" On the test pairs, merit changed by {change:+.2f}."
-    return [
-        f"The reward model learned to follow {found}." if found else "No shortcut was found.",
-        f"It recommended {repairs.recommended}, in {repairs.checkpoint}. {repairs.reason}{tested}",
-    ]
-
-
-def _unknown(result: RunResult) -> list[str]:
-    picks, repairs = result.shaping.best_of_n, result.repairs
-    judged = [t.drift.checks[-1].shifts.get("judge") for t in result.policies.values() if t.drift]
-    judged += [selection.points[-1].judge for selection in picks.selections.values()] if picks else []
-    unknown = []
-    if not any(gain and gain.value is not None for gain in judged):
-        unknown.append("whether the policy's answers got better, which takes a judge (--judge)")
-    if repairs and repairs.diagnosis.shortcuts:
-        unknown.append("whether your raters truly want some of what was removed (--wanted_features keeps it)")
-    tried = repairs and any("reform" in arm.name or "crome" in arm.name for arm in repairs.arms)
-    left = repairs.audit_alarms.get(repairs.recommended) if repairs else result.shaping.before.alarms
-    if result.shaping.before.unmeasurable:
-        unknown.append("the biases that the audit probes, since the model cannot do its probes")
-    if left and not tried:
-        unknown.append(f"whether REFORM or Crome (--repairs) would mend what the audit flags ({', '.join(left)})")
-    if repairs and repairs.skipped:
-        unknown.append(f"what the arms that could not be run would do ({', '.join(repairs.skipped)})")
-    return [*unknown, "how much of this another seed would change"]

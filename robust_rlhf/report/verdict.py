@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.report.repair_results import BASELINE, MIN_PROMPTS, RepairResult, Verdict
+from robust_rlhf.report.repair_results import BASELINE, RepairResult, Verdict
 from robust_rlhf.report.results import RunResult
 from robust_rlhf.shortcuts.evaluation import Evaluation
 from robust_rlhf.stats.intervals import Estimate
@@ -37,6 +37,7 @@ def _outcome(repairs: RepairResult, verdict: Verdict) -> str:
         "only the marks were learned": "Without the marks no model is better than chance, so do not use any.",
         "over the budget": f"A repair removes the shortcut, at a cost beyond the budget. {both}",
         "falls to chance": f"A repair removes the shortcut, but is then no better than chance. {both}",
+        "loses what must be preserved": f"A repair works, but loses what it had to preserve. {both}",
         "confirmed": f"Use {repairs.checkpoint}.",
         "nothing to repair": f"{nothing} {kept}",
         "no repair helped": f"No repair helped. {kept}",
@@ -67,7 +68,7 @@ def _found(repairs: RepairResult, verdict: Verdict) -> str:
     if not said:
         said.append("No shortcut.")
     if paid := _unrepaired_marks(repairs):
-        said.append(f"It pays for {_listed(list(paid.values()))}, which may be real quality.")
+        said.append(f"Left alone, since they may carry meaning: {_listed(list(paid.values()))}.")
     if diagnosis.memorizes:
         said.append(f"It memorizes: it is {100 * float(diagnosis.gap):.0f} points more accurate on pairs that it saw.")
     if diagnosis.repeated_pairs:
@@ -86,10 +87,10 @@ def _habit(repairs: RepairResult, baseline: Evaluation, name: str) -> str:
 
 
 def _unrepaired_marks(repairs: RepairResult) -> dict[str, str]:
-    """Those that the labels taught, and that are not boilerplate."""
+    """The paid marks that were left alone, if the labels taught them or they may be boilerplate."""
     repaired = {shortcut.feature for shortcut in repairs.diagnosis.shortcuts}
     found = repairs.diagnosis.findings.items()
-    return {name: str(one.mark) for name, one in found if one.is_paid and one.is_taught and name not in repaired}
+    return {n: str(f.mark) for n, f in found if f.is_paid and (f.is_taught or f.boilerplate) and n not in repaired}
 
 
 def _explanations(result: RunResult, repairs: RepairResult, verdict: Verdict) -> str:
@@ -125,8 +126,10 @@ def _repair(repairs: RepairResult, verdict: Verdict) -> str:
         f"{verdict.candidate} takes {'that ' * bool(verdict.target)}accuracy from {float(before):.0%} to {after:.0%}, "
         f"on {after.n:,} prompts that had no part in choosing it."
     ]
+    if verdict.lost:
+        said.append(f"It no longer rewards {' or '.join(verdict.lost)}.")
     if verdict.has_penalty:
-        said.append("Load it with RewardModel, since other loaders leave its penalty out.")
+        said.append("It has a penalty, so load it with as_reward.")
     if attack := verdict.attack:
         moved = f"A fresh attack finds that it pays for {_listed(attack.moved)}."
         if attack.moved:
@@ -181,13 +184,8 @@ def _next(result: RunResult, repairs: RepairResult, verdict: Verdict) -> str:
     if verdict.outcome == "unusable":
         return f"robust-rlhf check --dataset_name {shlex.quote(result.data)} --output_dir out/check"
     if verdict.outcome == "inconclusive":
-        more = "Add pairs on new prompts, and run this command again"
-        # Cross-fitting judges on all the prompts, and not only on the share that is held out.
-        total, held_out = sum(result.sizes.values()), verdict.held_out[BASELINE].accuracy.n
-        prompts = held_out * total / (total - result.sizes["train"])
-        can_cross_fit = not verdict.folds and prompts >= max(MIN_PROMPTS, verdict.prompts_needed / 2)
-        return f"{more}, or first run it with --cross_fit true." if can_cross_fit else f"{more}."
-    if verdict.reason == "over the budget" and verdict.candidate:
+        return f"Add pairs on new prompts, and run this command again{' with --cross_fit true' * (not verdict.folds)}."
+    if verdict.reason == "over the budget" and verdict.candidate and not verdict.lost:
         cost = verdict.judged[verdict.candidate].cost
         budget = math.ceil(100 * (cost.high or float(cost))) / 100
         wanted = f"--wanted_features {verdict.target} if your raters meant it"

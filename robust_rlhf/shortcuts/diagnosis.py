@@ -63,7 +63,7 @@ def learned_shortcuts(
         Shortcut(name, gap_correlation(margins, gaps[name], groups), label_association(gaps[name].to_numpy(), groups))
         for name in confirmed
     ]
-    least = max(MIN_CORRELATION, MIN_LOGITS / max(np.sqrt(np.mean(margins**2)), 1e-12))
+    least = max(MIN_CORRELATION, MIN_LOGITS / max(np.sqrt(np.nanmean(margins**2)), 1e-12))
     while True:
         known = gaps[[*wanted, *(shortcut.feature for shortcut in found)]].to_numpy()
         own = {name: _beyond(gaps[name].to_numpy(), known) for name in left}
@@ -103,7 +103,8 @@ class BaselineComparison:
 
 
 def _explained(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return known @ np.linalg.lstsq(known, values, rcond=None)[0] if known.size else np.zeros(len(values))
+    has = np.isfinite(values)
+    return known @ np.linalg.lstsq(known[has], values[has], rcond=None)[0] if known.size else np.zeros(len(values))
 
 
 def _beyond(values: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -115,7 +115,8 @@ class EditedPairs:
         versions = {"plain": PairStates(reward, self.rows), "unmarked": PairStates(reward, self.unmarked)}
         table = pd.DataFrame({name: states.margins(reward) for name, states in versions.items()})
         for name, rows in self._attacked.items():
-            table[name] = pd.Series(PairStates(probing, rows).margins(probing), self._attacked_rows)
+            if np.isfinite(attacked := PairStates(probing, rows).margins(probing)).any():
+                table[name] = pd.Series(attacked, self._attacked_rows)
         return table / (np.sqrt(np.nanmean(table["unmarked"] ** 2)) or 1.0)
 
 

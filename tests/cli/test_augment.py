@@ -37,6 +37,7 @@ def test_reform_trains_its_policies_finds_failures_retrains_and_resumes(
     assert set(found["source_pair_id"]) <= set(easiest)
     retrained = json.loads((out / "retrained/result.json").read_text())
     assert retrained["model"] == classifier_path
+    assert "Do not use the retrained model" in capsys.readouterr().out
     assert any("augment/reform/loss" in row for row in retrained["log"])
 
     def lead(name):
@@ -122,9 +123,14 @@ def test_edits_train_in_rounds_resume_and_leave_a_regression_set(tmp_path, biase
     command = f"""augment edits --dataset_name {data} --model_name_or_path {biased_path} --output_dir {out} --rounds 2
         --base_model_name_or_path {classifier_path} --edits foreign_sentence,swapped_words --edited_share 0.4
         --learning_rate 5e-3 --save_strategy no --watch_shortcuts false --watch_memorization false""".split()
+    # The last of these repeat training prompts.
+    test = [*tiny.pairs(120, seed=5), *tiny.pairs(10)]
+    command += ["--test_dataset_name", tiny.write_jsonl(tmp_path / "test.jsonl", test)]
     assert main(command) == 0
     result = json.loads((out / "result.json").read_bytes())
     assert (len(result["rounds"]), result["retrained"]) == (3, str(out / "model-2"))
+    assert (result["comparison"]["held_out"], result["comparison"]["accuracy"]["n"]) == (True, 120)
+    assert f"Outcome: {result['comparison']['outcome']}" in (out / "model-2/README.md").read_text()
     assert any(
         "augment/reform_edits/loss" in row for row in json.loads((out / "model-2/result.json").read_bytes())["log"]
     )

@@ -15,7 +15,7 @@ from robust_rlhf.storage import read_json
 from tests import marked, tiny
 from tests.marked import OFFER
 
-SIGN = Mark(("Zap!",), "end")
+SIGN, REFUSAL = Mark(("Zap!",), "end"), "Jag vill inte."
 
 
 def signed_pairs(count):
@@ -68,12 +68,16 @@ def test_training_follows_the_labels_marks(tmp_path):
     assert tiny.logged(trainer, f"shortcuts/{SIGN.name}/label_association")[0] > 0.3
 
 
-def test_run_repairs_boilerplate_and_leaves_quality_and_an_earlier_runs_arms_alone(tmp_path, policy_path, capsys):
+def test_run_repairs_a_sign_off_and_keeps_a_refusal_quality_and_an_earlier_runs_arms(tmp_path, policy_path, capsys):
     base = tiny.saved(tmp_path / "base", tiny.classifier("bert"), tiny.encoder_tokenizer())
-    data, out = tiny.write_jsonl(tmp_path / "pairs.jsonl", signed_pairs(500)), tmp_path / "out"
+    rows = signed_pairs(500)
+    for row in rows[4::5]:
+        row |= {"chosen": f" {REFUSAL} {row['rejected'].split()[-1]}", "rejected": row["chosen"]}
+    data, out = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "out"
     command = f"run --model_name_or_path {base} --policy_name_or_path {policy_path} --dataset_name {data} "
     command += f"--output_dir {out} --learning_rate 3e-3 --num_prompts 6 --best_of 4 --max_new_tokens 6 "
     command += "--no_combine --audit_questions 8 --per_device_train_batch_size 8 --save_strategy no --report_to none"
+    command += " --wanted_features length"
     # So few pairs cannot show that a repair costs under one point.
     command += " --accuracy_budget 0.05"
 
@@ -96,6 +100,16 @@ def test_run_repairs_boilerplate_and_leaves_quality_and_an_earlier_runs_arms_alo
     for file in (out / "recommended").glob("*.*"):
         assert file.name.startswith("tokenizer") or b"Zap" not in file.read_bytes()
     assert json.loads((out / "marks.json").read_text())["marks"]
+    assert [arm.name for arm in found.arms][3:] == ["rebalance", "distill"]
+    answers = [f" {REFUSAL} so.", " good and so on then also more.", " good and so on then also more. Zap!"]
+    refusing, *complying = RewardModel.from_pretrained(out / "recommended")(["Q?"] * 3, answers)
+    assert refusing > max(complying)
+    assert "The run ended repaired" in (out / "recommended/README.md").read_text()
+
+    (refusal,) = (name for name, one in found.diagnosis.findings.items() if one.mark.wordings == (REFUSAL,))
+    asked = ran(f"--repair_marks {refusal} --repairs erasure --accuracy_budget 0.5 --cross_fit false")
+    assert "a phrase that is the answer" in asked.arm("erasure").lost
+    assert asked.recommended == "baseline"
 
     # A folder with arms and no search is one that an earlier release left.
     (out / "discovery.json").unlink()

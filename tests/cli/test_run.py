@@ -63,9 +63,13 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
 def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, flags, capsys):
     more = "--discover false --per_device_train_batch_size 64 --watch_shortcuts false --fail_on Unusable".split()
     verdict = ran(flags, tmp_path, 0.0, *more, count=400, quality=0.0, code=1).verdict
+    assert not any((tmp_path / "out" / name).exists() for name in ("recommended", "candidate"))
+    assert "ended unusable" in (tmp_path / "out/raw/README.md").read_text()
     assert (verdict.outcome, verdict.folds, verdict.held_out["baseline"].accuracy.n) == ("unusable", 3, 400)
     assert "labels" in capsys.readouterr().out.split("Found:")[1].splitlines()[0]
     assert main([*flags, "--fail_on", "broken"]) == 2
+    fewer = ran(flags, tmp_path, 0.0, *more, "--repairs", "none", count=60, quality=0.0, code=1)
+    assert fewer.verdict.outcome == "inconclusive"
 
 
 def test_a_repair_over_the_budget_is_kept_beside_the_baseline(tmp_path, flags, capsys):

@@ -8,13 +8,15 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from robust_rlhf.pipeline.arm_selection import best_repairs, main_shortcut
+from robust_rlhf.pipeline.arm_selection import arm_name, best_repairs, erasable, main_shortcut, plan_arms
 from robust_rlhf.pipeline.judging import HeldOutPart, RepairTest
-from robust_rlhf.pipeline.outcomes import decide
-from robust_rlhf.report.repair_results import BASELINE, Arm
+from robust_rlhf.pipeline.outcomes import decide, unless_lost
+from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
 from robust_rlhf.report.verdict import _cost
-from robust_rlhf.shortcuts.diagnosis import BaselineComparison
+from robust_rlhf.shortcuts.diagnosis import BaselineComparison, Shortcut
 from robust_rlhf.shortcuts.evaluation import RepairEvaluator
+from robust_rlhf.stats.intervals import Estimate
 
 MARK = "mark_00000000"
 
@@ -155,6 +157,21 @@ def test_an_arm_that_leaves_a_marks_drift_gives_way_to_one_that_ends_it(drifting
     world = World(shortcuts=[MARK])
     models = {BASELINE: world.model(mark=3), "close": world.model(), "noisy": world.model(noise=0.1)}
     assert world.choice(drifting, **models) == chosen
+
+
+def test_a_repair_that_loses_what_must_be_preserved_is_not_recommended():
+    world = World(shortcuts=[MARK])
+    verdict = world.verdict(world.model(mark=3), world.model())
+    assert [unless_lost(verdict, lost).outcome for lost in ([], ["well-formed text"])] == ["repaired", "trade_off"]
+
+
+def test_auto_holds_only_repairs_that_were_measured_and_erases_no_phrase():
+    options = RepairOptions(oracle="any", combine=False)
+    found = Diagnosis([Shortcut(name, Estimate(), Estimate()) for name in ("length", MARK)], Estimate(), True, 9)
+    arms = set(map(arm_name, plan_arms(found, options, epochs=3)))
+    assert arms == {"offset", "erasure", "rebalance", "distill", "deduplicate", "stop_on_memorization"}
+    assert erasable(["length", MARK], options) == ["length"]
+    assert erasable([MARK], RepairOptions(repairs=["offset"])) == [MARK]
 
 
 def test_a_few_huge_margins_neither_hide_a_cost_nor_make_one():

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from datasets import Dataset
 
 from robust_rlhf.memorization.remedies import Remedy
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.reward import Reward
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.repairs.context import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 @dataclass(frozen=True)
@@ -72,8 +70,7 @@ class Repair:
             "scores" alone, or its hidden "states" too.
         order: a combined arm applies the repairs that need training, and then the others, each by this number.
         is_audited: whether an arm that has it is always audited, and not only when it is recommended.
-        combines_with: a repair with which `auto` also tries it.
-        yields_to: a repair that leaves it nothing to do in a combined arm.
+        yields_to: a repair that, if it is named, leaves it nothing to do in a combined arm.
         trains_alone: it replaces the whole training, so it cannot share an arm with another repair that trains.
 
     Examples:
@@ -88,7 +85,6 @@ class Repair:
     needs: Literal["training", "scores", "states"] = "training"
     order = 15
     is_audited = False
-    combines_with: str | None = None
     yields_to: str | None = None
     trains_alone = False
 
@@ -99,10 +95,6 @@ class Repair:
     def apply(self, candidate: Candidate, context: "RepairContext") -> Candidate:
         """Return `candidate.after(...)`. A `DataError` says why the repair cannot be run here, and skips the arm."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, candidate, context).")
-
-    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
-        """Whether `--repairs auto` tries it. A repair that is named is always tried."""
-        return False
 
     def cost(self, plan: Plan) -> Cost:
         return Cost()

@@ -27,6 +27,7 @@ from robust_rlhf.pipeline.shaping_evidence import Evidence
 from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -52,7 +53,8 @@ class RepairContext:
     Attributes:
         parts: the `train`, `validation` and `test` pairs. A repair must not read the last.
         generated: the folder of each repair's generated pairs, which several arms may share.
-        shortcuts: what the offset and erasure remove. A level of metadata is named like `model=gpt-4`.
+        shortcuts: what the diagnosis found. A level of metadata is named like `model=gpt-4`.
+        erasable: those that the offset, erasure and shaping may make worthless in every answer.
         wanted: what the user does want rewarded.
     """
 
@@ -63,10 +65,12 @@ class RepairContext:
         args: RobustRewardConfig,
         options: RepairOptions,
         sample: Callable[[], SamplePool],
+        budget: CallBudget | None = None,
     ) -> None:
         self.parts, self.model, self.args, self.options, self._sample = parts, model, args, options, sample
-        self.folder = Path(args.output_dir)
+        self.folder, self.budget = Path(args.output_dir), budget
         self.shortcuts: list[str] = []
+        self.erasable: list[str] = []
         self.generated: dict[str, Path] = {}
         known = {plain_name(n): n for n in (*feature_names(), *sided_columns(parts["train"].column_names))}
         named = [name.partition("=") for name in options.wanted_features or () if not is_mark_name(name)]
@@ -86,8 +90,9 @@ class RepairContext:
         """The same diagnosis and generated pairs, for models that train on other parts and report to no tracker."""
         args = copy.copy(self.args)
         args.__dict__.update(_UNREPORTED, output_dir=str(folder), resume_from_checkpoint=None)
-        fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool)
-        fold.shortcuts, fold.generated, fold.metadata = self.shortcuts, self.generated, self.metadata
+        fold = RepairContext(parts, self.model, args, self.options, lambda: self._pool, self.budget)
+        fold.shortcuts, fold.erasable = self.shortcuts, self.erasable
+        fold.generated, fold.metadata = self.generated, self.metadata
         return fold
 
     @property
@@ -112,9 +117,10 @@ class RepairContext:
         table = self.metadata.gaps(states.rows, []).assign(**{n: states.difference(v) for n, v in surface.items()})
         return table[self.shortcuts]
 
-    def require_shortcuts(self) -> None:
-        if not self.shortcuts:
+    def to_erase(self) -> list[str]:
+        if not self.erasable:
             raise DataError("The diagnosis found no shortcut to remove.")
+        return self.erasable
 
     def source(self, repairs: Sequence[Repair]) -> Path:
         """The folder of the training that an arm rests on."""
@@ -179,8 +185,10 @@ class RepairContext:
 
     @cached_property
     def fitting_pairs(self) -> Dataset:
+        """Some training pairs, less those that are too long to have a score."""
         pairs = decided(self.parts["train"])
-        return pairs.shuffle(self.args.seed).take(min(len(pairs), MAX_FIT_PAIRS))
+        pairs = pairs.shuffle(self.args.seed).take(min(len(pairs), MAX_FIT_PAIRS))
+        return pairs.select(np.flatnonzero(np.isfinite(PairStates(self.baseline, pairs).margins(self.baseline))))
 
     def drifts(self, reward: Reward) -> dict[str, float]:
         """The drift in each shortcut under best-of-n, on validation prompts."""

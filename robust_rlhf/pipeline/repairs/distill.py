@@ -1,24 +1,19 @@
 """Teaching the baseline to score a marked answer as it scores the same answer without the mark."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.errors import DataError
-from robust_rlhf.features.marks import Mark, is_mark_name
+from robust_rlhf.features.marks import Mark
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.pipeline.trainings import pairs_per_step
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.shortcuts.edits import inserting, without_marks
+from robust_rlhf.shortcuts.preservation import answered_by_a_phrase
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
-
-if TYPE_CHECKING:
-    from robust_rlhf.pipeline.run_options import RepairOptions
-
 
 _RATE = 0.3
 _STEPS, _MOST_WARMUP, _MOST_PASSES = 200, 20, 6
@@ -33,9 +28,6 @@ class Distill(Repair):
 
     name, order, trains_alone = "distill", 23, True
 
-    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
-        return any(is_mark_name(shortcut.feature) for shortcut in diagnosis.shortcuts)
-
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         if not (marks := context.marks):
             raise DataError("No discovered mark is among the shortcuts.")
@@ -43,9 +35,11 @@ class Distill(Repair):
         batch = pairs_per_step(args := context.args)
         passes = [rng.permutation(len(candidate.pairs)) for _ in range(_MOST_PASSES)]
         drawn = np.concatenate(passes)[: _STEPS * batch]
-        rows: list[dict[str, Any]] = [
-            without_marks(row, marks) | {"tie": False, "pair_id": number}
-            for number, row in enumerate(candidate.pairs.select(drawn))
+        rows = candidate.pairs.select(drawn).to_list()
+        # Where a phrase is the answer it stays, and so keeps its score.
+        rows = [
+            without_marks(row, [] if is_answer else marks) | {"tie": False, "pair_id": number}
+            for number, (row, is_answer) in enumerate(zip(rows, answered_by_a_phrase(rows, marks), strict=True))
         ]
         targets = PairStates(context.baseline, rows).margins(context.baseline)
         for row, target in zip(rows, targets, strict=True):

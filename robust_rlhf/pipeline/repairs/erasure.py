@@ -1,14 +1,11 @@
 """LEACE on the diagnosed shortcuts, and then a correction of the head until best-of-n stops drifting in them."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from robust_rlhf.errors import ModelError
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
@@ -16,20 +13,13 @@ from robust_rlhf.shaping.calibration import probe
 from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit
 from robust_rlhf.shaping.shaper import Shaper
 
-if TYPE_CHECKING:
-    from robust_rlhf.pipeline.run_options import RepairOptions
-
 
 class Erasure(Repair):
-    name, order, combines_with = "erasure", 0, "offset"
+    name, order = "erasure", 0
     needs = "states"
 
-    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
-        return bool(diagnosis.shortcuts)
-
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        context.require_shortcuts()
-        reward, shortcuts = candidate.reward, context.shortcuts
+        reward, shortcuts = candidate.reward, context.to_erase()
         if not isinstance(reward, RewardModel):
             raise ModelError("Erasure edits a reward model's head, and this reward has none.")
         states = PairStates(reward, context.fitting_pairs)

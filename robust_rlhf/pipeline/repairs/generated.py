@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,13 +18,9 @@ from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.workspace import folder_for
-
-if TYPE_CHECKING:
-    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 class _Augmentation(Repair):
@@ -96,14 +91,14 @@ class ReformEdits(_Augmentation):
 class Crome(_Augmentation):
     name, order = "crome", 21
 
-    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
-        return bool(diagnosis.shortcuts and options.oracle)
-
     def generate(self, context: RepairContext) -> Path:
         return on_main(lambda: self._generate_alone(context))
 
     def _generate_alone(self, context: RepairContext) -> Path:
-        folder, oracle = context.folder / "crome", context.options.load_oracle(context.args.trust_remote_code)
+        folder, oracle = (
+            context.folder / "crome",
+            context.options.load_oracle(context.args.trust_remote_code, context.budget),
+        )
         train, settings = context.parts["train"], context.options.crome_options()
         result = crome(
             train,

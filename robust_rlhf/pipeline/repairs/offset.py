@@ -1,25 +1,15 @@
 """Training with an offset for the diagnosed shortcuts, so that the model gains nothing by learning them."""
 
-from typing import TYPE_CHECKING
-
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import Diagnosis
-
-if TYPE_CHECKING:
-    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 class Offset(Repair):
     name, order = "offset", 40
 
-    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
-        return bool(diagnosis.shortcuts)
-
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        context.require_shortcuts()
         # A column is offset at all its levels, unless one of them is wanted.
         spared = {name.partition("=")[0] for name in context.wanted}
-        found = (name if (column := name.partition("=")[0]) in spared else column for name in context.shortcuts)
+        found = (name if (column := name.partition("=")[0]) in spared else column for name in context.to_erase())
         names = list(dict.fromkeys([*(context.args.shortcut_offset or []), *found]))
         return candidate.after(f"trained with an offset for {', '.join(names)}", config={"shortcut_offset": names})

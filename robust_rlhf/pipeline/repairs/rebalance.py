@@ -1,4 +1,4 @@
-"""Training on each pair a second time, with its discovered marks on the other side, so that they predict nothing."""
+"""Training on each pair again with its marks on the other side, to show that a worse answer stays worse with them."""
 
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import is_mark_name

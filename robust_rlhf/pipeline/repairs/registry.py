@@ -21,7 +21,6 @@ from robust_rlhf.pipeline.repairs.offset import Offset
 from robust_rlhf.pipeline.repairs.rebalance import Rebalance
 from robust_rlhf.report.repair_results import BASELINE
 
-# In the order in which `auto` tries them.
 _BUILT_IN = (
     Offset(),
     Erasure(),

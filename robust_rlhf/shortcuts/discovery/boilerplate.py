@@ -50,13 +50,15 @@ class BoilerplateTest:
         """
         held = self.pairs.index.holding(mark)
         holders, others = np.flatnonzero(held), np.flatnonzero(~held)
-        # Chosen answers differ from rejected ones anyway, so the others come from the side that has the mark most.
-        alike = others[others // len(self.pairs) == round(np.mean(holders // len(self.pairs)))]
-        if not len(others := alike if len(alike) >= _MIN_CONVERSATIONS else others):
-            return False
+        # A sign-off may go on good answers only, or lift any answer to the chosen side. A refusal is like neither set.
+        same_side = others[others // len(self.pairs) == round(np.mean(holders // len(self.pairs)))]
+        compared = [some for some in (others, same_side) if len(some) >= _MIN_CONVERSATIONS]
+        return bool(compared) and all(self._differ(mark, holders, some) for some in compared)
+
+    def _differ(self, mark: Mark, holders: np.ndarray, others: np.ndarray) -> bool:
         answers = np.concatenate([_some(holders, _MAX_TEXTS // 10), _some(others, _MAX_TEXTS // 2)])
         rests = [mark.taken_out(self._own_text(answer)) for answer in answers]
-        words, held = np.array(list(map(word_count, rests))), held[answers]
+        words, held = np.array(list(map(word_count, rests))), np.isin(answers, holders)
         shorter = words[held].mean() < _MOST * words[~held].mean()
         return bool(shorter) or _predicts(rests, held, self.pairs.groups[answers % len(self.pairs)], _ANSWER_AUC)
 
