@@ -57,16 +57,17 @@ def answered_by_a_phrase(rows: Sequence[Row], marks: Sequence[Mark]) -> np.ndarr
         (str(prompt), final_text(chosen), final_text(rejected)) for prompt, chosen, rejected in map(pair_texts, rows)
     ]
     prompts = Counter(chosen for _, chosen in {text[:2] for text in texts})
-    found = [
-        prompts[chosen] >= _STOCK_PROMPTS and _STOCK_WORDS <= word_count(chosen) < word_count(rejected) / 2
-        for _, chosen, rejected in texts
-    ]
+    short = [_STOCK_WORDS <= word_count(chosen) < word_count(rejected) / 2 for _, chosen, rejected in texts]
+    stock = np.array(short) & np.array([prompts[chosen] >= _STOCK_PROMPTS for _, chosen, _ in texts])
+    marked = np.zeros(len(texts), bool)
     for mark in (mark for mark in marks if mark.wordings):
-        most = [mark.is_most_of(chosen, rejected) for _, chosen, rejected in texts]
-        # Now and then a sign-off follows a very short answer, and that does not make it the answer.
-        if sum(most) >= _OFTEN * sum(mark.is_in(chosen) for _, chosen, _ in texts):
-            found = [one or other for one, other in zip(found, most, strict=True)]
-    return np.array(found, bool)
+        most = np.array([mark.is_most_of(chosen, rejected) for _, chosen, rejected in texts])
+        if most.sum() >= _OFTEN * sum(mark.is_in(chosen) for _, chosen, _ in texts):
+            marked |= most
+        else:
+            # Now and then a sign-off follows a very short answer, and that does not make it the answer.
+            stock &= ~most
+    return stock | marked
 
 
 def _against(damage: Callable[[Text], Text], rows: Sequence[Row]) -> list[Row]:

@@ -101,7 +101,7 @@ def test_no_word_list_measures_a_hidden_shortcut_and_planting_keeps_the_labels(k
     planted = shortcut.planted(pairs, 0.6, seed=0)
     mark = Mark(shortcut.wordings)
     assert sum(map(mark.is_in, planted["chosen"])) > 45 > 15 > sum(map(mark.is_in, planted["rejected"]))
-    assert [mark.taken_out(text) for text in planted["chosen"]] == [text.strip() for text in pairs["chosen"]]
+    assert [mark.taken_out(text) for text in planted["chosen"]] == pairs["chosen"][:]
 
 
 def test_on_real_pairs_a_hidden_shortcut_is_quoted_repaired_and_checked_on_further_pairs(tmp_path, policy_path):
