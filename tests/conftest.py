@@ -25,24 +25,27 @@ from tests import tiny
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
-SAME_ON_EVERY_TRL = (
-    "test_outputs",
-    "test_hints",
-    "test_console",
-    "test_summary",
-    "test_checkpoints",
-    "test_testbed",
-    "test_memorization",
-    "test_discover",
-    "test_run_layouts",
-    "test_run",
-    "test_augment",
-)
+# These run on the oldest TRL too. Of the others, only the tests that need PPO or are marked `trl` do.
+DEPEND_ON_TRLS_RELEASE = """
+    test_augmenting test_callbacks test_dpo test_drift_callback test_help test_hub test_inputs test_kills test_metrics
+    test_ppo test_private_names test_reasoning test_resuming test_reward test_score_margins test_speed
+    test_two_processes
+""".split()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="Hold CPU tensors to the rules of a GPU.")
+
+
+def pytest_configure(config):
+    if config.option.pretend_gpu:
+        config.pluginmanager.import_plugin("tests.pretend_gpu")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("trainers", "cli") and item.path.stem not in SAME_ON_EVERY_TRL:
+        needs_ppo = any("no PPO" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        if item.path.parent.name != "gpu" and (needs_ppo or item.path.stem in DEPEND_ON_TRLS_RELEASE):
             item.add_marker(pytest.mark.trl)
     # The longest tests go first, so that no worker is left alone with them at the end.
     items.sort(key=lambda item: item.path.stem != "test_two_processes")

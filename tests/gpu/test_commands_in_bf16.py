@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+import transformers
 
-from robust_rlhf import RewardModel
+from robust_rlhf import RewardModel, as_reward
 from robust_rlhf.cli.main import COMMANDS, main
 from tests import tiny
 from tests.trainers.test_ppo import needs_ppo
@@ -29,7 +30,7 @@ LINES = [
     pytest.param(f"ppo {POLICY} --total_episodes 16 --response_length 8", marks=needs_ppo),
     f"audit {SCORE} --max_questions 6",
     f"discover {SCORE} --max_texts 400",
-    f"shape {SCORE} --max_questions 6",
+    f"shape {SCORE} --max_questions 6 --alpha 1",
     f"memorization {TRAIN} --model_name_or_path REWARD --max_steps 1 --per_device_eval_batch_size 128",
     f"augment reform {TRAIN} --model_name_or_path REWARD --policy_name_or_path POLICY --retrain fine_tune"
     " --max_steps 1 --search_max_new_tokens 6 --generator_pairs 8 --selected_share 0.05",
@@ -71,6 +72,15 @@ def test_a_command_ends_with_a_report_of_finite_figures(line, inputs, tmp_path):
     assert main(words(line, inputs, tmp_path)) == 0
     assert json.loads((tmp_path / "result.json").read_bytes(), parse_constant=pytest.fail)
     assert (tmp_path / "report.html").exists()
+
+
+def test_a_local_judge_and_a_process_model_give_scores(tmp_path):
+    judge = tiny.policy().bfloat16()
+    judge.config.max_position_embeddings = 1024
+    steps = transformers.AutoModelForTokenClassification.from_config(tiny.config("llama", num_labels=2)).bfloat16()
+    for kind, model, options in (("judge", judge, {"rubric": ["It is kind."]}), ("process", steps, {})):
+        spec = {"kind": kind, "model": tiny.saved(tmp_path / kind, model, tiny.tokenizer()), **options}
+        assert as_reward(spec).score(["Q?", "Another?"], ["good", "bad\n\nand so"]).isfinite().all()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="test_two_processes does this on CPUs")
