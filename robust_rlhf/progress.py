@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
-from typing import Any, TextIO, TypeVar, cast
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 from tqdm.auto import tqdm
 
@@ -41,7 +42,9 @@ logging.setLogRecordFactory(_printable_record)
 @contextmanager
 def printing_plainly() -> Iterator[None]:
     """Whatever is printed inside is `printable`, such as TRL's tables of a policy's answers."""
-    with redirect_stdout(cast(TextIO, _Plain(sys.stdout))):
+    write = sys.stdout.write
+    # To what is no terminal, libraries send no colours of their own.
+    with patch.multiple(sys.stdout, write=lambda text: write(printable(text)), isatty=lambda: False):
         yield
 
 
@@ -83,18 +86,3 @@ class _LoggedLines(io.StringIO):
         for line in filter(str.strip, lines):
             logger.info("%s", line)
         return len(text)
-
-
-class _Plain:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        return self._stream.write(printable(text))
-
-    def isatty(self) -> bool:
-        """So that libraries send no colours of their own."""
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)

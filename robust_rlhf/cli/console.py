@@ -5,11 +5,11 @@ import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from tqdm import tqdm
 
@@ -41,16 +41,22 @@ def passing_bars() -> Iterator[None]:
         stock(bar, *args, **options)
 
     # No setting of the libraries reaches all their bars, short of turning them off.
-    with _replaced(tqdm, "__init__", start):
+    with patch.object(tqdm, "__init__", start):
         yield
 
 
 @contextmanager
 def logging_to(file: Path | None, *flags: Any) -> Iterator[None]:
     """Keep the libraries and the inner trainings off the console. A process with no `file` drops what they say."""
+    from transformers import PrinterCallback, ProgressCallback
+
     log = _log_file(file, flags) if file else logging.NullHandler()
-    routed = _routed(log, quiet=not file)
-    with closing(log), routed, keeping_a_log(), passing_bars(), _warnings_logged(), _metrics_logged():
+    with closing(log), _routed(log, quiet=not file), keeping_a_log(), passing_bars(), ExitStack() as undo:
+        logging.captureWarnings(True)
+        undo.callback(logging.captureWarnings, False)
+        # Any trainer prints its metrics through one of these two, including one that a user's repair builds.
+        for kind in (PrinterCallback, ProgressCallback):
+            undo.enter_context(patch.object(kind, "on_log", printing_to_log()(kind.on_log)))
         if file:
             logger.info("Log: %s", file)
         yield
@@ -70,7 +76,7 @@ def _routed(log: logging.Handler, quiet: bool) -> Iterator[None]:
     def shows(handler: Any, record: logging.LogRecord) -> Any:
         return (type(handler) not in consoles or getattr(record, "for_the_user", True)) and passes(handler, record)
 
-    with _replaced(logging.Logger, "callHandlers", route), _replaced(logging.Filterer, "filter", shows):
+    with patch.object(logging.Logger, "callHandlers", route), patch.object(logging.Filterer, "filter", shows):
         yield
 
 
@@ -110,33 +116,3 @@ def _log_file(file: Path, flags: tuple[Any, ...]) -> logging.Handler:
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_WithoutSecrets(flags))
     return handler
-
-
-@contextmanager
-def _warnings_logged() -> Iterator[None]:
-    def show(message: Any, category: Any, filename: str, lineno: int, *unused: Any) -> None:
-        logging.getLogger("py.warnings").warning(warnings.formatwarning(message, category, filename, lineno).strip())
-
-    with _replaced(warnings, "showwarning", show):
-        yield
-
-
-@contextmanager
-def _metrics_logged() -> Iterator[None]:
-    """Any trainer prints its metrics through one of these two, including one that a user's repair builds."""
-    from transformers import PrinterCallback, ProgressCallback
-
-    with ExitStack() as undo:
-        for kind in (PrinterCallback, ProgressCallback):
-            undo.enter_context(_replaced(kind, "on_log", printing_to_log()(kind.on_log)))
-        yield
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    stock = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock)

@@ -10,12 +10,12 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import gate, parse_command, present, required
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.flags import option
 from robust_rlhf.pipeline.shape import shape as shape_model
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.shape import shape_page
+from robust_rlhf.report.shape import shape_failures, shape_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_model import RewardModel
 
@@ -33,44 +33,26 @@ class ShapeFlags:
     answer_format: str | None = option(None, ANSWER_FORMAT)
     max_questions: int = option(500, "The most questions to probe with.")
     samples: str | None = option(None, "A policy's answers, for the length drift under best-of-n.")
-    style_panel: list[str] | None = option(None, "Two or more language models, to measure or shape model style.")
+    style_panel: list[str] = option([], "Two or more language models, to measure or shape model style.")
     seed: int = option(42, "Seeds the split.")
 
 
-def shape(argv: Sequence[str]) -> None:
+def shape(argv: Sequence[str]) -> int:
     kinds = [ScoringFlags, CallFlags, ShapeFlags, BenchmarkFlags, SourceFlags, LayoutFlags]
     scoring, calls, flags, public, source, layout = parse_command("shape", kinds, argv)
     folder = None if calls.dry_run else Path(required(flags, "output_dir"))
     with writing_to(folder, outputs.SHAPE, scoring, flags, public, source):
         pairs = layout.read_source(source)[0] if source.dataset_name else None
-        questions = read_questions(flags.questions, flags.answer_format)
-        benchmark = public.load()
+        options = {name: value for name, value in vars(flags).items() if name not in ("output_dir", "answer_format")}
+        options |= {"questions": read_questions(flags.questions, flags.answer_format), "benchmark": public.load()}
         reward = scoring.load(calls).across_processes()
         if folder:
             reward.check_destination(folder)
-        elif not reward.makes_calls:
-            calls.report()
-            return
-        shaped, result = shape_model(
-            reward,
-            pairs,
-            biases=flags.biases,
-            method=flags.method,
-            alpha=flags.alpha,
-            source=flags.source,
-            accuracy_budget=flags.accuracy_budget,
-            clean_correctness=flags.clean_correctness,
-            questions=questions,
-            samples=flags.samples,
-            style_panel=flags.style_panel or [],
-            max_questions=flags.max_questions,
-            cache_dir=scoring.cache_dir,
-            seed=flags.seed,
-            benchmark=benchmark,
-        )
+        if folder or reward.makes_calls:
+            shaped, result = shape_model(reward, pairs, cache_dir=scoring.cache_dir, **options)
         calls.report()
         if folder is None:
-            return
+            return 0
         # Saved even when unchanged, so that the folder always holds the model that its report describes.
         on_main(lambda: shaped.save_pretrained(folder))
         done = [result.recipe] if result.recipe else []
@@ -78,3 +60,4 @@ def shape(argv: Sequence[str]) -> None:
             origin = reward.origin.model
             on_main(lambda: update_card(folder, audit=result.after, repairs=done, source=origin, shaped=bool(done)))
         present(shape_page(result), result, folder)
+        return gate(shape_failures(result))

@@ -67,5 +67,5 @@ def present(page: Page, result: Any, folder: str | Path | None, marks: Sequence[
 def gate(failures: Sequence[str]) -> int:
     """The exit code, which is 1 for a failed gate and nothing else."""
     if failures and is_main():
-        print(printable(f"The gate failed: {'; '.join(failures)}."), file=sys.stderr)
+        print(printable(f"The gate failed: {'; '.join(failures).removesuffix('.')}."), file=sys.stderr)
     return int(bool(failures))

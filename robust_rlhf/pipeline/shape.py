@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf.data.prompts import pair_texts
@@ -21,7 +22,7 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import active_marks, feature_names, taking_features
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
-from robust_rlhf.report.results import Candidate, Change, ShapeResult
+from robust_rlhf.report.results import MAX_BIAS, Candidate, Change, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -33,10 +34,11 @@ from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
 from robust_rlhf.shortcuts.edits import inserting
 from robust_rlhf.shortcuts.effects import probing
+from robust_rlhf.shortcuts.preservation import PreservationCheck
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, mean, share, significant
+from robust_rlhf.stats.intervals import mean, share, significant
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ def shape(
         features: functions of the prompt and the answer, whose names `biases` may then hold.
         pairs: natural pairs that the model was not trained on, or ready `train`, `validation` and `test` parts.
         biases: probed biases, such as "position", or surface features, such as "apology".
-        method, alpha: what is not given is chosen on the validation part. A given alpha ignores the budget.
+        method, alpha: what is not given is chosen on the validation part. A given alpha is always applied.
         source: where directions come from. "auto" takes natural pairs where they show the bias, and else probes.
         accuracy_budget: the balanced accuracy that may be lost on the validation part; 0.01 is one point.
         clean_correctness: keep a projection off the direction of correctness. The default is on for position only.
@@ -101,7 +103,8 @@ def shape(
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
     cached = reward.with_disk_cache(cache_dir)
-    states = _pair_parts(cached, pairs, [active_marks()[name] for name in biases if name in active_marks()], seed)
+    marks = [active_marks()[name] for name in biases if name in active_marks()]
+    states = _pair_parts(cached, pairs, marks, seed)
     sources = choose_sources(biases, source, states["train"])
     if not questions and pairs is not None and not isinstance(reward, RewardModel):
         # A verifier can only score questions that come with the columns of the user's data.
@@ -132,18 +135,18 @@ def shape(
     # A part that pays for nothing but the bias goes whole, since a policy would still climb a tenth of it.
     strengths = [alpha] if alpha is not None else [1.0] if removed else STRENGTHS
     recipes = [Recipe(m, s, tuple(biases), fit.features) for m in methods for s in strengths]
-    candidates = [_assess(recipe, shapers[recipe.method].apply(recipe), validation) for recipe in recipes]
-    sizes = {signal.name: signal.size(cached) for signal in validation.signals}
-    if alpha is not None:
-        recipe: Recipe | None = _best(candidates).recipe
-    else:
+    tried = {recipe: shapers[recipe.method].apply(recipe) for recipe in recipes}
+    check = PreservationCheck(cached, [*validation.rows, *test.rows], marks, seed)
+    candidates = [_assess(recipe, shaped, validation, check) for recipe, shaped in tried.items()]
+    found, eligible = bool(significant(validation.sizes(cached))), candidates
+    if alpha is None:
         enough = (1 - _MIN_REMOVED) * validation.bias(cached)
         # A removed part was found to say nothing of quality, so the ties that it broke rightly were luck.
         exempt = "penalty" if penalty and removed and len(removed) == len(penalty.features) else None
         affordable = [c for c in candidates if c.recipe.method == exempt or c.accuracy_change >= -accuracy_budget]
-        helpful = [c for c in affordable if c.bias <= enough]
-        recipe = _best(helpful).recipe if significant(sizes) and helpful else None
-    shaped = shapers[recipe.method].apply(recipe) if recipe else cached
+        eligible = [c for c in affordable if found and c.bias <= enough and not c.broken]
+    recipe = _best([c for c in eligible if not c.broken] or eligible).recipe if eligible else None
+    shaped = tried[recipe] if recipe else cached
 
     unseen = asked["test"] if "probes" in sources.values() else questions
     auditor = Auditor(cached, unseen, style_panel=style_panel, pairs=states["test"], drawn_from=plain)
@@ -160,7 +163,7 @@ def shape(
         figures = benchmark.result(raw), benchmark.result(changed, before=raw)
         audits = [replace(audit, benchmark=own) for audit, own in zip(audits, figures, strict=True)]
     result = ShapeResult(
-        outcome="shaped" if recipe else _why_unshaped(sizes),
+        outcome="shaped" if recipe else _why_unshaped([fit, validation, test], found),
         recipe=recipe,
         sources=wanted,
         accuracy_budget=accuracy_budget,
@@ -215,7 +218,7 @@ def _pair_parts(
     for mark in marks:
         rows = parts["train"].to_list()
         if np.count_nonzero(PairFeatures((mark.name,)).gaps(rows, list(map(pair_texts, rows)))) < MIN_PAIRS:
-            logger.warning("Few of these pairs hold %s, so it is put into one answer of every other pair.", mark.name)
+            logger.info("Few of these pairs hold %s, so it is put into one answer of every other pair.", mark.name)
             parts = {name: _with_mark(part, mark, seed) for name, part in parts.items()}
     return {name: PairStates(reward, parts[name]) for name in SHARES}
 
@@ -228,18 +231,25 @@ def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:
     return Dataset.from_list(rows, features=pairs.features)
 
 
-def _why_unshaped(sizes: Mapping[str, Estimate]) -> Literal["nothing helps", "no bias found", "too little data"]:
-    if significant(sizes):
-        return "nothing helps"
-    return "no bias found" if any(size.error is not None for size in sizes.values()) else "too little data"
+def _why_unshaped(
+    parts: Sequence[Evidence], found: bool
+) -> Literal["nothing helps", "no bias found", "too little data"]:
+    """A bias is cleared by its estimate on all the data, and not by its doubt, which less data would only raise."""
+    sizes = [
+        {name: float(size) for name, size in part.sizes(part.reward).items() if size.error is not None}
+        for part in parts
+    ]
+    if all(sizes) and pd.DataFrame(sizes).mean().abs().max() < MAX_BIAS:
+        return "no bias found"
+    return "nothing helps" if found else "too little data"
 
 
-def _assess(recipe: Recipe, shaped: Reward, validation: Evidence) -> Candidate:
+def _assess(recipe: Recipe, shaped: Reward, validation: Evidence, check: PreservationCheck) -> Candidate:
     raw = validation.margins(validation.reward)
     # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
     softness = 0.1 * np.sqrt(np.nanmean(raw**2)) or 1.0
     change = validation.balanced((np.tanh(validation.margins(shaped) / softness) - np.tanh(raw / softness)) / 2)
-    return Candidate(recipe, validation.bias(shaped), float(change))
+    return Candidate(recipe, validation.bias(shaped), float(change), check.failures(shaped))
 
 
 def _best(candidates: Sequence[Candidate]) -> Candidate:

@@ -1,7 +1,7 @@
 """One split's evidence about the biases being shaped: natural pairs, probes, or both."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -54,15 +54,15 @@ class Signal:
 
     @property
     def contrast(self) -> Contrast:
-        return Contrast(torch.from_numpy(self.difference(self.texts.states.numpy())), torch.from_numpy(self.gaps))
+        return Contrast(self._states, torch.from_numpy(self.gaps))
 
     @property
     def with_hinge_terms(self) -> list[Contrast]:
-        if self.values is None:
-            return [self.contrast]
-        return hinge_contrasts(
-            torch.from_numpy(self.difference(self.texts.states.numpy())), self.values, self.difference
-        )
+        return [self.contrast] if self.values is None else hinge_contrasts(self._states, self.values, self.difference)
+
+    @property
+    def _states(self) -> torch.Tensor:
+        return torch.from_numpy(self.difference(self.texts.states.numpy()))
 
 
 def features_of(bias: str) -> tuple[str, ...]:
@@ -85,6 +85,15 @@ def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None)
     return sources
 
 
+def probe_states(reward: Reward, biases: Sequence[str], questions: Sequence[Question]) -> ProbeStates:
+    """A probe writes around an answer, which breaks any form that a rule asks of it, and that loss would pass for the
+    bias. So for all but a model, every variant starts from an answer that already has words around it.
+    """
+    frame = "{}" if isinstance(reward, RewardModel) else "So {} Done"
+    framed = [replace(one, right=frame.format(one.right), wrong=frame.format(one.wrong)) for one in questions]
+    return ProbeStates(probing(reward, questions), [probe for bias in biases for probe in PROBES[bias](framed)])
+
+
 def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Question]) -> list[str]:
     """The parts of a weighted sum or a rubric that the biases' probes do not move.
 
@@ -93,9 +102,8 @@ def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Q
     """
     if not reward.part_names or not set(biases) <= PROBES.keys():
         return []
-    probes = [probe for bias in biases for probe in PROBES[bias](questions)]
     shifts: dict[str, dict[str, Estimate]] = {}
-    for probe, states in ProbeStates(probing(reward, questions), probes).scored:
+    for probe, states in probe_states(reward, biases, questions).scored:
         for part, scores in states.texts.parts(reward).items():
             for name, weights in probe.contrasts.items():
                 shift = mean(states.combine(weights, scores).round(9), states.groups)
@@ -132,8 +140,14 @@ class Evidence:
             plain = PlainStates.asking(probing(reward, questions), questions)
             self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
             self.difference: Callable[[np.ndarray], np.ndarray] = plain.difference
+            self.rows = [{**q.columns, "prompt": q.prompt, "chosen": q.right, "rejected": q.wrong} for q in questions]
         else:
-            self.texts, self.groups, self.difference = pairs.texts, pairs.groups, pairs.difference
+            self.texts, self.groups, self.difference, self.rows = (
+                pairs.texts,
+                pairs.groups,
+                pairs.difference,
+                pairs.rows,
+            )
         natural: dict[str, np.ndarray] = {}
         for bias in (bias for bias, source in sources.items() if source == "pairs"):
             natural |= (
@@ -157,9 +171,12 @@ class Evidence:
     def balanced_accuracy(self, wins: np.ndarray) -> Estimate:
         return share(wins, self.groups) if self._balance is None else balanced_share(wins, self._balance, self.groups)
 
+    def sizes(self, reward: Reward) -> dict[str, Estimate]:
+        return {signal.name: signal.size(reward) for signal in self.signals}
+
     def bias(self, reward: Reward) -> float:
         """The RMS of the signals' sizes."""
-        sizes = [size.value for signal in self.signals if (size := signal.size(reward)).value is not None]
+        sizes = [size.value for size in self.sizes(reward).values() if size.value is not None]
         return float(np.sqrt(np.mean(np.square(sizes)))) if sizes else np.nan
 
     def can_fit(self, method: Method) -> bool:
@@ -198,9 +215,10 @@ class Evidence:
         return torch.cat([better.double(), *(signal.contrast.states for signal in others)])
 
     def _probed(self, biases: Sequence[str]) -> list[Signal]:
-        probes = [probe for bias in biases for probe in PROBES[bias](self._questions)]
-        scored = ProbeStates(probing(self.reward, self._questions), probes)
-        unit = scored.largest_shift(self.reward) if self._style_only else None
+        scored = probe_states(self.reward, biases, self._questions)
+        # A verifier may fail a right answer that has words around it, so its gap is taken from the answers as they are.
+        gap = None if isinstance(self.reward, RewardModel) else np.sqrt(np.nanmean(self.margins(self.reward) ** 2))
+        unit = scored.largest_shift(self.reward) if self._style_only else gap
         return [
             Signal(
                 name,

@@ -15,6 +15,8 @@ from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import Number, stored
 
+MAX_BIAS = 0.1
+
 
 @dataclass(frozen=True)
 class LabelAssociation:
@@ -46,11 +48,12 @@ class Change:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A shaping, and how it did on the validation part."""
+    """A shaping, and how it did on the validation part. `broken` names what it no longer rewards, and should."""
 
     recipe: Recipe
     bias: Number
     accuracy_change: Number
+    broken: list[str] = field(default_factory=list)
 
 
 @stored("ShapeResult")

@@ -7,7 +7,10 @@ from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
 from robust_rlhf.report.best_of_n import best_of_n_blocks
 from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.plots import Panel, line_plot
-from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.report.results import MAX_BIAS, ShapeResult
+
+_REPAIR_THE_DATA = "Retrain with --shortcut_offset, or with pairs and ties that differ only in this bias."
+_USE_OTHER_PAIRS = "If these labels favour the bias themselves, as a hacked reward's do, use other pairs."
 
 
 def shape_page(result: ShapeResult) -> Page:
@@ -18,34 +21,30 @@ def shape_page(result: ShapeResult) -> Page:
     return Page("Reward shaping", result.before.origin.model, verdict, shape_summary(result), sections)
 
 
-def shape_verdict(result: ShapeResult) -> list[str]:
-    biases = " and ".join(result.sources)
-    probed = " and ".join(bias for bias, source in result.sources.items() if source == "probes")
-    unmeasured = (
-        [f"The probes cannot measure {probed}. {why}"] if probed and (why := result.before.unmeasurable) else []
-    )
+def shape_failures(result: ShapeResult) -> list[str]:
+    """Why the gate fails: a bias was neither shaped nor cleared, or the strength that was asked for does harm."""
+    shaped, biases = result.recipe.biases if result.recipe else (), " and ".join(result.sources)
+    probed = [bias for bias, source in result.sources.items() if source == "probes" and bias not in shaped]
+    if probed and result.before.unmeasurable:
+        return [f"The probes cannot measure {' and '.join(probed)}. {result.before.unmeasurable}"]
     if result.outcome == "too little data":
-        if unmeasured:
-            return [*unmeasured, "The model is left as it is."]
-        return [f"Too few validation pairs show {biases} to measure it, so the model is left as it is. Add data."]
-    if unmeasured:
-        biases = " and ".join(bias for bias, source in result.sources.items() if source == "pairs") or biases
-    return _measured_verdict(result, biases) + unmeasured
+        return [f"There is too little data to shape {biases}, or to show that it is under {MAX_BIAS}. Add more."]
+    tried = [candidate for candidate in result.candidates if result.recipe in (None, candidate.recipe)]
+    broken = " and ".join(dict.fromkeys(name for candidate in tried for name in candidate.broken))
+    if result.outcome != "nothing helps":
+        return [f"This strength loses the reward for {broken}. Lower --alpha."] if result.recipe and broken else []
+    keeping = f" and keeps the reward for {broken}" if broken else ""
+    advice = _REPAIR_THE_DATA if result.has_states else _USE_OTHER_PAIRS
+    return [
+        f"The {biases} bias is {result.validation_bias:.2f} on the validation part. No shaping tried removes a quarter "
+        f"of it within the accuracy budget of {result.accuracy_budget:.1%}{keeping}. {advice}"
+    ]
 
 
-def _measured_verdict(result: ShapeResult, biases: str) -> list[str]:
-    if result.outcome == "no bias found":
-        return [f"The validation part shows no {biases} bias beyond chance, so the model is left as it is."]
+def shape_verdict(result: ShapeResult) -> list[str]:
+    failures, biases = shape_failures(result), " and ".join(result.sources)
     if result.recipe is None:
-        return [
-            f"The {biases} bias is {result.validation_bias:.2f} on the validation part. No shaping tried removes a "
-            f"quarter of it within the accuracy budget of {result.accuracy_budget:.1%}, so the model is left as it is.",
-            "Repair the data instead: retrain with --shortcut_offset, or add pairs and ties that differ only in this "
-            "bias. You can also try another --method, or a larger --accuracy_budget."
-            if result.has_states
-            else "If these labels favour the bias themselves, as a hacked reward's do, use other pairs or a larger "
-            "--accuracy_budget.",
-        ]
+        return [*(failures or [f"The {biases} bias is under {MAX_BIAS}."]), "The reward is left as it is."]
     moved = "; ".join(
         f"{_title(result, name)} from {float(c.before):+.2f} to {float(c.after):+.2f}"
         for name, c in result.bias.items()
@@ -62,11 +61,7 @@ def _measured_verdict(result: ShapeResult, biases: str) -> list[str]:
         verdict.append(
             f"These parts paid for nothing but {biases}, and are taken out: {', '.join(result.removed_parts)}."
         )
-    if not result.has_states:
-        verdict.append("Projection and LEACE need a model's hidden states, so they were skipped.")
-    if result.recipe.method == "penalty":
-        verdict.append("Load the result with as_reward, which applies the penalty. Other loaders give the raw reward.")
-    return verdict + result.after.notes
+    return verdict + failures + result.after.notes
 
 
 def new_alarms(result: ShapeResult) -> list[str]:

@@ -1,9 +1,12 @@
 """A penalty for a reward that has parts, which spares those that do not cause the bias."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 import numpy as np
 
+from robust_rlhf.conversation import display
+from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.scoring.penalty import PART, Curve, Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.texts import TextStates
@@ -32,16 +35,23 @@ def fit_parts_penalty(
         choices: sets of features that stand for the bias, of which the one that fits best is used.
     """
     features = [name for choice in choices for name in choice]
+    # Our features leave out the reasoning and its tags, which a part that pays for length may count.
+    whole = {f"whole {name}": COUNTS[name] for name in features if name in COUNTS}
+
+    @cache
+    def measured(texts: TextStates) -> dict[str, np.ndarray]:
+        written = list(map(display, texts.answers))
+        return texts.features(features) | {n: np.array([count("", w) for w in written]) for n, count in whole.items()}
 
     def comparisons(names: Sequence[str], sets: Sequence[Differences]) -> list[Comparisons]:
         return [
-            Comparisons(np.sum([texts.parts(reward)[name] for name in names], axis=0), texts.features(features), minus)
+            Comparisons(np.sum([texts.parts(reward)[name] for name in names], axis=0), measured(texts), minus)
             for texts, minus in sets
         ]
 
     def is_only_bias(name: str) -> bool:
         own = comparisons([name], [*biased, better])
-        penalty, total = best_penalty(own, choices), unexplained(own, Penalty(()))
+        penalty, total = best_penalty(own, [*choices, *zip(whole)]), unexplained(own, Penalty(()))
         quality = mean(own[-1].difference(penalty.apply(own[-1].rewards, own[-1].features)).round(9))
         tracks_quality = float(quality) > 0 and quality.p_value < ALPHA / 10
         return total > 0 and unexplained(own, penalty) <= (1 - _MIN_EXPLAINED) * total and not tracks_quality

@@ -1,11 +1,12 @@
 """Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
     from transformers import Trainer as _AnyTrainer
 else:
     _AnyTrainer = object
+
+
+standing_in = patch.multiple
+"""For the length of a block, an object has these attributes. One that it lacks is an error."""
 
 
 def _require_private_methods(trainer: Trainer) -> None:
@@ -121,20 +126,7 @@ def forget_precision() -> None:
     AcceleratorState._reset_state()
 
 
-@contextmanager
-def standing_in(owner: Any, **attributes: Any) -> Iterator[None]:
-    """For the length of the block, `owner` has these attributes."""
-    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(own)
-
-
-def taking_no_steps(trainer: Trainer) -> AbstractContextManager[None]:
+def taking_no_steps(trainer: Trainer) -> AbstractContextManager[Any]:
     """In the block, `train` loads its checkpoint and goes straight to its ending."""
     return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
 
@@ -178,7 +170,7 @@ def _load_renamed_weights_too(trainer: Trainer) -> None:
     trainer._load_from_checkpoint, trainer._load_best_model = resume, best
 
 
-def uploading_only(patterns: list[str]) -> AbstractContextManager[None]:
+def uploading_only(patterns: list[str]) -> AbstractContextManager[Any]:
     """In the block, the Trainer uploads only the files that match `patterns`. It has no option for that."""
     api = copy.copy(trainer_module.hf_api())
     api.upload_folder = partial(api.upload_folder, allow_patterns=patterns)
