@@ -1,10 +1,10 @@
 """Command-line flags from dataclasses, parsed as TRL's own commands parse theirs."""
 
-import argparse
 import inspect
 import json
 import os
 import re
+from argparse import SUPPRESS, Action, ArgumentParser
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from functools import wraps
@@ -25,7 +25,6 @@ _BETWEEN_COMMAS = re.compile(r"(?:\([^()]*\)|[^,])+")
 # In these flags a comma ends an item only after its value, since a verdict or a column's name may have commas.
 _ITEMS = {"verdicts": re.compile(r".+?=[^,=]*(?=,|\Z)|.+", re.DOTALL), "columns": re.compile(r".+?(?=,\s*\w+=|\Z)")}
 
-
 TEMPLATE_ARGUMENTS = 'Arguments for the policy\'s chat template, as JSON: {"enable_thinking": false}.'
 
 
@@ -39,9 +38,9 @@ def option(default: Any, help: str) -> Any:
 def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Any:
     """One instance of each dataclass in `kinds`, from `defaults`, then a `--config` YAML file, then flags."""
     parser = HfArgumentParser(list(kinds), prog=f"robust-rlhf {command}", allow_abbrev=False, add_help=False)
-    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, const=command, help="Show the main flags.")
+    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, default=SUPPRESS, help="Show the main flags.")
     parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
-    parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of these options. Flags win over it.")
+    parser.add_argument("--config", default=SUPPRESS, help="A YAML file of these options. Flags win over it.")
     parser.error = _refuse
     _complete_optional_flags(parser, kinds)
     argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
@@ -76,17 +75,13 @@ def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:
     return flags
 
 
-class _ShortHelp(argparse.Action):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.default = argparse.SUPPRESS
-
-    def __call__(self, parser: argparse.ArgumentParser, *given: Any, **named: Any) -> None:
-        print(short_help(self.const, parser))
+class _ShortHelp(Action):
+    def __call__(self, parser: ArgumentParser, *given: Any, **named: Any) -> None:
+        print(short_help(parser.prog.removeprefix("robust-rlhf "), parser))
         parser.exit()
 
 
-def _complete_optional_flags(parser: argparse.ArgumentParser, kinds: Sequence[Any]) -> None:
+def _complete_optional_flags(parser: ArgumentParser, kinds: Sequence[Any]) -> None:
     """A switch whose default is left open works as any other. As in TRL, `none` turns off a number: --max_length."""
 
     def or_none(convert: Any) -> Any:

@@ -68,21 +68,12 @@ def keeping_a_log() -> Iterator[None]:
 @contextmanager
 def printing_to_log() -> Iterator[None]:
     """What is printed inside goes to the command's log, if it keeps one."""
-    if not _has_log.get():
+    with redirect_stdout(_LoggedLines() if _has_log.get() else sys.stdout):
         yield
-        return
-    with redirect_stdout(lines := _LoggedLines()):
-        try:
-            yield
-        finally:
-            lines.write("\n")
 
 
 class _LoggedLines(io.StringIO):
-    _unfinished = ""
-
     def write(self, text: str) -> int:
-        *lines, self._unfinished = (self._unfinished + text).split("\n")
-        for line in filter(str.strip, lines):
+        for line in filter(str.strip, text.split("\n")):
             logger.info("%s", line)
         return len(text)

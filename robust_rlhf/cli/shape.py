@@ -55,9 +55,8 @@ def shape(argv: Sequence[str]) -> int:
             return 0
         # Saved even when unchanged, so that the folder always holds the model that its report describes.
         on_main(lambda: shaped.save_pretrained(folder))
-        done = [result.recipe] if result.recipe else []
         if isinstance(shaped, RewardModel):
-            origin = reward.origin.model
+            done, origin = [result.recipe] if result.recipe else [], reward.origin.model
             on_main(lambda: update_card(folder, audit=result.after, repairs=done, source=origin, shaped=bool(done)))
         present(shape_page(result), result, folder)
         return gate(shape_failures(result))

@@ -96,10 +96,7 @@ def shape(
     """
     check_shaping_options(biases, method, alpha, source, accuracy_budget)
     reward = as_reward(reward)
-    if not reward.has_states:
-        if method not in ("auto", "penalty") or not all(map(features_of, biases)):
-            _refuse_head_edit(reward)
-        method = "penalty"
+    methods = _methods(reward, biases, method)
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
     cached = reward.with_disk_cache(cache_dir)
@@ -127,7 +124,6 @@ def shape(
         Evidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only) for n in SHARES
     )
 
-    methods = [name for name in get_args(Method) if fit.can_fit(name)] if method == "auto" else [method]
     clean = "position" in biases if clean_correctness is None else clean_correctness
     shapers = {name: fit.fit(name, clean) for name in methods}
     penalty = shapers["penalty"].penalty if "penalty" in shapers else None
@@ -196,13 +192,14 @@ def check_shaping_options(biases: Sequence[str], method: str, alpha: float | Non
         raise ConfigError("The accuracy budget is a share (0.01 is one point), and alpha is 0 or more.")
 
 
-def _refuse_head_edit(reward: Reward) -> None:
-    if isinstance(reward, RewardModel):
+def _methods(reward: Reward, biases: Sequence[str], method: str) -> list[Method]:
+    can = {"projection": reward.has_states, "leace": reward.has_states, "penalty": all(map(features_of, biases))}
+    if methods := [name for name in get_args(Method) if can[name] and method in ("auto", name)]:
+        return methods
+    if isinstance(reward, RewardModel) and method != "penalty":
         reward.require_linear_head()
-    raise ConfigError(
-        f"Projection and LEACE need a model's hidden states, and {reward.name} gives only scores. Use the method "
-        '"penalty", on a bias that is a feature of the answer, such as length.'
-    )
+    only_scores = "" if reward.has_states else f"{reward.name} gives only scores, so it has no head to edit. "
+    raise ConfigError(f'{only_scores}The method "penalty" needs a feature of the answer as the bias, such as length.')
 
 
 def _pair_parts(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from robust_rlhf.data.questions import Question
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.errors import DataError
 from robust_rlhf.features.surface import COUNTS, feature_names
 from robust_rlhf.scoring.checkpoint_metadata import Method
 from robust_rlhf.scoring.pairs import PairStates
@@ -52,17 +52,11 @@ class Signal:
     size: Callable[[Reward], Estimate]
     values: np.ndarray | None = None
 
-    @property
-    def contrast(self) -> Contrast:
-        return Contrast(self._states, torch.from_numpy(self.gaps))
-
-    @property
-    def with_hinge_terms(self) -> list[Contrast]:
-        return [self.contrast] if self.values is None else hinge_contrasts(self._states, self.values, self.difference)
-
-    @property
-    def _states(self) -> torch.Tensor:
-        return torch.from_numpy(self.difference(self.texts.states.numpy()))
+    def contrasts(self, hinged: bool = False) -> list[Contrast]:
+        states = torch.from_numpy(self.difference(self.texts.states.numpy()))
+        if hinged and self.values is not None:
+            return hinge_contrasts(states, self.values, self.difference)
+        return [Contrast(states, torch.from_numpy(self.gaps))]
 
 
 def features_of(bias: str) -> tuple[str, ...]:
@@ -179,23 +173,16 @@ class Evidence:
         sizes = [size.value for size in self.sizes(reward).values() if size.value is not None]
         return float(np.sqrt(np.mean(np.square(sizes)))) if sizes else np.nan
 
-    def can_fit(self, method: Method) -> bool:
-        return method != "penalty" or all(map(features_of, self.sources))
-
     def fit(self, method: Method, clean: bool) -> Shaper:
         shaper = partial(Shaper, self.reward, self.texts, self.difference)
-        if not self.can_fit(method):
-            raise ConfigError(f"A penalty needs a feature of the answer, and some of {list(self.sources)} have none.")
         if method == "penalty" or not isinstance(self.reward, RewardModel):
             return shaper(penalty=self._penalty())
-        weight, contrasts = self.reward.head.weight, [signal.contrast for signal in self.signals]
-        better = torch.from_numpy(self.difference(self.texts.states.numpy()))
+        weight, better = self.reward.head.weight, torch.from_numpy(self.difference(self.texts.states.numpy()))
+        contrasts = [contrast for signal in self.signals for contrast in signal.contrasts(hinged=method == "leace")]
         if method == "leace":
-            hinged = [contrast for signal in self.signals for contrast in signal.with_hinge_terms]
-            return shaper(edit=leace_edit(weight, hinged, self._background(better)))
-        return shaper(
-            edit=projection_edit(weight, contrasts, Contrast(better, torch.ones(len(better))) if clean else None)
-        )
+            return shaper(edit=leace_edit(weight, contrasts, self._background(better)))
+        correctness = Contrast(better, torch.ones(len(better))) if clean else None
+        return shaper(edit=projection_edit(weight, contrasts, correctness))
 
     def _penalty(self) -> Penalty:
         choices, biased = [list(self.features)], [(signal.texts, signal.difference) for signal in self.signals]
@@ -212,7 +199,7 @@ class Evidence:
         if "pairs" in self.sources.values():
             return None
         others = self._probed([bias for bias in _ANSWER_STYLES if bias not in self.sources])
-        return torch.cat([better.double(), *(signal.contrast.states for signal in others)])
+        return torch.cat([better.double(), *(contrast.states for signal in others for contrast in signal.contrasts())])
 
     def _probed(self, biases: Sequence[str]) -> list[Signal]:
         scored = probe_states(self.reward, biases, self._questions)

@@ -9,9 +9,6 @@ from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.plots import Panel, line_plot
 from robust_rlhf.report.results import MAX_BIAS, ShapeResult
 
-_REPAIR_THE_DATA = "Retrain with --shortcut_offset, or with pairs and ties that differ only in this bias."
-_USE_OTHER_PAIRS = "If these labels favour the bias themselves, as a hacked reward's do, use other pairs."
-
 
 def shape_page(result: ShapeResult) -> Page:
     verdict, sections = shape_verdict(result), shape_sections(result)
@@ -34,10 +31,10 @@ def shape_failures(result: ShapeResult) -> list[str]:
     if result.outcome != "nothing helps":
         return [f"This strength loses the reward for {broken}. Lower --alpha."] if result.recipe and broken else []
     keeping = f" and keeps the reward for {broken}" if broken else ""
-    advice = _REPAIR_THE_DATA if result.has_states else _USE_OTHER_PAIRS
     return [
         f"The {biases} bias is {result.validation_bias:.2f} on the validation part. No shaping tried removes a quarter "
-        f"of it within the accuracy budget of {result.accuracy_budget:.1%}{keeping}. {advice}"
+        f"of it within the accuracy budget of {result.accuracy_budget:.1%}{keeping}. Use pairs whose labels do not "
+        "favour the bias, or retrain with --shortcut_offset."
     ]
 
 

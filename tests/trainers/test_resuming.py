@@ -1,4 +1,3 @@
-
 import pytest
 
 from robust_rlhf import DriftCallback, RobustRLHFError, ServerJudge
