@@ -75,6 +75,8 @@ def flags_of():
 
 def unparsed(text, flags_of):
     """The flags in the code of a page that their command does not take. A flag alone may be any command's."""
+    # A paragraph about one of our scripts names that script's flags.
+    text = re.sub(r"(?ms)^`scripts/.*?\n\n", "", text)
     lines = re.findall(r"(?:robust-rlhf|-m robust_rlhf) ([^`|\n]+)", text.replace("\\\n", " "))
     lines += re.findall(rf"`((?:--|(?:{'|'.join(COMMANDS)}) )[^`]+)`", text)
     for line in lines:
