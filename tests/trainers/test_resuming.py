@@ -1,3 +1,4 @@
+
 import pytest
 
 from robust_rlhf import DriftCallback, RobustRLHFError, ServerJudge
