@@ -3,14 +3,19 @@
 import gzip
 import io
 import json
+import logging
+import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from robust_rlhf.data.rows import MAX_WRITTEN_CHARACTERS, too_large
 
+logger = logging.getLogger(__name__)
+
 MAX_UNPACKED_BYTES = 50_000_000
+_SAMPLED_BYTES = 8_000_000
 
 
 def open_bytes(path: Path) -> Any:
@@ -18,9 +23,22 @@ def open_bytes(path: Path) -> Any:
 
 
 def open_text(path: Path) -> TextIO:
-    """UTF-8, UTF-16 or UTF-32. Bytes that do not decode become surrogates, for which their row is named."""
-    file = open_bytes(path)
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape", newline="")
+    """Bytes that do not decode become surrogates, for which their row is named."""
+    return io.TextIOWrapper(open_bytes(path), _encoding(path, path.stat().st_mtime_ns), "surrogateescape", newline="")
+
+
+@lru_cache
+def _encoding(path: Path, modified: int) -> str:
+    """Excel's plain CSV is Windows-1252. chardet and its like take all of a UTF-8 file with one bad byte for that."""
+    with open_bytes(path) as file:
+        start = file.read(_SAMPLED_BYTES)
+    runs = [] if start.isascii() else re.findall(rb"[\x80-\xff]+", start)[:10_000]
+    # Its accents stand alone. Longer runs that are not UTF-8 are of another script, whose code page we cannot know.
+    accents = sum(len(run) < 4 and "\N{REPLACEMENT CHARACTER}" in run.decode(errors="replace") for run in runs)
+    if (marked := json.detect_encoding(start)) != "utf-8" or 2 * accents <= len(runs):
+        return marked
+    logger.warning("%s is not UTF-8, and is read as Windows-1252.", path.name)
+    return "cp1252"
 
 
 def text_lines(path: Path) -> Iterator[str]:

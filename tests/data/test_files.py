@@ -25,7 +25,7 @@ def saved(folder, name, content):
     return folder / name
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_text_is_decoded_wherever_its_first_accent_is(tmp_path, name, encoding):
     prompts = ["plain " * 50_000, "\x1b[1m„Gruß“ à 5 €", "café"]
@@ -50,7 +50,7 @@ def test_the_first_accent_may_be_the_damaged_one(tmp_path):
     assert (pairs["prompt"][:], ["line 2" in row for row in report.skipped]) == (["Grüße"] * 3, [True])
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Grüße", "cp1252"), ("Привет", "cp1251"), ("你好", "gbk")])
+@pytest.mark.parametrize(("text", "encoding"), [("Привет", "cp1251"), ("你好", "gbk")])
 def test_an_encoding_that_a_file_does_not_declare_is_never_guessed(tmp_path, text, encoding):
     with pytest.raises(RobustRLHFError, match=r"line 3: .*saved as UTF-8"):
         load_pairs(saved(tmp_path, "a.csv", f"{HEADER}tea,a,b\n{text},a,b\n".encode(encoding)))

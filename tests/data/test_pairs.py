@@ -39,7 +39,7 @@ WRITERS = {
     "lines.json": lambda table, path: table.to_json(path, orient="records", lines=True),
     "a.csv": lambda table, path: table.to_csv(path, index=False),
     "a.tsv": lambda table, path: table.to_csv(path, index=False, sep="\t"),
-    "excel.CSV": lambda table, path: table.to_csv(path, index=False, sep=";", encoding="utf-8-sig"),
+    "excel.CSV": lambda table, path: table.to_csv(path, index=False, sep=";", encoding="cp1252"),
     "wide.csv": lambda table, path: table.rename(columns=str.title).to_csv(path, index=False, encoding="utf-16"),
     "titled.csv": lambda table, path: path.write_text("Export, May\n\n" + table.to_csv(index=False) + ",,\n\n"),
     "a.parquet": lambda table, path: table.to_parquet(path),
