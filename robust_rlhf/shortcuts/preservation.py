@@ -32,7 +32,7 @@ class PreservationCheck:
             "natural": rows,
             "a phrase that is the answer": [rows[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
             "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_PAIRS]),
-            "whole tags and brackets": _against(_less_a_bracket, rows),
+            "whole tags and brackets": _against(_less_a_bracket, rows[:_PAIRS]),
         }
         self._states = {name: PairStates(baseline.for_probes(), own[:_PAIRS]) for name, own in kinds.items() if own}
         self._before = _soft_wins(self._states, baseline)
@@ -76,7 +76,8 @@ def _against(damage: Callable[[Text], Text], rows: Sequence[Row]) -> list[Row]:
     for row, (prompt, whole, _) in zip(rows, map(pair_texts, rows), strict=True):
         if (broken := damage(whole)) != whole and np.equal(*measure([prompt] * 2, [whole, broken], styles)).all():
             made.append({**row, "prompt": prompt, "chosen": whole, "rejected": broken})
-    return made
+    # A stray bracket in a few answers is no format.
+    return made if len(made) >= _OFTEN * len(rows) else []
 
 
 def _shuffled(answer: Text, rng: random.Random) -> Text:
