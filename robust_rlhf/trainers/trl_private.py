@@ -255,8 +255,8 @@ def ignore_bias_buffers(model: PreTrainedModel) -> None:
     ]
 
 
-def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
-    """Show `observe` this process's training rollouts in GRPO or RLOO: their reward, its terms, and their ids."""
+def tap_scores(trainer: Trainer, observe: Callable[..., None]) -> None:
+    """Show `observe` this process's training rollouts in GRPO or RLOO, with their rows and each reward's scores."""
     if not hasattr(trainer, "_calculate_rewards"):
         return
     calculate = trainer._calculate_rewards
@@ -266,13 +266,21 @@ def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
     ) -> Tensor:
         rewards = calculate(inputs, prompts, completions, ids, *args, **kwargs)
         if trainer.model.training:
-            own = rewards.split(len(prompts))[trainer.accelerator.process_index]
-            terms = own * trainer.reward_weights.to(own.device)
-            total = terms.nansum(dim=1).masked_fill(own.isnan().all(dim=1), float("nan"))
-            observe(prompts, completions, total.tolist(), _named_terms(trainer, terms.T.tolist()), ids)
+            observe(inputs, prompts, completions, ids, rewards.split(len(prompts))[trainer.accelerator.process_index])
         return rewards
 
     trainer._calculate_rewards = calculate_and_observe
+
+
+def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
+    """Show `observe` the same rollouts with their reward, its terms, and their ids."""
+
+    def add_up(rows: Any, prompts: Any, completions: Any, ids: Any, own: Tensor) -> None:
+        terms = own * trainer.reward_weights.to(own.device)
+        total = terms.nansum(dim=1).masked_fill(own.isnan().all(dim=1), float("nan"))
+        observe(prompts, completions, total.tolist(), _named_terms(trainer, terms.T.tolist()), ids)
+
+    tap_scores(trainer, add_up)
 
 
 def _named_terms(trainer: Trainer, terms: list[list[float]]) -> dict[str, Any]:
