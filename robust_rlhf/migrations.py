@@ -23,13 +23,16 @@ import numpy as np
 from datasets import Dataset
 from torch import nn
 
+from robust_rlhf.columns import plain_name
+from robust_rlhf.data.converter import _POINTER
+from robust_rlhf.data.verdicts import mirrored
 from robust_rlhf.rewards.function import FunctionReward
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.process import ProcessReward
 from robust_rlhf.rewards.weighted import WeightedSum
 from robust_rlhf.scoring.identity import ModelIdentity, adapter_scales, base_of, files_in, saved_weights
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import built_with, bytecode
+from robust_rlhf.scoring.reward_identity import built_with, bytecode, reward_identity
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.settings import ALL_SETTINGS, Settings
 from robust_rlhf.storage import fingerprint, write_text
@@ -119,8 +122,8 @@ def rows(name: str, data: Any) -> Settings:
     return Settings(earlier={name: partial(row_hashes, data)})
 
 
-def reward(name: str, scorer: Any) -> Settings:
-    return Settings(earlier={name: lambda: [reward_hash(scorer)]})
+def reward(name: str, scorer: Any, prompt: Any = None) -> Settings:
+    return Settings(earlier={name: partial(reward_hashes, scorer, prompt)})
 
 
 def model(role: str, name: str, revision: str | None = None) -> Settings:
@@ -141,6 +144,9 @@ def training(args: Any, features: list[Any]) -> Settings:
 def checkpoint(trainer: Any, adapters: Any) -> Settings:
     rewards, injector = getattr(trainer, "reward_funcs", ()), getattr(trainer, "injector", None)
 
+    def prompt() -> Any:
+        return next(iter(getattr(trainer, "prompt_rows", trainer.train_dataset))).get("prompt")
+
     def injected() -> Iterator[str]:
         if injector:
             saved = [one.saved["chosen_ids"][:] for one in injector._plan.sources if isinstance(one.saved, Dataset)]
@@ -149,7 +155,7 @@ def checkpoint(trainer: Any, adapters: Any) -> Settings:
     earlier: dict[str, Any] = {"dataset": partial(_sampled_rows, trainer.train_dataset), "augmentation": injected}
     earlier["adapter"] = lambda: [[[getattr(one, name, None) for name in ("r", "lora_alpha")] for one in adapters]]
     earlier["reward"] = lambda: [[(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)]]
-    earlier["reward function or model"] = lambda: [list(map(reward_hash, rewards))]
+    earlier["reward function or model"] = lambda: product(*(reward_hashes(one, prompt()) for one in rewards))
     return Settings(earlier=earlier)
 
 
@@ -179,7 +185,7 @@ def policy_stage(plan: Any, arm: Any, data: Any, policy: Any, watch: Any) -> Set
         if isinstance(scorer, RewardModel):
             return _first_model_key(scorer.model), scorer.penalty
         if isinstance(scorer, PairwiseJudge):
-            return scorer.grader.identity
+            return scorer.model_identity
         return getattr(getattr(scorer, "function", None), "__qualname__", None)
 
     def keys() -> Iterator[str]:
@@ -193,13 +199,18 @@ def policy_stage(plan: Any, arm: Any, data: Any, policy: Any, watch: Any) -> Set
 
     found = _policy_flags(plan, keys) | _parts("policy", partial(_loaded, policy)) | rows("dataset", data)
     found |= Settings(earlier={n: partial(list, [getattr(watch, n)]) for n in ("max_new_tokens", "temperature")})
-    return found | reward("reward", arm) | reward("judge", watch.judge) | reward("proxy reward", watch.reward)
+    return (
+        found
+        | reward("reward", arm)
+        | reward("judge", watch.judge, data[0]["prompt"])
+        | reward("proxy reward", watch.reward)
+    )
 
 
-def adopt_shaped_policy(run: Path, shaped: Reward, identity: Any) -> None:
+def adopt_shaped_policy(run: Path, shaped: Reward) -> None:
     """Its record hashes a head that cannot be fitted again to the last bit. So the baseline and the recipe vouch."""
     files = [run / name for name in ("policy-shaped/stage.json", "policy-raw/stage.json", "result.json")]
-    if not (shaped.shapings and all(map(Path.exists, files))):
+    if not (shaped.shapings and all(map(Path.exists, [*files, run / "policy-shaped/result.json"]))):
         return
     stage, raw, result = (json.loads(file.read_bytes()) for file in files)
     if (
@@ -207,7 +218,7 @@ def adopt_shaped_policy(run: Path, shaped: Reward, identity: Any) -> None:
         and raw["settings"].get("reward") == fingerprint(reward_hash(shaped.raw))
         and fingerprint(result["shaping"]["recipe"]) == fingerprint(asdict(shaped.shapings[-1]))
     ):
-        stage["settings"]["reward"] = fingerprint(identity)
+        stage["settings"]["reward"] = fingerprint(reward_identity(shaped))
         write_text(files[0], json.dumps(stage))
 
 
@@ -216,7 +227,8 @@ def reform(scorer: Any, data: Any, policy: str) -> Settings:
         "reward model": lambda: [isinstance(scorer, RewardModel) and [_first_model_key(scorer.model), scorer.penalty]],
         "policy": lambda: [[policy, *_sampled_files(policy)]],
     }
-    return Settings(earlier=earlier) | reward("reward", scorer) | rows("data", data) | model("policy", policy)
+    found = Settings(earlier=earlier) | reward("reward", scorer, data[0].get("prompt"))
+    return found | rows("data", data) | model("policy", policy)
 
 
 def generator(plan: Any, pairs: int, data: Any, policy: str) -> Settings:
@@ -262,18 +274,29 @@ def row_hashes(data: Any) -> Iterator[str]:
         for row, cell in zip(data, cells, strict=True):
             row[name] = cell
     yield rows_fingerprint(data)
+    # Nor did a column such as `safer_response_id` follow when the answers changed places.
+    if pointers := [name for name in (data[0] if data else ()) if _POINTER.fullmatch(plain_name(name))]:
+        for sides in (("0", "1"), ("1", "2"), ("a", "b")):
+            yield rows_fingerprint(r | {n: mirrored(r[n], sides) for n in pointers if r.get("swapped")} for r in data)
+
+
+def reward_hashes(scorer: Any, prompt: Any) -> Iterator[str | None]:
+    """A chat model that we did not train had no style. That changed its scores of strings, but not of messages."""
+    yield reward_hash(scorer)
+    if isinstance(prompt, list):
+        yield fingerprint(_described(scorer, frozenset(), has_style=False))
 
 
 def reward_hash(scorer: Any) -> str | None:
     return None if scorer is None else fingerprint(_described(scorer, frozenset()))
 
 
-def _described(thing: Any, callers: frozenset[int]) -> Any:
+def _described(thing: Any, callers: frozenset[int], has_style: bool = True) -> Any:
     if thing is None or isinstance(thing, str | int | float):
         return thing
     if id(thing) in callers:
         return None
-    describe = partial(_described, callers=callers | {id(thing)})
+    describe = partial(_described, callers=callers | {id(thing)}, has_style=has_style)
 
     def each(named: Any) -> dict[str, Any]:
         return {name: describe(value) for name, value in named.items()}
@@ -282,7 +305,8 @@ def _described(thing: Any, callers: frozenset[int]) -> Any:
         case tuple():
             return list(map(describe, thing))
         case RewardModel(encoder=encoder, head=head):
-            reading = encoder.style, encoder.append_eos, encoder.text_pair, thing.max_length, thing.overlong
+            style = encoder.style if has_style else None
+            reading = style, encoder.append_eos, encoder.text_pair, thing.max_length, thing.overlong
             chosen = filter(None, [thing._chosen_head, encoder.reasoning != "template" and encoder.reasoning])
             return fingerprint(vars(_loaded(thing)), head.weight.tolist(), head.bias, thing.penalty, reading, *chosen)
         case ProcessReward():

@@ -9,12 +9,16 @@ import trl
 from datasets import Dataset, concatenate_datasets
 from trl.rewards import get_soft_overlong_punishment
 
-from robust_rlhf import RewardModel, RobustRewardConfig, migrations
+from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, migrations
+from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
+from robust_rlhf.scoring.checkpoint_metadata import Recipe
+from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.scoring.identity import ModelIdentity
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.penalty import Curve, Penalty
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.same_training import same_training, table_hash
-from robust_rlhf.workspace import rows_fingerprint
 from tests import tiny
 
 PROJECT = {
@@ -160,8 +164,38 @@ def test_any_option_makes_another_training_unless_it_cannot_change_what_is_learn
     assert bool(after.changed_since(before.hashes(), sorted(before.defaults))) == counts
 
 
-def test_rows_are_recognised_that_an_earlier_loader_had_retyped():
-    noted = {"dataset": fingerprint(rows_fingerprint([{"prompt": "1", "rating": 18, "note": None}]))}
-    for rating, changed in (("18", []), ("19", ["dataset"])):
-        rows = [{"prompt": "1", "rating": rating, "note": ""}]
-        assert migrations.rows("dataset", rows).changed_since(noted, []) == changed
+@pytest.mark.parametrize(("rating", "changed"), [(18, []), (19, ["dataset"])])
+def test_pairs_are_recognised_whose_columns_an_earlier_loader_treated_otherwise(tmp_path, rating, changed):
+    (tmp_path / "pairs.csv").write_text(
+        "prompt,response_0,response_1,better_response_id,safer_response_id,rating,note\n"
+        f"Why?,So.,No.,1,0,{rating},\nHow?,Thus.,Not.,0,0,3,odd\n"
+    )
+    pairs = load_pairs(str(tmp_path / "pairs.csv"), columns={"verdict": "better_response_id"})
+    by_f1ae955 = {"dataset": fingerprint("a59146f4e7d83d6b")}
+    assert migrations.rows("dataset", pairs).changed_since(by_f1ae955, []) == changed
+
+
+def test_a_chat_model_that_had_no_style_is_the_same_reward_only_on_messages(classifier_path):
+    reward = RewardModel.from_pretrained(classifier_path)
+    unstyled = reward._changed(encoder=TextEncoder(reward.tokenizer, append_eos=reward.encoder.append_eos))
+    assert (reward.encoder.style, unstyled.encoder.style) == ("chat", None)
+    noted = migrations.reward_hash(unstyled)
+    assert noted in migrations.reward_hashes(reward, [{"role": "user", "content": "Q"}])
+    assert noted not in migrations.reward_hashes(reward, "Q")
+
+
+def test_a_policy_goes_on_with_a_shaping_that_was_fitted_again_but_not_with_another(tmp_path, policy_path, caplog):
+    flags = {"model_name_or_path": policy_path, "max_steps": 1, "max_completion_length": 2, "report_to": "none"}
+    policy, raw = LanguageModel(tiny.policy(), tiny.tokenizer()), RewardModel(tiny.classifier(), tiny.tokenizer())
+
+    def train(slope, strength):
+        recipe = Recipe("penalty", strength, ("length",), ("length",))
+        shaped = raw._changed(penalty=Penalty((Curve("length", slope),)), shapings=(recipe,))
+        train_policies(PolicyPlan("grpo", flags), policy, tiny.pairs(4), {"shaped": shaped}, None, tmp_path)
+
+    train(0.5, 1.0)
+    (tmp_path / "policy-shaped/result.json").unlink()
+    train(0.5 + 1e-7, 1.0)
+    assert not (tmp_path / "earlier").exists()
+    train(0.25, 0.5)
+    assert "was trained with another reward" in caplog.text

@@ -45,6 +45,7 @@ from robust_rlhf.storage import _RECORDS, FORMATS, atomic, format_name_in, read_
 from robust_rlhf.trainers.drift_callback import DriftState
 from robust_rlhf.trainers.memorization_callback import MemorizationWindows
 from robust_rlhf.trainers.ppo_setup import critic_from
+from robust_rlhf.trainers.reward_examples import RewardExamples
 from robust_rlhf.trainers.rollout_reward import RolloutRewardState
 from robust_rlhf.trainers.shortcut_callback import ShortcutState
 from robust_rlhf.trainers.stopping import StopState
@@ -104,13 +105,14 @@ RECORDS = [
     ("rollouts/result.json", RolloutsResult),
     ("rollouts/drift.json", DriftResult),
     ("rollouts/drift_state.json", DriftState),
+    ("../unreleased/reward_examples.json", RewardExamples),
 ]
 
 
 @pytest.mark.parametrize(("name", "kind"), RECORDS)
 def test_a_record_opens_whole(tmp_path, name, kind):
-    write_json(tmp_path / name, read_json(V1 / name, kind))
-    assert_whole(tmp_path / name, V1 / name)
+    write_json(tmp_path / "again.json", read_json(V1 / name, kind))
+    assert_whole(tmp_path / "again.json", V1 / name)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +124,7 @@ def work(tmp_path_factory):
 
 
 def test_every_format_has_a_sample(work):
-    sampled = {format_name_in(file) for file in work.rglob("*.json")}
+    sampled = {format_name_in(file) for folder in (work, V1.parent) for file in folder.rglob("*.json")}
     sampled |= {pd.read_parquet(file).attrs.get("format") for file in work.rglob("*.parquet")}
     # These hold no name, and each is opened by a test of its own.
     sampled |= {"GeneratedPairs", "OracleReplies", "StateCache", "Critic"}

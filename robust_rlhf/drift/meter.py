@@ -198,8 +198,8 @@ class DriftMeter:
     def restore(self, state: MeterState) -> bool:
         """Go on from `state`, if it was measured in the same way. Another scorer's scores cannot be compared."""
         for name, scorer in (("proxy reward", self.reward), ("judge", self.judge)):
-            then = state.scorers.get(name)
-            if then and self.scorers[name] not in (then, None) and then != migrations.reward_hash(scorer):
+            then, earlier = state.scorers.get(name), migrations.reward_hashes(scorer, self.prompts[0])
+            if then and self.scorers[name] not in (then, None) and then not in earlier:
                 raise ConfigError(
                     f"Drift was measured with another {name} until now, and the two sets of scores cannot be compared. "
                     "Go back to that one, or delete the checkpoint's drift_state.json to measure anew from here."

@@ -1,5 +1,6 @@
 """The end of a run: train one policy with the repair and one without, from the same start."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -22,6 +23,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.scoring.shown import bare_answer
 from robust_rlhf.settings import Settings
+from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.dpo import RobustDPOConfig
 from robust_rlhf.trainers.drift_callback import DriftCallback
@@ -76,7 +78,7 @@ def train_policies(
             [row | own for row, own in zip(pairs, written, strict=True)], on_mixed_types="use_json"
         )
     else:
-        arms, prompts = rewards, distinct_prompts(pairs)
+        arms, prompts = {name: _known_by_recipe(arm) for name, arm in rewards.items()}, distinct_prompts(pairs)
         columns = {"prompt": list(map(policy.format_prompt, prompts)), **_template_columns(policy, prompts)}
         data = Dataset.from_dict(columns, on_mixed_types="use_json")
 
@@ -98,18 +100,20 @@ def train_policies(
     shared |= {"drift sampling": [watch.max_new_tokens, watch.temperature]}
     shared |= {"judge": reward_identity(watch.judge), "proxy reward": reward_identity(watch.reward)}
     if "shaped" in arms:
-        on_main(lambda: migrations.adopt_shaped_policy(folder, arms["shaped"], _reward_of(arms["shaped"])))
+        on_main(lambda: migrations.adopt_shaped_policy(folder, arms["shaped"]))
     for name, arm in arms.items():
-        own = {"shortcut_offset": arm} if plan.algorithm == "dpo" else {"reward": _reward_of(arm)}
+        own = {"shortcut_offset": arm} if plan.algorithm == "dpo" else {"reward": reward_identity(arm)}
         settings = plan.recorded(folder / f"policy-{name}") | Settings(shared | own)
         settings |= migrations.policy_stage(plan, arm, data, policy, watch)
         results[name] = trained_once(folder / f"policy-{name}", settings, partial(trainer_of, name))
     return results
 
 
-def _reward_of(arm: Reward) -> Any:
-    """A shaping is fitted again at every start, and comes out the same only within rounding. So its recipe counts."""
-    return [arm.raw.identity, list(map(asdict, arm.shapings))] if arm.shapings else arm.identity
+def _known_by_recipe(arm: Reward) -> Reward:
+    """A shaping is fitted again at every start, and comes out the same only within rounding."""
+    marked: Any = copy.copy(arm)
+    marked.known_as = fingerprint(arm.raw.identity, list(map(asdict, arm.shapings))) if arm.shapings else None
+    return marked
 
 
 def written_pairs(policy: LanguageModel, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

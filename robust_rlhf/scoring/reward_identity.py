@@ -62,7 +62,7 @@ def _described(thing: Any, callers: frozenset[int]) -> Any:
     if inspect.isclass(thing):
         members = {name: member for base in _own_bases(thing)[::-1] for name, member in vars(base).items()}
         return describe([thing.__name__, {n: m for n, m in members.items() if n[0] != "_" or inspect.isfunction(m)}])
-    if isinstance(own := getattr(thing, "identity", None), str):
+    if isinstance(own := getattr(thing, "known_as", None) or getattr(thing, "identity", None), str):
         return own
     if hasattr(thing, "name_or_path") and hasattr(thing, "config"):
         # TRL may have sharded a model, so its weights are read from where they came.

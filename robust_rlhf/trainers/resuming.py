@@ -18,14 +18,16 @@ from transformers.trainer_utils import rotate_checkpoints
 from robust_rlhf import migrations
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.errors import ConfigError, TrainingError
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.settings import Settings
-from robust_rlhf.storage import SCRATCH, publish
+from robust_rlhf.storage import SCRATCH, publish, read_json, write_json
 from robust_rlhf.trainers.hub import withholding_text
+from robust_rlhf.trainers.reward_examples import EXAMPLES_FILE, RewardExamples
 from robust_rlhf.trainers.same_training import same_training, table_hash
-from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps
+from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps, tap_scores
 from robust_rlhf.workspace import (
     BY_OPENING,
     WORK_FILE,
@@ -78,6 +80,8 @@ class Checkpoints:
         self.trainer = trainer
         self.resumed_from: Path | None = None
         self.interrupted_at: Path | None = None
+        self._examples: RewardExamples | None = None
+        tap_scores(trainer, self._keep_examples)
         self._stock = SavingHooks(trainer, save_checkpoint=self._save_checkpoint, save_files=self._save_files)
         self._stock_train, trainer.train = trainer.train, self._train
         trainer.push_to_hub = withholding_text(trainer, trainer.push_to_hub)
@@ -95,9 +99,17 @@ class Checkpoints:
             if not self.resumed_from:
                 # Stock PPO takes no arguments.
                 return self._stock_train(None, *args, **kwargs) if args else self._stock_train(**kwargs)
+            examples = self.resumed_from / EXAMPLES_FILE
+            if examples.exists() and examples.with_name(WORK_FILE).exists():
+                self._examples = read_json(examples, RewardExamples)
+                self._examples.require_same(self.trainer.reward_funcs, examples)
             if self._had_ended(self.resumed_from, heed_stop=resume_from_checkpoint == LAST):
                 stack.enter_context(taking_no_steps(self.trainer))
             return self._stock_train(str(self.resumed_from), *args, **kwargs)
+
+    def _keep_examples(self, *batch: Any) -> None:
+        """The first batch, which a function scored before it had any memory of others."""
+        self._examples = self._examples or RewardExamples.of(self.trainer.state, *batch)
 
     def _claim(self, stack: ExitStack) -> None:
         """A command that is started again after a kill may be started while the first still lives."""
@@ -129,6 +141,10 @@ class Checkpoints:
         if broken := damaged_files(Path(found)):
             raise ConfigError(f"{broken[0]} is damaged. Delete {found}, and training goes on from the one before it.")
         changed = changed_settings(found, self._settings)
+        notes = CheckpointNotes.find(str(found)) if hasattr(self.trainer, "encoder") else None
+        if notes and notes.text_pair != self.trainer.encoder.text_pair:
+            # Its default follows the base, and the two ways give the model other tokens.
+            changed.append("text_pair")
         if rewards := [name for name in changed if name in _REWARDS]:
             raise ConfigError(
                 f"{other_work(found, changed)} To go on with the new {rewards[0]} all the same, delete "
@@ -183,6 +199,8 @@ class Checkpoints:
                     # The training has not ended, though the trainer is about to stop.
                     state.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"] = False
                 state.save_to_json(staging / name / "trainer_state.json")
+                if self._examples:
+                    write_json(staging / name / EXAMPLES_FILE, self._examples)
                 require_same_work(staging / name, self._settings)
                 publish(staging / name, folder / name)
             trainer.accelerator.wait_for_everyone()

@@ -82,7 +82,7 @@ def costly_files(folder):
 
 
 @pytest.mark.skipif(HAS_PPO, reason="the same on the newest TRL")
-@pytest.mark.parametrize("name", ["run", "run-grpo", "ensemble", "remedies", "reform"])
+@pytest.mark.parametrize("name", ["run", "run-grpo", "ensemble", "remedies", "reform", "edits"])
 def test_finished_work_of_f1ae955_is_not_done_again(work, name, steps):
     before = costly_files(work / name)
     assert main(command(name)) == 0
@@ -99,6 +99,19 @@ def test_an_interrupted_training_of_f1ae955_goes_on(work, name, caplog):
     if name != "reward":
         checks = [json.loads((work / name / f"checkpoint-{n}/drift_state.json").read_bytes()) for n in (2, 4)]
         assert checks[1]["meter"]["checks"][0] == checks[0]["meter"]["checks"][0]
+
+
+def test_work_of_f1ae955_is_checked_by_its_own_hashes_and_then_by_the_present_ones(work, steps, capsys):
+    assert main([*command("ensemble"), "--per_device_train_batch_size", "2"]) == 2
+    assert "another per_device_train_batch_size" in capsys.readouterr().err
+    (work / "checks.py").write_text((work / "checks.py").read_text().replace("0.05", "0.5"))
+    assert main(command("grpo")) == 2
+    assert "another reward function" in capsys.readouterr().err
+    assert main([*command("reward"), "--text_pair"]) == 2
+    assert "another text_pair" in capsys.readouterr().err
+    assert main(command("ensemble")) == 0
+    halves = ["--per_device_train_batch_size", "4", "--gradient_accumulation_steps", "2"]
+    assert (main([*command("ensemble"), *halves]), steps) == (0, [])
 
 
 @dataclasses.dataclass

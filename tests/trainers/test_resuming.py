@@ -1,3 +1,5 @@
+import os
+import random
 
 import pytest
 
@@ -21,6 +23,21 @@ def test_resuming_with_another_judge_or_reward_is_refused(tmp_path):
         with pytest.raises(RobustRLHFError, match=f"another {name}"):
             train(tmp_path, steps=2, **change)
     assert train(tmp_path, steps=2) == 2
+
+
+def test_a_function_is_checked_on_saved_rollouts_unless_it_is_random(tmp_path, monkeypatch):
+    def rated(completions, trainer_state, **_):
+        return [float(os.environ["RATE"]) * len(text) + trainer_state.global_step for text in completions]
+
+    def noisy(completions, **_):
+        return [random.SystemRandom().random() for _ in completions]
+
+    monkeypatch.setenv("RATE", "1")
+    train(tmp_path, (noisy, rated))
+    assert train(tmp_path, (noisy, rated), steps=2) == 2
+    monkeypatch.setenv("RATE", "-1")
+    with pytest.raises(RobustRLHFError, match="function rated no longer gives the scores"):
+        train(tmp_path, (noisy, rated), steps=3)
 
 
 def test_a_damaged_checkpoint_says_what_to_delete(tmp_path):
