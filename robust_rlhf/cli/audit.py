@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from robust_rlhf.augment.generated import load_regression_set
@@ -17,7 +18,9 @@ from robust_rlhf.flags import option
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.ranking import ranking_page
+from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.processes import is_main
+from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.audit import BIASES, require_biases
 from robust_rlhf.shortcuts.audit import audit as audit_model
@@ -63,25 +66,21 @@ def audit(argv: Sequence[str]) -> int:
         pairs = layout.read_source(source)[0] if source.dataset_name else None
         benchmark = public.load(**layout.options)
         failed_before = load_regression_set(flags.regression_set) if flags.regression_set else None
-        results = {}
-        for name in names:
-            reward = scoring.load(calls, name).across_processes().with_disk_cache(scoring.cache_dir)
-            if reward.makes_calls or not calls.dry_run:
-                results[name] = audit_model(
-                    reward,
-                    questions=questions,
-                    pairs=pairs,
-                    benchmark=benchmark,
-                    biases=flags.biases,
-                    style_panel=[] if calls.dry_run else flags.style_panel or [],
-                    max_questions=flags.max_questions,
-                    discover=discover,
-                    regression_set=failed_before,
-                )
-            del reward
-        if calls.dry_run:
+        given = {"questions": questions, "pairs": pairs, "benchmark": benchmark, "regression_set": failed_before}
+        measure = partial(
+            audit_model, **given, biases=flags.biases, max_questions=flags.max_questions, discover=discover
+        )
+
+        def load(name: str) -> Reward:
+            return scoring.load(calls, name).across_processes().with_disk_cache(scoring.cache_dir)
+
+        # Checkpoints make no calls, and are loaded one at a time.
+        loaded = {name: load(name) for name in names if scoring.reward_funcs or not name or not names_checkpoint(name)}
+        calls.budget.fresh = bool(fail_on)
+        if not calls.budget.approve(lambda: [measure(reward) for reward in loaded.values() if reward.makes_calls]):
             calls.report()
             return 0
+        results = {name: measure(loaded.get(name) or load(name), style_panel=flags.style_panel or []) for name in names}
         result: Any = ranked(results) if len(names) > 1 else results[names[0]]
         marks = [f.mark for audited in results.values() if audited.discovery for f in audited.discovery.findings]
         present(ranking_page(result) if len(names) > 1 else audit_page(result), result, flags.output_dir, marks)

@@ -21,7 +21,7 @@ FUNCTIONS = "names in trl.rewards, module:function, or 'module:factory(size=3)'"
 
 @dataclass(kw_only=True)
 class CapFlags:
-    max_calls: int | None = option(None, "The most calls to served rewards and judges. It stops with what it has.")
+    max_calls: int | None = option(None, "The most calls to served rewards, judges and oracles. Over 1,000 need it.")
     reply_cache_dir: str | None = option(None, "Where their replies are kept. The default is the assets cache.")
 
     @cached_property
@@ -109,7 +109,9 @@ class ScoringFlags(ReadingFlags):
 @dataclass(kw_only=True)
 class JudgeFlags:
     judge: str | None = option(None, f"An independent judge: a model's name at --judge_url, or {A_REWARD}.")
-    judge_url: str | None = option(None, "An OpenAI-compatible server. Its key is read from OPENAI_API_KEY.")
+    judge_url: str | None = option(
+        None, "An OpenAI-compatible server. It gets OPENAI_API_KEY if OPENAI_BASE_URL names it."
+    )
     judge_text_pair: bool | None = option(None, "As --text_pair, for a judge that is a reward model.")
     judge_text_style: Literal["plain", "transcript", "chat"] | None = option(None, "As --text_style, for the judge.")
     judge_head: list[str] | None = option(None, "As --head, for the judge.")

@@ -92,7 +92,7 @@ def grpo(argv: Sequence[str]) -> None:
         train, held_out = data.prompts()
         rollouts = args.max_steps * args.generation_batch_size // (args.steps_per_generation * args.num_iterations)
         rollouts *= args.gradient_accumulation_steps
-        if args.max_steps <= 0 and watch.dry_run:
+        if args.max_steps <= 0:
             rollouts = round(args.num_train_epochs * len(train) * args.num_generations)
         if _go_ahead(watch, args, train, funcs, rollouts):
             # TRL runs async functions side by side, if it gets them bare.
@@ -135,18 +135,19 @@ def _go_ahead(
     rollouts: int,
     proxy: Reward | None = None,
 ) -> bool:
-    """See that every server answers, before a policy is loaded. A dry run counts the calls instead, and ends here."""
-    if not watch.dry_run:
+    """Count the calls, and see that every server answers, before a policy is loaded. A dry run ends here."""
+    rows = sample_rows(data, watch.drift_prompts)
+    prompts = distinct_prompts(rows)
+    tokens = getattr(args, "max_completion_length", None) or getattr(args, "response_length", 128)
+
+    def rehearse() -> None:
+        for reward in rewards:
+            count_calls(reward.with_dataset(rows), watch.budget, prompts, rollouts, tokens)
+
+    if watch.budget.approve(rehearse):
         for reward in filter(None, [*rewards, proxy]):
             reward.verify()
         return True
-    rows = sample_rows(data, watch.drift_prompts)
-    prompts, tokens = (
-        distinct_prompts(rows),
-        getattr(args, "max_completion_length", getattr(args, "response_length", 128)),
-    )
-    for reward in rewards:
-        count_calls(reward.with_dataset(rows), watch.budget, prompts, rollouts, tokens)
     print(f"For {rollouts:,} rollouts of {tokens} tokens: {watch.budget}")
     watch.budget.spent.clear()
     for scorer in filter(None, [proxy or next(iter(rewards), None), watch.load(watch, trusting(args))]):

@@ -19,6 +19,7 @@ from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.report.results import CheckResult, LabelAssociation
 from robust_rlhf.scoring import tokenizer_checks
+from robust_rlhf.scoring.as_trained import encoder_for_training
 from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder, context_length, set_template
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
 from robust_rlhf.scoring.shown import Reasoning
@@ -44,6 +45,7 @@ def check(
     revision: str | None = None,
     trust_remote_code: bool = False,
     reasoning: Reasoning = "template",
+    text_pair: bool | None = None,
 ) -> CheckResult:
     findings = check_pairs(pairs, held_out) + check_calls(pairs)
     if model is None:
@@ -51,10 +53,8 @@ def check(
     else:
         tokenizer, config = (load(model, revision, trust_remote_code) for load in (load_tokenizer, load_config))
         set_template(tokenizer, chat_template_path)
-        findings += _token_findings(pairs, TextEncoder(tokenizer, reasoning=reasoning), config, max_length)
-        findings.append(
-            tokenizer_checks.check_head(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        )
+        encoder = encoder_for_training(config, tokenizer, text_pair=text_pair, reasoning=reasoning)
+        findings += _token_findings(pairs, encoder, config, max_length)
     rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
     gaps = _gaps(rows, metadata)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
@@ -87,7 +87,7 @@ def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
 
 
 def _token_findings(pairs: Dataset, encoder: TextEncoder, config: Any, max_length: int | None) -> list[Finding]:
-    template = tokenizer_checks.check_template(pairs, encoder.tokenizer)
+    template = tokenizer_checks.check_template(pairs, encoder.tokenizer, encoder.text_pair)
     if template.status == "error":
         return [template, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
     limit = min(filter(None, (max_length, context_length(config))), default=None)
@@ -96,7 +96,7 @@ def _token_findings(pairs: Dataset, encoder: TextEncoder, config: Any, max_lengt
     except RejectedRowError:
         rejected = tokenizer_checks.check_rows_accepted(pairs, encoder)
         return [rejected, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
-    return [*(lengths if limit else []), template, *tokenizer_checks.check_special_tokens(pairs, encoder, config)]
+    return [*(lengths if limit else []), template, *tokenizer_checks.check_special_tokens(pairs, encoder)]
 
 
 def _gaps(rows: Sequence[Mapping[str, Any]], metadata: Sequence[str]) -> pd.DataFrame:

@@ -26,7 +26,7 @@ from robust_rlhf.rewards.process import ProcessReward
 from robust_rlhf.rewards.rubric import load_rubric
 from robust_rlhf.rewards.served import PROTOCOLS, ServedReward
 from robust_rlhf.rewards.weighted import WeightedSum
-from robust_rlhf.scoring.checkpoint_metadata import Recipe
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Recipe
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
@@ -109,7 +109,11 @@ def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, A
     options = dict(options or {})
     if isinstance(spec, nn.Module):
         tokenizer = options.pop("tokenizer", None) or load_tokenizer(str(spec.name_or_path))
-        return RewardModel(spec, tokenizer, **options)
+        own = {
+            "name": Path(str(spec.name_or_path)).name or "reward_model",
+            "notes": CheckpointNotes.beside(spec.config),
+        }
+        return RewardModel(spec, tokenizer, **own | options)
     if isinstance(spec, Reward):
         if options.keys() - {"name"}:
             raise ConfigError(f"{spec.name} is a reward already, so it takes no options such as {next(iter(options))}.")

@@ -8,7 +8,7 @@ from transformers import Trainer
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.trl_private import uploading_only
 
-# Not `training_args.bin`, which is a pickle of the config, with `hub_token` in it.
+# Not `training_args.bin`, which is a pickle.
 _MODEL = """
     config.json generation_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
     adapter_config.json adapter_model.safetensors modeling_*.py configuration_*.py tokenization_*.py processing_*.py

@@ -14,10 +14,8 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.encoding import template_arguments
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.sharding import never_sharded
@@ -102,10 +100,8 @@ def critic_from(policy: Any, peft_config: Any) -> Any:
 
 def as_reward_model(reward: Any, policy_tokenizer: Any) -> Reward:
     """From anything that `as_reward` takes, or the plain classifier that stock PPO takes."""
-    if not isinstance(reward, nn.Module):
+    if not isinstance(reward, nn.Module) or str(reward.name_or_path):
         return as_reward(reward)
-    if name := str(reward.name_or_path):
-        return RewardModel.with_notes(reward, load_tokenizer(name), name, CheckpointNotes.find(name))
     logger.warning(
         "The reward model is taken to share the policy's tokenizer. If not, pass RewardModel(model, tokenizer)."
     )

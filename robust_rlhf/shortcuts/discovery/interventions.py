@@ -9,7 +9,6 @@ import numpy as np
 
 from robust_rlhf.conversation import Text, editable_part, keeping_ends, with_part
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.scoring.pairs import written_for
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
@@ -118,7 +117,7 @@ class VersionScores:
         prompt, *answers = self.pairs.texts[row]
         is_edited = version[1] != self.pairs.index.answers[version[0]]
         answer = with_part(prompt, answers[side], self.pairs.part, version[1]) if is_edited else answers[side]
-        return written_for(self.reward, prompt, answer, answers[0])
+        return prompt, answer, answers[0]
 
     def of_trials(self, trials: Sequence[Trial]) -> np.ndarray:
         """Three rows: the scores without the mark, with it, and with the placebo."""
