@@ -6,7 +6,6 @@ from typing import Any
 
 from robust_rlhf.conversation import Message, content_text
 from robust_rlhf.rewards.calls import CallBudget
-from robust_rlhf.rewards.replies import UNANSWERED as UNANSWERED
 from robust_rlhf.rewards.replies import Ending, Reply
 from robust_rlhf.rewards.server import CallFailed, Server
 

@@ -10,6 +10,7 @@ from robust_rlhf import Repair, as_reward, run
 from robust_rlhf.cli.main import main
 from tests import tiny
 from tests.rewards.test_judges import by_rubric
+from tests.scripted import serving
 from tests.servers import judging, listening
 from tests.trainers.test_ppo import HAS_PPO, needs_ppo
 
@@ -104,6 +105,48 @@ def test_a_dry_run_makes_no_call_and_a_wrong_key_stops_before_any_training(
     assert ("refused the key" in message, "sk-secret" in message) == (True, False)
     assert len(server.requests) <= 8
     assert not list(folder.rglob("*.safetensors"))
+
+
+@newest_only
+@pytest.mark.parametrize(
+    "command",
+    [
+        "audit --model_name_or_path judge.yaml --biases length --max_questions 12",
+        "discover --model_name_or_path judge.yaml --max_texts 400",
+        "shape --model_name_or_path judge.yaml --max_questions 12",
+        "drift --model_name_or_path POLICY --reward_model_name_or_path judge.yaml",
+        "run --model_name_or_path MODEL --policy_name_or_path POLICY --judge m --judge_url URL",
+        "run --model_name_or_path MODEL --policy_name_or_path POLICY --repairs crome --oracle m --oracle_url URL",
+        "augment crome --oracle m --oracle_url URL",
+        "augment edits --model_name_or_path judge.yaml --retrain no",
+        "augment reform --model_name_or_path judge.yaml --policy_name_or_path POLICY --retrain no",
+    ],
+)
+def test_a_command_with_many_paid_calls_and_no_cap_stops_before_the_first(
+    folder, policy_path, classifier_path, monkeypatch, capsys, command
+):
+    monkeypatch.setattr("robust_rlhf.rewards.calls.MANY_CALLS", 20)
+    with listening(judging(by_rubric)) as server:
+        (folder / "judge.yaml").write_text(f"kind: judge\nmodel: m\nurl: {server.url}\nrubric: [It is correct.]")
+        words = command.replace("POLICY", policy_path).replace("MODEL", classifier_path).replace("URL", server.url)
+        assert main([*words.split(), "--dataset_name", "pairs.jsonl", "--output_dir", "out"]) == 2
+    assert "so none was made" in capsys.readouterr().err
+    assert (server.requests, list(folder.rglob("*.safetensors"))) == ([], [])
+
+
+@newest_only
+def test_a_gate_asks_again_what_the_cache_holds_and_a_cap_holds_an_oracle(folder):
+    with listening(judging(by_rubric)) as server:
+        (folder / "judge.yaml").write_text(f"kind: judge\nmodel: m\nurl: {server.url}\nrubric: [It is correct.]")
+        command = "audit --model_name_or_path judge.yaml --biases length --max_questions 6 --reply_cache_dir cache"
+        calls = []
+        for gate in ("", "", "--fail_on length"):
+            main(f"{command} {gate}".split())
+            calls.append(len(server.requests) - sum(calls))
+        assert calls[0] == calls[2] > calls[1] == 2
+    with serving() as server:
+        result_of(f"augment crome --dataset_name pairs.jsonl --oracle m --oracle_url {server.url} --max_calls 5")
+    assert len(server.requests) == 5
 
 
 @newest_only
