@@ -79,7 +79,7 @@ class CallBudget:
             if calls > MANY_CALLS:
                 raise ConfigError(
                     f"This would take about {calls:,} calls to a server and {tokens:,} tokens, so none was made. "
-                    f"To go ahead, give a cap, such as --max_calls {2 * calls}."
+                    "To go ahead, pass --max_calls. Leave room to spare, since the work stops there."
                 )
         return not self.dry_run
 

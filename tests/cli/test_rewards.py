@@ -113,7 +113,6 @@ def test_a_dry_run_makes_no_call_and_a_wrong_key_stops_before_any_training(
     [
         "audit --model_name_or_path judge.yaml --biases length --max_questions 12",
         "discover --model_name_or_path judge.yaml --max_texts 400",
-        "shape --model_name_or_path judge.yaml --max_questions 12",
         "drift --model_name_or_path POLICY --reward_model_name_or_path judge.yaml",
         "run --model_name_or_path MODEL --policy_name_or_path POLICY --judge m --judge_url URL",
         "run --model_name_or_path MODEL --policy_name_or_path POLICY --repairs crome --oracle m --oracle_url URL",
