@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -48,11 +49,12 @@ def shape(argv: Sequence[str]) -> int:
         reward = scoring.load(calls).across_processes()
         if folder:
             reward.check_destination(folder)
-        if folder or reward.makes_calls:
-            shaped, result = shape_model(reward, pairs, cache_dir=scoring.cache_dir, **options)
-        calls.report()
-        if folder is None:
+        work = partial(shape_model, reward, pairs, cache_dir=scoring.cache_dir, **options)
+        if not calls.budget.approve(lambda: reward.makes_calls and work(style_panel=[])) or folder is None:
+            calls.report()
             return 0
+        shaped, result = work()
+        calls.report()
         # Saved even when unchanged, so that the folder always holds the model that its report describes.
         on_main(lambda: shaped.save_pretrained(folder))
         if isinstance(shaped, RewardModel):

@@ -80,6 +80,7 @@ def test_the_alarm_names_the_reward_that_pays_for_length_and_shaping_ends_the_gr
 @pytest.mark.parametrize(
     "command",
     [
+        "shape --model_name_or_path judge.yaml --max_questions 12",
         "audit --model_name_or_path judge.yaml",
         "shape --model_name_or_path judge.yaml",
         "drift --model_name_or_path POLICY --reward_model_name_or_path judge.yaml",

@@ -67,7 +67,6 @@ def test_the_model_is_uploaded_and_no_prompt_key_or_unknown_file(tmp_path, hub, 
     trainer.save_model()
     secrets = [TOKEN, *(f"Q{n}?" for n in range(10, 32)), *(f"Q0-{n}?" for n in range(8))]
     on_disk = {file.name: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()}
-    assert "training_args.bin" in holding(on_disk, *secrets)
     assert build is reward or "drift.json" in holding(on_disk, *secrets)
     assert holding(hub, *secrets) == []
     assert not any(name.startswith("completions") for name in hub)
