@@ -27,7 +27,7 @@ from robust_rlhf.storage import SCRATCH, publish, read_json, write_json
 from robust_rlhf.trainers.hub import withholding_text
 from robust_rlhf.trainers.reward_examples import EXAMPLES_FILE, RewardExamples
 from robust_rlhf.trainers.same_training import same_training, table_hash
-from robust_rlhf.trainers.trl_private import SavingHooks, taking_no_steps, tap_scores
+from robust_rlhf.trainers.trl_private import SavingHooks, standing_in, taking_no_steps, tap_scores
 from robust_rlhf.workspace import (
     BY_OPENING,
     WORK_FILE,
@@ -206,14 +206,21 @@ class Checkpoints:
             trainer.accelerator.wait_for_everyone()
         if args.push_to_hub:
             withholding_text(trainer, self._stock.push)(folder / name)
+            # A push needs the key, and writes the config once more.
+            Path(args.output_dir, "training_args.bin").unlink(missing_ok=True)
         if args.should_save:
             rotate_checkpoints(str(folder), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+
+    def _save_without_key(self, folder: Path, state_dict: Any) -> None:
+        """`training_args.bin` is the whole config."""
+        with standing_in(self.trainer.args, hub_token=None):
+            self._stock.save_files(str(folder), state_dict)
 
     def _save_files(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """The model's files share their folder with other results, so they move in one by one, once all are written."""
         folder = Path(output_dir or self.trainer.args.output_dir)
         if not self.trainer.args.should_save or folder.parent.name.startswith(SCRATCH):
-            self._stock.save_files(str(folder), state_dict)
+            self._save_without_key(folder, state_dict)
             return
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder, prefix=SCRATCH))
@@ -221,7 +228,7 @@ class Checkpoints:
             if (folder / "README.md").exists():
                 # An adapter adds to the card that it finds.
                 shutil.copy(folder / "README.md", draft)
-            self._stock.save_files(str(draft), state_dict)
+            self._save_without_key(draft, state_dict)
             files = [file.relative_to(draft) for file in draft.rglob("*") if file.is_file()]
             for file in files:
                 (folder / file).parent.mkdir(exist_ok=True)

@@ -5,7 +5,10 @@ import pytest
 
 from robust_rlhf import DriftCallback, RobustRLHFError, ServerJudge
 from robust_rlhf.scoring.reward_identity import reward_identity
+from tests.trainers import test_hub
 from tests.trainers.test_drift_callback import SMALL, longer, online, shorter
+
+hub = test_hub.hub
 
 
 def train(folder, rewards=(longer, shorter), judge=shorter, steps=1, weights=(1.0, 0.5)):
@@ -38,6 +41,16 @@ def test_a_function_is_checked_on_saved_rollouts_unless_it_is_random(tmp_path, m
     monkeypatch.setenv("RATE", "-1")
     with pytest.raises(RobustRLHFError, match="function rated no longer gives the scores"):
         train(tmp_path, (noisy, rated), steps=3)
+
+
+def test_no_file_holds_the_hub_token(tmp_path, hub):
+    trainer = test_hub.reward(tmp_path, **test_hub.PUSHING)
+    for work in (trainer.train, trainer.save_model):
+        work()
+        files = {str(file.relative_to(tmp_path)): file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+        assert test_hub.holding(files, test_hub.TOKEN) == []
+    assert {"training_args.bin", "checkpoint-1/training_args.bin"} <= files.keys()
+    assert trainer.args.hub_token == test_hub.TOKEN
 
 
 def test_a_damaged_checkpoint_says_what_to_delete(tmp_path):
