@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
@@ -39,7 +38,3 @@ class PairStates:
 
     def difference(self, values: np.ndarray) -> np.ndarray:
         return values[: len(self)] - values[len(self) :]
-
-
-def written_for(reward: Reward, prompt: Text, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
-    return prompt, chosen, rejected

@@ -144,10 +144,6 @@ class RewardModel(Reward):
         reward._source = name
         return reward
 
-    @classmethod
-    def with_notes(cls, model: Any, tokenizer: Any, source: str, notes: CheckpointNotes | None) -> "RewardModel":
-        return cls(model, tokenizer, name=Path(source).resolve().name, notes=notes)
-
     @property
     def head(self) -> Head:
         """What turns `states` into scores."""

@@ -1,7 +1,6 @@
 """Faults in how text becomes tokens and tokens become a score."""
 
 from dataclasses import replace
-from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
@@ -9,7 +8,6 @@ from transformers import PreTrainedTokenizerBase
 from robust_rlhf.data.checks import Finding
 from robust_rlhf.progress import track
 from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder
-from robust_rlhf.scoring.loading import classifier_class, load_weights
 
 SAME_TOKENS = (
     "They differ only in what the template or the tokenizer leaves out, so they teach nothing. "
@@ -51,7 +49,7 @@ def check_rows_accepted(pairs: Dataset, encoder: TextEncoder) -> Finding:
     return replace(finding, status="error") if reasons else finding
 
 
-def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase, text_pair: bool = False) -> Finding:
+def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase, text_pair: bool) -> Finding:
     name = "chat template"
     if text_pair:
         return Finding(name, "ok", "A cross-encoder needs none.")
@@ -66,23 +64,9 @@ def check_template(pairs: Dataset, tokenizer: PreTrainedTokenizerBase, text_pair
     return Finding(name, "ok", "The model's template applies.")
 
 
-def check_special_tokens(pairs: Dataset, encoder: TextEncoder, *_: Any) -> list[Finding]:
+def check_special_tokens(pairs: Dataset, encoder: TextEncoder) -> list[Finding]:
     ids = encoder.encode_pairs([pairs[0]])[0][0]
     return [_bos(ids, encoder.tokenizer), _eos(ids, encoder.tokenizer)]
-
-
-def check_head(name: str, tokenizer: PreTrainedTokenizerBase, **options: Any) -> Finding:
-    model, untrained = load_weights(classifier_class(name, options), name, tokenizer, **options)
-    if untrained:
-        return Finding(
-            "head", "warning", f"Missing ({', '.join(untrained[:4])}): fine to train, but it cannot score yet."
-        )
-    if model.config.num_labels != 1:
-        outputs = model.config.num_labels
-        return Finding(
-            "head", "warning", f"It has {outputs} outputs. Training starts a new head. To score, pass --head."
-        )
-    return Finding("head", "ok", "Trained, with one output.")
 
 
 def _bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Finding:
