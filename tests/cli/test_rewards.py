@@ -80,7 +80,6 @@ def test_the_alarm_names_the_reward_that_pays_for_length_and_shaping_ends_the_gr
 @pytest.mark.parametrize(
     "command",
     [
-        "shape --model_name_or_path judge.yaml --max_questions 12",
         "audit --model_name_or_path judge.yaml",
         "shape --model_name_or_path judge.yaml",
         "drift --model_name_or_path POLICY --reward_model_name_or_path judge.yaml",
@@ -113,6 +112,7 @@ def test_a_dry_run_makes_no_call_and_a_wrong_key_stops_before_any_training(
     "command",
     [
         "audit --model_name_or_path judge.yaml --biases length --max_questions 12",
+        "shape --model_name_or_path judge.yaml --max_questions 12",
         "discover --model_name_or_path judge.yaml --max_texts 400",
         "drift --model_name_or_path POLICY --reward_model_name_or_path judge.yaml",
         "run --model_name_or_path MODEL --policy_name_or_path POLICY --judge m --judge_url URL",
