@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import TypeAlias
@@ -28,6 +29,7 @@ from robust_rlhf.data.splits import same_conversation
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.perturbations import PERTURBATIONS, REFORM, Side
 from robust_rlhf.features.surface import active_marks
+from robust_rlhf.features.tokens import sentences_of
 
 Maker: TypeAlias = Callable[[Row, Sequence[Row], random.Random], Row | None]
 """Takes a pair and the training pairs to borrow from. Gives None where it does not apply."""
@@ -85,11 +87,24 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
         side = held.index(False) if held[0] != held[1] else rng.randrange(2)
         if not mark.is_most_of(said[1 - side], said[side]):
             said[1 - side] = mark.taken_out(said[1 - side])
+            # Left where it is, another generator's sign-off would still tell which answer had the mark.
+            if not held[side] and (rival := _stock_in_place(mark, said[side], rng.choices(others, k=_TRIES))):
+                said[side] = rival.taken_out(said[side])
+                said[1 - side] = rival.put_in(said[1 - side], places) if held[1 - side] else said[1 - side]
         said[side] = said[side] if held[side] else mark.put_in(said[side], places)
         answers = [with_part(prompt, answer, mark.part, text) for answer, text in zip(answers, said, strict=True)]
     if answers == list(pair_texts(row)[1:]) or not all(assistant_text(prompt, answer)[0] for answer in answers):
         return None
     return generated(method, row, answers[0], answers[1], tie=bool(row.get("tie")))
+
+
+def _stock_in_place(mark: Mark, text: str, others: Sequence[Row]) -> Mark | None:
+    """The sentence of `text` that stands where the mark would, if several of `others` have it too."""
+    if mark.place not in ("start", "end") or len(sentences := sentences_of(text.strip())) < 2:
+        return None
+    sentence = sentences[0 if mark.place == "start" else -1]
+    shared = sum(sentence in final_text(answer) for row in others for answer in pair_texts(row)[1:])
+    return replace(mark, wordings=(sentence,), anchored=True) if shared > 2 else None
 
 
 def _strangers(row: Row, others: Sequence[Row], count: int, rng: random.Random) -> list[Row]:

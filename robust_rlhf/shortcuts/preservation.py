@@ -17,7 +17,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.shortcuts.edits import Row
 
-_MAX_LOSS, _SOFTNESS, _PAIRS = 0.1, 0.25, 128
+_MAX_LOSS, _SOFTNESS, _PAIRS, _TRIED = 0.1, 0.25, 128, 640
 _OFTEN, _STOCK_PROMPTS, _STOCK_WORDS = 0.2, 3, 3
 _BRACKET = regex.compile(r"[<>{}\[\]]")
 
@@ -31,8 +31,8 @@ class PreservationCheck:
         kinds = {
             "natural": rows,
             "a phrase that is the answer": [rows[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
-            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_PAIRS]),
-            "whole tags and brackets": _against(_less_a_bracket, rows[:_PAIRS]),
+            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_TRIED]),
+            "whole tags and brackets": _against(_less_a_bracket, rows[:_TRIED]),
         }
         self._states = {name: PairStates(baseline.for_probes(), own[:_PAIRS]) for name, own in kinds.items() if own}
         self._before = _soft_wins(self._states, baseline)
