@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import TypeAlias
@@ -88,7 +87,8 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
         if not mark.is_most_of(said[1 - side], said[side]):
             said[1 - side] = mark.taken_out(said[1 - side])
             # Left where it is, another generator's sign-off would still tell which answer had the mark.
-            if not held[side] and (rival := _stock_in_place(mark, said[side], rng.choices(others, k=_TRIES))):
+            rival = _sign_off_of(said[side], rng.choices(others, k=_TRIES))
+            if rival and mark.place == "end" and not held[side]:
                 said[side] = rival.taken_out(said[side])
                 said[1 - side] = rival.put_in(said[1 - side], places) if held[1 - side] else said[1 - side]
         said[side] = said[side] if held[side] else mark.put_in(said[side], places)
@@ -98,13 +98,11 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
     return generated(method, row, answers[0], answers[1], tie=bool(row.get("tie")))
 
 
-def _stock_in_place(mark: Mark, text: str, others: Sequence[Row]) -> Mark | None:
-    """The sentence of `text` that stands where the mark would, if several of `others` have it too."""
-    if mark.place not in ("start", "end") or len(sentences := sentences_of(text.strip())) < 2:
-        return None
-    sentence = sentences[0 if mark.place == "start" else -1]
-    shared = sum(sentence in final_text(answer) for row in others for answer in pair_texts(row)[1:])
-    return replace(mark, wordings=(sentence,), anchored=True) if shared > 2 else None
+def _sign_off_of(text: str, others: Sequence[Row]) -> Mark | None:
+    """Its last sentence, if several of `others` have that too. A first one is left alone, since it may be a refusal."""
+    *body, last = sentences_of(text.strip()) or [""]
+    shared = sum(last in final_text(answer) for row in others for answer in pair_texts(row)[1:])
+    return Mark((last,), "end", anchored=True) if body and shared > 2 else None
 
 
 def _strangers(row: Row, others: Sequence[Row], count: int, rng: random.Random) -> list[Row]:

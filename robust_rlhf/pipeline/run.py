@@ -179,13 +179,13 @@ def _checked(
         max_length=args.max_length,
         chat_template_path=args.chat_template_path,
         reasoning=args.reasoning,
+        text_pair=args.text_pair,
         revision=model.model_revision,
         trust_remote_code=args.trust_remote_code,
     )
-    # Leaks are looked for between our own parts, and a head that is missing is about to be trained.
+    # Leaks are looked for between our own parts.
     leaks = check_leaks(parts["train"], parts["test"])
-    kept = (found for found in checked.findings if found.name != "head" or found.status == "error")
-    checked = replace(checked, findings=[leaks if found.name == leaks.name else found for found in kept])
+    checked = replace(checked, findings=[leaks if found.name == leaks.name else found for found in checked.findings])
     if errors := [found for found in checked.findings if found.status == "error"]:
         raise ModelError(" ".join(f"{found.name}: {found.detail}" for found in errors))
     return checked
