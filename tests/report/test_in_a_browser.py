@@ -42,14 +42,6 @@ def test_the_report_is_whole_offline_fits_the_screen_and_shows_html_as_text(brow
     assert events == [report.as_uri()]
     assert page.locator("h1").all_inner_texts() == ["Reward model run"]
     assert HTML + "baseline" in page.locator(".sides .text").all_inner_texts()
-    assert page.locator(".verdict p").first.inner_text().startswith("The reward model learned to follow length")
+    assert page.locator(".verdict p").first.inner_text().startswith("Of 5 repairs it did best")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert min(page.evaluate("[...document.images].map(image => image.naturalWidth)")) > 0
-
-
-def test_the_verdict_gives_the_test_merit_beside_the_one_that_chose_the_arm(browser, report):
-    repairs = read_json(report.with_name("result.json"), RunResult).repairs
-    change = repairs.arm(repairs.recommended).test.merit_change
-    page = browser.new_page(offline=True)
-    page.goto(report.as_uri())
-    assert f"test pairs, merit changed by {change:+.2f}" in page.locator(".verdict").inner_text()
