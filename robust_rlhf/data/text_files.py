@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,7 +16,7 @@ from robust_rlhf.data.rows import MAX_WRITTEN_CHARACTERS, too_large
 logger = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 50_000_000
-_SAMPLED_BYTES = 8_000_000
+_SAMPLED_MB = 32
 
 
 def open_bytes(path: Path) -> Any:
@@ -31,11 +32,11 @@ def open_text(path: Path) -> TextIO:
 def _encoding(path: Path, modified: int) -> str:
     """Excel's plain CSV is Windows-1252. chardet and its like take all of a UTF-8 file with one bad byte for that."""
     with open_bytes(path) as file:
-        start = file.read(_SAMPLED_BYTES)
-    runs = [] if start.isascii() else re.findall(rb"[\x80-\xff]+", start)[:10_000]
+        marked, blocks = json.detect_encoding(file.peek(4)), islice(iter(partial(file.read, 2**20), b""), _SAMPLED_MB)
+        runs = list(islice((run for b in blocks if not b.isascii() for run in re.findall(rb"[\x80-\xff]+", b)), 10_000))
     # Its accents stand alone. Longer runs that are not UTF-8 are of another script, whose code page we cannot know.
-    accents = sum(len(run) < 4 and "\N{REPLACEMENT CHARACTER}" in run.decode(errors="replace") for run in runs)
-    if (marked := json.detect_encoding(start)) != "utf-8" or 2 * accents <= len(runs):
+    accents = sum(len(run) < 4 and run.decode(errors="ignore").encode() != run for run in runs)
+    if marked != "utf-8" or 2 * accents <= len(runs):
         return marked
     logger.warning("%s is not UTF-8, and is read as Windows-1252.", path.name)
     return "cp1252"

@@ -44,6 +44,10 @@ def test_a_cut_character_spoils_only_its_own_row(tmp_path, rest):
     assert set(load_pairs(path, skip_bad_rows=True)["prompt"]) == {"café"}
 
 
+def test_a_policys_replacement_characters_are_utf8(tmp_path):
+    assert load_pairs(saved(tmp_path, "a.csv", f"{HEADER}\ufffd a \ufffd,b,c\n"))["prompt"][:] == ["\ufffd a \ufffd"]
+
+
 def test_the_first_accent_may_be_the_damaged_one(tmp_path):
     path = saved(tmp_path, "a.csv", HEADER.encode() + b"Gr\xc3,a,b\n" + "Grüße,a,b\n".encode() * 3)
     pairs, report = read_pairs(path, skip_bad_rows=True)

@@ -30,7 +30,7 @@ def figures(log):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_eight_of_nine_right_is_eight_ninths_at_any_batch_size(tmp_path, streamed):
-    reward, pairs = RewardModel(tiny.classifier(), tiny.tokenizer()), tiny.pairs(9)
+    reward, pairs = RewardModel(tiny.classifier(), tiny.tokenizer(), style="plain"), tiny.pairs(9)
     right = torch.gt(*scores(reward, pairs))
     pairs = Dataset.from_list([row if right[i] == (i < 8) else flipped(row) for i, row in enumerate(pairs)])
     chosen, rejected = scores(reward, pairs)
