@@ -1,0 +1,1 @@
+"""Edits of a completion, and the one way to score what they do to a reward."""
