@@ -56,6 +56,7 @@ def prepared(tmp_path_factory, classifier_path, policy_path):
     rows = [row | people(number) for number, row in enumerate(tiny.pairs(120, quality=3))]
     for name in ("prefs", "pairs", "train", "held_out"):
         tiny.write_jsonl(folder / f"{name}.jsonl", rows)
+    tiny.write_jsonl(folder / "test.jsonl", [row | {"prompt": f"Test {row['prompt']}"} for row in rows[:40]])
     pd.DataFrame([(row["prompt"], row["chosen"], row["rejected"], 1) for row in rows], columns=[*"qxyv"]).to_csv(
         folder / "votes.csv", index=False
     )
