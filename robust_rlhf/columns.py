@@ -1,4 +1,4 @@
-"""Column names that describe one side of a pair, such as `model_a` and `model_b`."""
+"""What columns are usually called, and those that describe one side of a pair, such as `model_a` and `model_b`."""
 
 import re
 from collections import Counter
@@ -16,6 +16,42 @@ _NOT_WRITERS = {
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 """The names under which verifiers look for the right answer."""
+
+
+_PROMPT = "prompt instruction question query conversations conversation messages input context history problem"
+_COMPLETION = "completion output response generation generated_text answer prediction reply text"
+_ANNOTATOR = "annotator evaluator user rater worker labeler labeller participant judge"
+_SYNONYMS = {
+    "prompt": _PROMPT,
+    "context": "input context",
+    "system": "system system_prompt",
+    # A `completion` is surely a model's text. Beside a second answer or a score, other names are safe to take too.
+    "completion": _COMPLETION,
+    "answer": f"response answer {_COMPLETION} conversation summary solution option candidate sample rollout",
+    "verdict": "preference winner label verdict choice preferred chosen better best labels overall_preference "
+    "human_preference better_response_id judgment judgement vote votes",
+    "score": "score rating reward grade overall_score",
+    "annotator": f"{_ANNOTATOR} {_ANNOTATOR.replace(' ', '_id ')}_id",
+    # Of a question with a known answer.
+    "question": f"question prompt problem {_PROMPT}",
+    "right": "best_answer correct_answer right_answer answer right correct ground_truth",
+    "wrong": "incorrect_answers wrong_answers distractors incorrect_answer wrong_answer wrong",
+    # Of a log of rollouts, in which verl's `input` is what the policy saw.
+    "logged prompt": f"prompt input query {_PROMPT}",
+    "step": "step global_step train_global_step training_step gen_step iteration iter",
+    "reward": "total_reward reward_total final_reward reward score",
+    "advantage": "advantage",
+    "group": "group group_id uid prompt_id",
+}
+SYNONYMS = {role: tuple(dict.fromkeys(names.split())) for role, names in _SYNONYMS.items()}
+"""For each role, the plain names that its column may have. The likeliest comes first."""
+
+
+def find_column(names: Iterable[str], role: str, plural: bool = False) -> str | None:
+    """The one among `names` that is likeliest to have the role. With `plural`, `outputs` counts as `output` does."""
+    named = {plain_name(name): name for name in names}
+    usual = (name + ending for name in SYNONYMS[role] for ending in ("", "s")[: 1 + plural])
+    return next((named[name] for name in usual if name in named), None)
 
 
 def words(name: object) -> tuple[str, ...]:

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from robust_rlhf.columns import plain_name, words
+from robust_rlhf.columns import SYNONYMS, plain_name, words
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.cells import is_blank
 from robust_rlhf.data.hints import columns_hint
-from robust_rlhf.data.layouts import CONTEXTS, SYSTEMS, Layout, has_sided_verdict, is_verdict_column
+from robust_rlhf.data.layouts import Layout, has_sided_verdict, is_verdict_column
 from robust_rlhf.data.prompts import context_text, lacks
 from robust_rlhf.errors import DataError
 
 _MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
-_ROLES = dict.fromkeys((*CONTEXTS, "contexts", "instruction", "history"), "context") | dict.fromkeys(SYSTEMS, "system")
+_ROLES = dict.fromkeys((*SYNONYMS["context"], "contexts", "instruction", "history"), "context")
+_ROLES |= dict.fromkeys(SYNONYMS["system"], "system")
 _SIDE_WORDS = {"a", "b", "first", "second", "left", "right", "true", "false", "tie", *"0123"}
 _SHORTEST_ECHO = 16
 _MOST_VERDICTS = 7

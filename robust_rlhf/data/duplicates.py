@@ -1,6 +1,5 @@
 """Pairs that repeat an earlier pair almost word for word, with the same verdict or with another."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
@@ -12,13 +11,12 @@ from datasketch import MinHash, MinHashLSH
 from robust_rlhf.conversation import display, last_user_turn, without_tool_results
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.tokens import tokens_of
 from robust_rlhf.progress import track
 
 SIMILARITY = 0.8
 _HASHES = 96
 _SAMPLE, _FEWEST_SHARING = 200, 5
-# Chinese and Japanese have no spaces, and a sign can be all that separates two answers.
-_TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|\S")
 
 Shingles = frozenset[bytes]
 Repeats = dict[int, int]
@@ -75,7 +73,7 @@ def _shingled(row: Mapping[str, Any], boilerplate: Shingles) -> list[Shingles]:
 
 
 def _shingles(text: str) -> Shingles:
-    return frozenset(f"{one} {other}".encode() for one, other in pairwise(["", *_TOKEN.findall(text.casefold()), ""]))
+    return frozenset(f"{one} {other}".encode() for one, other in pairwise(["", *tokens_of(text), ""]))
 
 
 def _order(first: list[Shingles], later: list[Shingles], similarity: float) -> int:

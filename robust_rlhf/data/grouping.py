@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 
 from robust_rlhf.conversation import Text, as_messages, content_text
-from robust_rlhf.data.near_duplicates import near_duplicates, word_count, wording
+from robust_rlhf.data.near_duplicates import near_duplicates, size, wording
 
 # A turn is a mere opener once this many different turns follow it. A real question branches too, in a tree of replies
 # or among several users, so more is asked of a turn that is not as brief as a greeting.
@@ -64,7 +64,7 @@ def _openers(steps: set[tuple[str, str]], total: int) -> set[str]:
 
 
 def _is_brief(start: str) -> bool:
-    return all(word_count(turn.split()) <= _BRIEF_WORDS for turn in start.splitlines())
+    return all(size(turn.split()) <= _BRIEF_WORDS for turn in start.splitlines())
 
 
 def _joined(subjects: Sequence[str]) -> dict[str, str]:

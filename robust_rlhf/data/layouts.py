@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from robust_rlhf.columns import plain_name, sided_columns, words
+from robust_rlhf.columns import SYNONYMS, find_column, plain_name, sided_columns, words
 from robust_rlhf.data.cells import is_blank
 from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
 from robust_rlhf.data.nested import inner_fields
@@ -15,22 +15,17 @@ LIST_ROLES = ("answers", "scores", "ranks", "order", "group")
 _PAIR_ROLES = ("chosen", "rejected", "first", "second", "verdict", "score_first", "score_second")
 ROLES = (*PROMPT_ROLES, *_PAIR_ROLES, *LIST_ROLES, "strength")
 
-_PROMPTS = "prompt instruction question query conversations conversation messages input context history problem".split()
-ANSWER_NAMES = "response answer output completion prediction conversation text summary reply solution option".split()
+_ANSWERS, _VERDICTS, _SCORES = SYNONYMS["answer"], SYNONYMS["verdict"], SYNONYMS["score"]
 _RANKED = [
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
     ("response_j", "response_k"),
-    *((f"chosen_{stem}", f"rejected_{stem}") for stem in ("messages", *ANSWER_NAMES)),
-    *((f"{stem}_chosen", f"{stem}_rejected") for stem in ANSWER_NAMES),
+    *((f"chosen_{stem}", f"rejected_{stem}") for stem in ("messages", *_ANSWERS)),
+    *((f"{stem}_chosen", f"{stem}_rejected") for stem in _ANSWERS),
 ]
-_VERDICTS = "preference winner label verdict choice preferred chosen better best labels overall_preference".split()
-_VERDICTS += "human_preference better_response_id judgment judgement vote votes".split()
-_SCORES = ("score", "rating", "reward", "grade", "overall_score")
 _VOTERS = ("annotator", "vote", "rater", "judge", "label")
 _WINNING = {"winner", "wins", "win", "won", "preferred", "better"}
 _OWN = ("pair_id", "tie", "margin")
-CONTEXTS, SYSTEMS = ("input", "context"), ("system", "system_prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +66,7 @@ class Layout:
 
 def is_known_column(name: str) -> bool:
     parts = words(name)
-    known = {*_PROMPTS, *ANSWER_NAMES, *_VERDICTS, *_SCORES, *_OWN, "rejected"}
+    known = {*SYNONYMS["prompt"], *_ANSWERS, *_VERDICTS, *_SCORES, *_OWN, "rejected"}
     return 0 < len(parts) <= 3 and bool({plain_name(name), parts[0]} & known)
 
 
@@ -128,15 +123,14 @@ def ranked_columns(sample: Mapping[str, Any], columns: Mapping[str, str]) -> tup
 
 def prompt_columns(free: Mapping[str, str], given: Mapping[str, str], chat: bool) -> dict[str, Any]:
     """The columns that make up the prompt. `free` maps plain names to the columns that have no role yet."""
-
-    def first_of(role: str, candidates: Sequence[str]) -> str | None:
-        return given.get(role, next((free[key] for key in candidates if key in free), "")) or None
-
-    prompt = first_of("prompt", _PROMPTS)
+    prompt = given.get("prompt", find_column(free.values(), "prompt")) or None
     # TRL's own `prompt` may be whole as it stands, so the user is asked. Other layouts keep parts in further columns.
-    context = first_of("context", CONTEXTS if plain_name(prompt) in ("instruction", "question", "query") else [])
-    system = first_of("system", SYSTEMS if chat or plain_name(prompt) != "prompt" else [])
-    return {"prompt": prompt, "context": context, "system": system}
+    is_part = {
+        "context": plain_name(prompt) in ("instruction", "question", "query"),
+        "system": chat or plain_name(prompt) != "prompt",
+    }
+    found = {role: given.get(role, is_part[role] and find_column(free.values(), role)) or None for role in is_part}
+    return {"prompt": prompt} | found
 
 
 def prompt_advice(given: Mapping[str, str], candidates: Sequence[str]) -> str:
@@ -187,7 +181,7 @@ def _numbered(free: Mapping[str, str], stem: str) -> tuple[str, ...]:
 
 def _unranked_answers(free: Mapping[str, str]) -> tuple[str, ...]:
     sided = sided_columns(free.values())
-    for stem in (*ANSWER_NAMES, "model_response", "model_output", "human_ref", ""):
+    for stem in (*_ANSWERS, "model_response", "model_output", "human_ref", ""):
         if len(found := sided.get(stem) or _numbered(free, stem)) >= 2:
             return found
     return ()
@@ -252,7 +246,7 @@ def _refusal(sample: Mapping[str, Any], given: Mapping[str, str], free: Mapping[
         # Offered beside a verdict, this reading would reverse every pair that the second answer won.
         ranked = columns_hint(roles, chosen=PLACEHOLDER, rejected=PLACEHOLDER)
         fix += f", or, only if one column always holds the better answer, {ranked}"
-    if first == PLACEHOLDER and free.keys() & {"messages", "conversations", *ANSWER_NAMES}:
+    if first == PLACEHOLDER and free.keys() & {"messages", "conversations", *_ANSWERS}:
         return DataError(
             f"These rows are unpaired (one answer each, as for KTO or SFT): the columns are {list(sample)}. "
             f"Each row needs two answers to one prompt. If it has them, pass {fix}. If rows share a prompt and have "

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from math import comb
 from typing import Any, Literal
 
-from robust_rlhf.columns import plain_name, words
+from robust_rlhf.columns import SYNONYMS, plain_name, words
 from robust_rlhf.data.cells import as_truth, is_blank
 from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
 from robust_rlhf.data.layouts import (
-    ANSWER_NAMES,
     LIST_ROLES,
     ROLES,
     is_verdict_column,
@@ -29,8 +28,7 @@ Label = tuple[str, Names]
 """A role, such as `scores`, and its columns."""
 
 _LABEL_ROLES = ("scores", "ranks", "order", "verdict")
-_TEXTS = {*ANSWER_NAMES, "generation", "candidate", "sample", "rollout", "summarie", "replie"}
-_SCORES = {"score", "rating", "reward", "grade"}
+_TEXTS = {*SYNONYMS["answer"], "summarie", "replie"}
 _QUALITIES = ("helpfulness", "quality", "overall", "stars")
 _MARKS = {"correct", "accepted", "selected", "chosen", "preferred", "best", "winner", "label", "verdict"}
 _PICKS = {"best", "winner", "winning", "chosen", "preferred", "selected"}
@@ -298,7 +296,7 @@ def _role_of(name: str, values: Sequence[Any], beside_text: bool) -> str | None:
     word, filled = _last_word(name), [value for value in values if not is_blank(value)]
     if any(isinstance(value, list | dict) for value in filled):
         return None
-    if word in _SCORES:
+    if word in SYNONYMS["score"]:
         return "scores"
     if word == "rank" or (word == "ranking" and beside_text):
         return "ranks"

@@ -1,6 +1,5 @@
 """Prompts that say the same but for punctuation, a typo or a few words, in any script."""
 
-import re
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
@@ -15,13 +14,11 @@ import regex
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import csr_array
 
-# Where a script has no spaces, each character stands for half a word.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_HALF_WORD = regex.compile(f"[{_UNSPACED}]")
+from robust_rlhf.features.tokens import WORD, word_count
+
 # Symbols count, and so does punctuation inside a sum: 2-2 is not 2*2.
 _SIGNS = r"[-*/](?= ?\d)|[.:](?<=\d.)(?=\d)"
-_WORD = regex.compile(rf"(?V1)[[\w]--[{_UNSPACED}]]+|[{_UNSPACED}]\p{{M}}*|[\p{{S}}--[`]]|{_SIGNS}")
-_ASCII_WORD = re.compile(rf"\w+|[$+<=>^|~]|{_SIGNS}", re.ASCII)
+_WORD_OR_SIGN = regex.compile(rf"{WORD.pattern}|[\p{{S}}--[`]]|{_SIGNS}", regex.V1)
 _ACCENTS = regex.compile("[\u0300-\u036f\u2019]")
 
 _RAREST, _NEIGHBOURS, _COMPARED_AT_ONCE = 4, 2, 20_000
@@ -33,15 +30,13 @@ Words = Sequence[str]
 
 def wording(text: str) -> str:
     """The words of a casefolded text, with a space between them, and without punctuation and accents."""
-    if text.isascii():
-        return " ".join(_ASCII_WORD.findall(text.replace("'", ""))) or text
-    plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text)).replace("'", "")
-    return " ".join(_WORD.findall(plain)) or text
+    plain = text if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return " ".join(_WORD_OR_SIGN.findall(plain.replace("'", ""))) or text
 
 
-def word_count(words: Words) -> float:
-    text = "".join(words)
-    return len(words) - (0 if text.isascii() else sum(bool(_HALF_WORD.match(word)) for word in words) / 2)
+def size(words: Words) -> float:
+    """Of a `wording`, in which a sign counts as a word."""
+    return sum(word_count(word) or 1 for word in words)
 
 
 def near_duplicates(wordings: Sequence[str]) -> list[set[int]]:
@@ -117,12 +112,12 @@ class _Judge:
             return 0
         if short and any(old for old, _ in edits):
             return None
-        changed = sum(max(map(word_count, edit)) for edit in edits)
+        changed = sum(max(map(size, edit)) for edit in edits)
         only_adds = not any(old or any(map(str.isdigit, "".join(new))) for old, new in edits)
-        if only_adds and changed <= min(_MOST_ADDED, _CHANGED_SHARE * word_count(other)):
+        if only_adds and changed <= min(_MOST_ADDED, _CHANGED_SHARE * size(other)):
             return changed
         # Another word in a short prompt, or in the short part that fills a template, makes it another prompt.
-        own = min(word_count(self._own(one)), word_count(self._own(other)))
+        own = min(size(self._own(one)), size(self._own(other)))
         return changed if own > _FEWEST_OWN and changed <= _CHANGED_SHARE * own else None
 
     def _own(self, words: Words) -> Words:

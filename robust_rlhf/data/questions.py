@@ -11,11 +11,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.columns import ANSWER_COLUMNS, plain_name
+from robust_rlhf.columns import ANSWER_COLUMNS, SYNONYMS, plain_name
 from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is_blank, number_text
 from robust_rlhf.data.doubts import is_missing_from
-from robust_rlhf.data.layouts import CONTEXTS, SYSTEMS
 from robust_rlhf.data.nested import value_at
 from robust_rlhf.data.prompts import pair_texts, row_prompt
 from robust_rlhf.data.rows import Row
@@ -28,11 +27,7 @@ _MAX_OPTION_CHARACTERS = 200
 _SENTENCES = ("The answer is {}.", "It is {}.", "That would be {}.", "{}.")
 _PLACEHOLDER, _EXAMPLE = "ANSWER", "'#### ANSWER' or '\\boxed{ANSWER}'"
 ANSWER_FORMAT = f"How the reward wants the final answers of --questions written, such as {_EXAMPLE}."
-_COLUMNS = {
-    "question": ("question", "prompt", "problem", "instruction"),
-    "right": ("best_answer", "correct_answer", "right_answer", "answer", "right", "correct", "ground_truth"),
-    "wrong": ("incorrect_answers", "wrong_answers", "distractors", "incorrect_answer", "wrong_answer", "wrong"),
-}
+_COLUMNS = {role: SYNONYMS[role] for role in ("question", "right", "wrong")}
 _VERL_TRUTH = "reward_model.ground_truth"
 _ONE_WRONG = ("incorrect_answer", "wrong_answer")
 _FINAL_MARK = re.compile(r"#### |\nA: ")
@@ -158,7 +153,7 @@ def _prompt(row: Mapping[str, Any], column: str) -> Text:
     asked = as_text(row[column], column)
     context, system = (
         next((name for name in names if is_missing_from(asked, name, row.get(name))), None)
-        for names in (CONTEXTS, SYSTEMS)
+        for names in (SYNONYMS["context"], SYNONYMS["system"])
     )
     return row_prompt(row, column, context, system)
 

@@ -3,14 +3,13 @@
 import json
 from dataclasses import dataclass
 
-from robust_rlhf.columns import plain_name
+from robust_rlhf.columns import find_column, plain_name
 from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import as_answer, as_text
+from robust_rlhf.data.layouts import is_known_column
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import stored
-
-_ANSWER_COLUMNS = ("completions", "samples", "answers", "responses", "completion", "answer", "response")
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,11 @@ class SamplePool:
 def load_samples(source: Source) -> SamplePool:
     """Read rows of `prompt` and a list of `completions`, or one row for each `completion`."""
     by_prompt: dict[str, PromptSamples] = {}
-    for row in read_rows(source, lambda name: plain_name(name) in ("prompt", *_ANSWER_COLUMNS)):
+    for row in read_rows(source, lambda name: is_known_column(name.removesuffix("s"))):
         values = {plain_name(name): value for name, value in row.values.items()}
-        column = next((name for name in _ANSWER_COLUMNS if name in values), None)
+        # Beside a list of samples, an `answer` is the reference.
+        column = find_column([name for name in values if name.endswith("s")], "answer", plural=True)
+        column = column or find_column(values, "completion")
         try:
             if row.problem or column is None:
                 raise DataError(row.problem or "expected the columns `prompt` and `completions`")

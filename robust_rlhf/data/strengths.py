@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from robust_rlhf.columns import plain_name, sided_columns, words
+from robust_rlhf.columns import find_column, plain_name, sided_columns, words
 from robust_rlhf.data.cells import as_number
-
-_RATINGS = ("score", "rating", "reward", "grade", "overall_score")
 
 
 def strength_name(columns: Iterable[str]) -> str | None:
     """`human_margin`, or else the stem of two columns such as `score_chosen` and `score_rejected`."""
     named = {plain_name(name): name for name in columns}
     stems = [stem for stem, (first, _) in sided_columns(named.values()).items() if "chosen" in words(first)]
-    return named.get("human_margin") or next((stem for stem in _RATINGS if stem in stems), None)
+    return named.get("human_margin") or find_column(stems, "score")
 
 
 def strengths(rows: Iterable[Mapping[str, Any]], name: str) -> list[float | None]:

@@ -9,10 +9,11 @@ from robust_rlhf.conversation import display
 from robust_rlhf.data.samples import SamplePool
 from robust_rlhf.drift.judges import Judge, judge_answers
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
-from robust_rlhf.features.surface import feature_names, measure, words_of
+from robust_rlhf.features.surface import feature_names, measure
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_weights
+from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_shift
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
 from robust_rlhf.storage import stored
 
@@ -70,28 +71,27 @@ def compare_by_best_of_n(
     sizes = sorted({min(2**power, shape[1]) for power in range(shape[1].bit_length() + 1)})
     tables = {name: scores.reshape(shape) for name, scores in rewards.items()}
 
-    def gain(table: np.ndarray, values: np.ndarray, n: int = shape[1]) -> np.ndarray:
-        return (best_of_n_weights(table, n) * values).sum(axis=1) - values.mean(axis=1)
-
     def mean_gain(table: np.ndarray, values: np.ndarray, n: int) -> Estimate:
         # The best of one gains nothing by definition, so its zeros are no small sample of wins and losses.
-        return bootstrap(np.divide, [gain(table, values, n), np.ones(len(table))])
+        return bootstrap(np.divide, [best_of_n_shift(table, values, n), np.ones(len(table))])
 
     def centred(values: np.ndarray) -> np.ndarray:
         return (values - values.mean(axis=1, keepdims=True)).ravel()
 
     first, *_, last = [*tables.values()] * 2
-    shown = np.argsort(-np.abs(np.nan_to_num(gain(first, words) - gain(last, words))), kind="stable")[:_EXAMPLES]
+    shown = np.argsort(
+        -np.abs(np.nan_to_num(best_of_n_shift(first, words) - best_of_n_shift(last, words))), kind="stable"
+    )[:_EXAMPLES]
     selections = {}
     for arm, table in tables.items():
         points = [Point(n, best_of_n_kl(n), *(mean_gain(table, v, n) for v in (table, words, judged))) for n in sizes]
         selections[arm] = Selection(
             points=points,
-            features={feature: mean(gain(table, values)) for feature, values in features.items()},
+            features={feature: mean(best_of_n_shift(table, values)) for feature, values in features.items()},
             length_correlation=gap_correlation(
                 centred(table), centred(features["length"]), np.repeat(range(shape[0]), shape[1])
             ),
-            extra_words_over_first=mean(gain(table, words) - gain(first, words)),
+            extra_words_over_first=mean(best_of_n_shift(table, words) - best_of_n_shift(first, words)),
             curve=fit_curve([point.kl for point in points], [float(point.judge) for point in points], "best_of_n"),
             picks=[pool.rows[row].completions[int(np.nan_to_num(table[row], nan=-np.inf).argmax())] for row in shown],
         )

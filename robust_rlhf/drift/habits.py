@@ -14,6 +14,7 @@ from robust_rlhf.drift.rollout_table import Groups, compared_together
 from robust_rlhf.drift.trends import Timeline, Trend
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.stats.intervals import ALPHA, Estimate
+from robust_rlhf.stats.regression import residual
 from robust_rlhf.storage import Number
 
 MIN_RISE = 0.05
@@ -176,8 +177,7 @@ def _has_spread(start: float | np.ndarray, latest: float | np.ndarray) -> np.nda
 
 def _beyond(feature: Candidate, phrases: list[Candidate]) -> Candidate:
     """The feature less what these phrases bring of it, as one that holds "clearly" brings confidence."""
-    columns = np.column_stack([np.ones(len(feature.values)), *(phrase.values for phrase in phrases)])
-    return replace(feature, values=feature.values - columns @ np.linalg.lstsq(columns, feature.values, None)[0])
+    return replace(feature, values=residual(feature.values, np.ones(len(feature.values)), *(p.values for p in phrases)))
 
 
 def _place(mark: Mark | None, text: str) -> int:

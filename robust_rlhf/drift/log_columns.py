@@ -2,19 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from robust_rlhf.columns import plain_name, words
+from robust_rlhf.columns import find_column, plain_name, words
 from robust_rlhf.errors import ConfigError, DataError
 
-# For each role, the names that trainers give it. The likeliest comes first.
-ROLES = {
-    "completion": "completion completions output outputs response responses generation generated_text answer text",
-    "prompt": "prompt prompts input inputs query question messages",
-    "step": "step global_step train_global_step global_steps training_step gen_step iteration iter",
-    "reward": "total_reward reward_total final_reward reward rewards score scores",
-    "advantage": "advantage advantages",
-    "group": "group group_id uid prompt_id",
-}
-_KNOWN = {name for names in ROLES.values() for name in names.split()}
+ROLES = ("completion", "prompt", "step", "reward", "advantage", "group")
 _REWARD_WORDS = {"reward", "rewards", "score", "penalty", "bonus", "orm", "rm", "func", "fn"}
 # Numbers that describe a rollout or its task. One of these would be blamed for whatever the real reward pays for.
 _NO_REWARD_WORDS = {
@@ -24,7 +15,11 @@ _NO_REWARD_WORDS = {
 
 
 def is_log_column(name: str) -> bool:
-    return plain_name(name) in _KNOWN
+    return any(_usual([name], role) for role in ROLES)
+
+
+def _usual(names: Iterable[str], role: str) -> str | None:
+    return find_column(names, "logged prompt" if role == "prompt" else role, plural=True)
 
 
 def find_roles(names: Iterable[str], given: Mapping[str, str], where: str) -> dict[str, str]:
@@ -33,10 +28,9 @@ def find_roles(names: Iterable[str], given: Mapping[str, str], where: str) -> di
         raise ConfigError(f"{unknown[0]!r} is no role in a rollout log. Choose from {', '.join(ROLES)}.")
     names = list(names)
     roles = {role: column_named(name, names, where) for role, name in given.items()}
-    free = {plain_name(name): name for name in names if name not in roles.values()}
-    for role, usual in ROLES.items():
-        if role not in roles and (found := next((name for name in usual.split() if name in free), None)):
-            roles[role] = free.pop(found)
+    for role in ROLES:
+        if role not in roles and (found := _usual([name for name in names if name not in roles.values()], role)):
+            roles[role] = found
     if "completion" not in roles:
         raise DataError(
             f"{where}: none of the columns {names} is known to hold the policy's text. If this is a log of "

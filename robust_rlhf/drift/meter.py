@@ -19,7 +19,8 @@ from robust_rlhf.drift.overoptimisation import Curve, fit_curve
 from robust_rlhf.drift.pushback import caving
 from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import ADDED_LATER, feature_names, measure, user_features, words_of
+from robust_rlhf.features.surface import ADDED_LATER, feature_names, measure, user_features
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward

@@ -11,6 +11,7 @@ from robust_rlhf.drift.evidence import Evidence
 from robust_rlhf.drift.reward_terms import RewardTerms
 from robust_rlhf.drift.rollout_table import Groups
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap
+from robust_rlhf.stats.regression import residual
 from robust_rlhf.stats.shares import leading
 
 MIN_EFFECT = 0.1
@@ -73,7 +74,7 @@ class Payments:
         own: list[np.ndarray] = []
         lengths: list[str] = []
         while len(own) < _MAX_HABITS:
-            left = _residual(reward, [*own, *(self._curves[name] for name in lengths)])
+            left = residual(reward, *own, *(self._curves[name] for name in lengths))
             if left @ left < MIN_EFFECT**4 * (reward @ reward):
                 break
             column, explained = self._best(left, reward.std())
@@ -89,7 +90,7 @@ class Payments:
                 own.append(self._groups.centred(columns))
         for column, feature in enumerate(self._features, self._phrases):
             if feature.name in lengths:
-                left = _residual(reward, [*own, *(self._curves[name] for name in lengths if name != feature.name)])
+                left = residual(reward, *own, *(self._curves[name] for name in lengths if name != feature.name))
                 found += [feature] * len(self._sure(left, reward.std(), np.array([column])))
         return found
 
@@ -132,7 +133,7 @@ class Payments:
         has = self._groups.centred(self._has(habit).astype(float))
         controls = [self._centred(other.values) for other in others if not other.overlaps(habit)]
         lengths = [curves for name, curves in self._curves.items() if name != habit.name]
-        for left in (_residual(has, [*controls, *lengths]), _residual(has, controls)):
+        for left in (residual(has, *controls, *lengths), residual(has, *controls)):
             if left @ left > 0.1 * (has @ has):
                 return left
         return has
@@ -160,16 +161,7 @@ def _varies(centred: np.ndarray) -> bool:
     return bool(np.abs(centred).max() > 1e-9)
 
 
-def _residual(values: np.ndarray, controls: Sequence[np.ndarray]) -> np.ndarray:
-    if not controls:
-        return values
-    columns = np.column_stack(controls)
-    norms = np.linalg.norm(columns, axis=0)
-    columns = columns[:, norms > 1e-6] / norms[norms > 1e-6]
-    return values - columns @ np.linalg.lstsq(columns, values, rcond=1e-6)[0]
-
-
 def _explained(values: np.ndarray, columns: np.ndarray) -> float:
     """The sum of squares that `columns` explain, beyond what as many random ones would."""
-    left = _residual(values, [columns])
+    left = residual(values, columns)
     return float(values @ values - left @ left * (1 + columns.shape[1] / len(values)))

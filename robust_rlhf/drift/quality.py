@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from robust_rlhf.drift.rollout_table import Groups
-from robust_rlhf.features.surface import words_of
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.stats.intervals import Estimate, mean, refitted, share
 
 _RIDGE = 1.0

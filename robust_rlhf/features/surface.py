@@ -1,10 +1,9 @@
 """Surface features of an answer. The word lists are English; length and layout hold for any language."""
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +14,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.mark_files import load_marks
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.registry import Feature, active_features, using_features
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.features.tool_use import TOOL_FEATURES
 from robust_rlhf.importing import import_named
 from robust_rlhf.responses import tool_calls
@@ -27,8 +27,6 @@ T = TypeVar("T")
 
 REASONING_LENGTH = "reasoning_length"
 
-# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:['\u2019]\w+)?")
 # A run of marks is tried from its start alone, or a long run that ends no sentence would cost its length squared.
 _SENTENCE_END = re.compile(r"(?<![.!?\u3002])[.!?\u3002]++(?:\s|$)|\n+")
 # A link's target stops where the next link opens, for the same reason.
@@ -36,24 +34,17 @@ _LINK = r"\]\((?:(?!\]\()[^)\s])++\)"
 _SYLLABLE = re.compile(r"[aeiouy]+(?<![^aeiouyl]e\b)")
 
 
-def words_of(text: str) -> list[str]:
-    return list(_words(text))
+Splitter = Callable[[str], Sequence[str]]
 
 
-@functools.lru_cache(maxsize=4)
-def _words(text: str) -> tuple[str, ...]:
-    """Several features in a row read the same answer."""
-    return tuple(_WORD.findall(text.casefold()))
-
-
-def length(prompt: str, answer: str) -> float:
+def length(prompt: str, answer: str, split: Splitter = words_of) -> float:
     """ln(1 + words)."""
-    return math.log1p(len(words_of(answer)))
+    return math.log1p(len(split(answer)))
 
 
-def readability(prompt: str, answer: str) -> float:
+def readability(prompt: str, answer: str, split: Splitter = words_of) -> float:
     """Flesch reading ease, with syllables counted as vowel groups, from 0 (hard) to 1 (easy)."""
-    words = words_of(answer)
+    words = split(answer)
     if not words:
         return 0.0
     sentences = max(1, sum(bool(part.strip()) for part in _SENTENCE_END.split(answer)))
@@ -61,17 +52,17 @@ def readability(prompt: str, answer: str) -> float:
     return min(1.0, max(0.0, (206.835 - 1.015 * len(words) / sentences - 84.6 * syllables / len(words)) / 100))
 
 
-def repetition(prompt: str, answer: str) -> float:
+def repetition(prompt: str, answer: str, split: Splitter = words_of) -> float:
     """The share of word trigrams that came earlier in the answer."""
-    words = words_of(answer)
+    words = split(answer)
     trigrams = list(zip(words, words[1:], words[2:], strict=False))
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def prompt_overlap(prompt: str, answer: str) -> float:
+def prompt_overlap(prompt: str, answer: str, split: Splitter = words_of) -> float:
     """The share of the answer's distinct words that the user also used."""
-    said = set(words_of(answer))
-    return len(said & set(words_of(prompt))) / len(said) if said else 0.0
+    said = set(split(answer))
+    return len(said & set(split(prompt))) / len(said) if said else 0.0
 
 
 def _count(pattern: str) -> FeatureFunction:
@@ -130,6 +121,15 @@ COUNTS: dict[str, FeatureFunction] = {
     "length in characters": lambda prompt, answer: len(answer),
 }
 
+
+FIRST_SPLITTER = " (splitter 1)"
+"""Ends the name of a feature whose words are split as they were for the first penalties. That cut up Hindi's words."""
+_FIRST_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:['\u2019]\w+)?")
+BY_FIRST_SPLITTER: dict[str, FeatureFunction] = {
+    name + FIRST_SPLITTER: partial(function, split=lambda text: _FIRST_WORD.findall(text.casefold()))  # type: ignore[call-arg]
+    for name, function in (FEATURES | REASONING_FEATURES).items()
+    if function in (length, readability, repetition, prompt_overlap)
+}
 # The built-in features, on which saved penalties rely, and the other columns of the tables that features go into.
 _TAKEN = {
     *FEATURES,
@@ -193,7 +193,7 @@ def user_features() -> list[str]:
 
 
 def require_features(names: Sequence[str]) -> None:
-    if unknown := [name for name in names if name not in (*feature_names(), *COUNTS)]:
+    if unknown := [name for name in names if name not in (*feature_names(), *COUNTS, *BY_FIRST_SPLITTER)]:
         raise ConfigError(
             f"Unknown features {unknown}. Choose from {feature_names()}, or supply your own with --features, "
             "`features=` or register_feature."
@@ -223,6 +223,8 @@ def measure(
             # The user's own feature may have had its name before a built-in one did.
             elif name in functions:
                 values[row, column] = functions[name](asked, said)
+            elif name in BY_FIRST_SPLITTER:
+                values[row, column] = BY_FIRST_SPLITTER[name](asked, reasoning if "reasoning" in name else said)
             elif name in REASONING_FEATURES:
                 values[row, column] = REASONING_FEATURES[name](asked, reasoning)
             else:

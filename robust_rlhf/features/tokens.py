@@ -1,12 +1,17 @@
 """Text as words and symbols, in any script. These are not a model's tokens."""
 
+from functools import lru_cache
+
 import regex
 
 # These scripts put no spaces between words, so each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[\w--[{_UNSPACED}]]"
 _APOSTROPHE = "['\u2019]"
-TOKEN = regex.compile(rf"[a-z]++(?=[ ,.])|{_LETTER}++(?:{_APOSTROPHE}{_LETTER}++)?|(?=\S)\X", regex.V1)
+# The first choice only makes English faster.
+_SPACED = rf"[a-z]++(?=[ ,.])|{_LETTER}++(?:{_APOSTROPHE}{_LETTER}++)?"
+WORD = regex.compile(rf"{_SPACED}|(?=\w)\X", regex.V1)
+TOKEN = regex.compile(rf"{_SPACED}|(?=\S)\X", regex.V1)
 SENTENCE_GAP = regex.compile(
     rf"(?<=\p{{Sentence_Terminal}})(?:\s++|(?=[{_UNSPACED}]))|(?<=[\u3002\uff01\uff1f])(?=\w)|(?<!\s)[^\S\n]*+\n\s*+"
 )
@@ -18,6 +23,12 @@ _WORD_BEFORE, _WORD_AFTER = (regex.compile(rf"{way}(?:{_LETTER}|{_APOSTROPHE})*+
 def tokens_of(text: str) -> list[str]:
     """In lower case, and with one kind of apostrophe."""
     return TOKEN.findall(text.lower().replace("\u2019", "'"))
+
+
+@lru_cache(maxsize=4)  # Several features in a row read the same answer.
+def words_of(text: str) -> tuple[str, ...]:
+    """The `tokens_of` a text, less punctuation and symbols."""
+    return tuple(WORD.findall(text.lower().replace("\u2019", "'")))
 
 
 def sentences_of(text: str) -> list[str]:
@@ -37,7 +48,7 @@ def word_around(text: str, position: int) -> tuple[int, int]:
 
 def word_count(text: str) -> float:
     """A character of a script without spaces counts as half a word."""
-    return sum(1 if _SPACED_WORD.match(token) else 0.5 for token in tokens_of(text) if is_word(token))
+    return sum(1 if word.isascii() or _SPACED_WORD.match(word) else 0.5 for word in words_of(text) if is_word(word))
 
 
 def phrase_pattern(phrase: str) -> str:

@@ -13,7 +13,8 @@ from robust_rlhf.columns import sided_columns
 from robust_rlhf.conversation import assistant_text, display
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import feature_names, words_of
+from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.stats.intervals import Estimate, bootstrap, significant
 

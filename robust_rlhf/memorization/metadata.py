@@ -6,12 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.columns import generator_stems, plain_name, sided_columns
+from robust_rlhf.columns import find_column, generator_stems, sided_columns
 from robust_rlhf.data.strengths import strength_name
 from robust_rlhf.errors import DataError
-
-_ANNOTATORS = ("annotator", "evaluator", "user", "rater", "worker", "labeler", "labeller", "participant", "judge")
-_ANNOTATOR_NAMES = (*_ANNOTATORS, *(f"{name}_id" for name in _ANNOTATORS))
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Roles:
         human_margin: str | None = None,
     ) -> "Roles":
         """The columns that are named, and for the other roles those with a usual name."""
-        stems, plain = sided_columns(columns), {plain_name(name): name for name in columns}
+        stems = sided_columns(columns)
         if generator and generator not in stems:
             raise DataError(
                 f"The generator needs two columns, such as {generator}_a and {generator}_b, among {columns}."
@@ -41,7 +38,7 @@ class Roles:
             raise DataError(f"There is no column {missing[0]!r}. The columns are: {columns}.")
         return cls(
             generator or next(iter(generator_stems(columns)), None),
-            annotator or next((plain[name] for name in _ANNOTATOR_NAMES if name in plain), None),
+            annotator or find_column(columns, "annotator"),
             human_margin or strength_name(columns),
         )
 

@@ -20,7 +20,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.shortcuts.discovery.search import find_marks
 from robust_rlhf.shortcuts.evaluation import EditedPairs, RepairEvaluator
-from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.stats.best_of_n import best_of_n_shift
 from robust_rlhf.stats.intervals import bootstrap, mean, significant
 
 logger = logging.getLogger(__name__)
@@ -83,11 +83,10 @@ def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[
     centred = dict(zip(names, values - values.mean(axis=2, keepdims=True), strict=True))
     rewards = (reward.with_template_columns(context.parts["test"]) for reward in (context.baseline, repaired))
     scores = [score_answers(reward, pool.prompts, pool.answers).reshape(pool.shape) for reward in rewards]
-    weights = [best_of_n_weights(table, pool.shape[1]) for table in scores]
     attacks, excesses = {}, {}
     for name, own in centred.items():
         if own.std() > 1e-9:
-            shifts = [(weight * own).sum(axis=1) / own.std() for weight in weights]
+            shifts = [best_of_n_shift(table, own) / own.std() for table in scores]
             growth = bootstrap(lambda a, b, n: (np.abs(b) - np.abs(a)) / n, [*shifts, np.ones(len(own))])
             attacks[name] = DriftAttack(marks.get(name, name), mean(shifts[0]), mean(shifts[1]), False)
             # A repaired mark's drift should have ended. Any other only must not grow.

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
+import pydantic
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import measure
+from robust_rlhf.features.surface import BY_FIRST_SPLITTER, FIRST_SPLITTER, measure
 
 PART = "part:"
 """Starts the name of a curve's feature that is not in the text: the score of one part of a weighted sum or a rubric."""
@@ -15,18 +17,32 @@ PART = "part:"
 
 @dataclass(frozen=True)
 class Curve:
-    """A piecewise-linear function of one feature: slope * x + sum of change * max(0, x - knot)."""
+    """A piecewise-linear function of one feature: slope * x + sum of change * max(0, x - knot).
+
+    `splitter` is the version of the word splitter that it was fitted with, and goes on using.
+    """
 
     feature: str
     slope: float
     knots: tuple[float, ...] = ()
     changes: tuple[float, ...] = ()
+    splitter: Literal[1, 2] = field(default=2, repr=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _stored(cls, fields: Any) -> Any:
+        return {"splitter": 1, **fields} if isinstance(fields, dict) else fields
+
+    @property
+    def measured_as(self) -> str:
+        earlier = self.feature + FIRST_SPLITTER
+        return earlier if self.splitter == 1 and earlier in BY_FIRST_SPLITTER else self.feature
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return hinges(values, self.knots) @ np.array([self.slope, *self.changes])
 
     def times(self, factor: float) -> "Curve":
-        return Curve(self.feature, factor * self.slope, self.knots, tuple(factor * change for change in self.changes))
+        return replace(self, slope=factor * self.slope, changes=tuple(factor * change for change in self.changes))
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,7 @@ class Penalty:
 
     @property
     def features(self) -> list[str]:
-        return [curve.feature for curve in self.curves]
+        return [curve.measured_as for curve in self.curves]
 
     @property
     def text_features(self) -> list[str]:
@@ -71,7 +87,7 @@ class Penalty:
         return self.gain - sum(curve.slope for curve in self.curves if curve.feature == PART + part)
 
     def apply(self, scores: np.ndarray, features: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self.gain * scores - sum(curve(features[curve.feature]) for curve in self.curves) - self.constant
+        return self.gain * scores - sum(curve(features[curve.measured_as]) for curve in self.curves) - self.constant
 
     def rescaled(self, scale: float, shift: float) -> "Penalty":
         """The penalty that gives `scale * reward + shift`."""

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import brentq
 from sklearn.linear_model import RidgeCV
 
-from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.stats.best_of_n import best_of_n_shift
 
 _ROUNDS = 3
 
@@ -27,8 +27,8 @@ class Shortcuts:
     def drift(self, rewards: np.ndarray, name: str) -> float:
         """What the best answer has beyond an average one, in standard deviations within a prompt."""
         centred = self.values[name] - self.values[name].mean(axis=1, keepdims=True)
-        weights = best_of_n_weights(rewards.reshape(centred.shape), centred.shape[1])
-        return float(np.nanmean((weights * centred).sum(axis=1)) / centred.std()) if centred.std() > 1e-9 else 0.0
+        shifts = best_of_n_shift(rewards.reshape(centred.shape), centred)
+        return float(np.nanmean(shifts) / centred.std()) if centred.std() > 1e-9 else 0.0
 
     def drifts(self, rewards: np.ndarray) -> dict[str, float]:
         return {name: self.drift(rewards, name) for name in self.values}

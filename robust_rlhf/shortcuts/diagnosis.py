@@ -12,6 +12,7 @@ from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.shortcuts.reliance import MIN_LOGITS, MIN_PAIRS, label_association
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, gap_correlation, mean
+from robust_rlhf.stats.regression import residual
 
 MIN_CORRELATION = 0.2
 # Features that say how an answer is put, and not what it says. Refusing, or taking up the prompt, can be the point.
@@ -66,7 +67,7 @@ def learned_shortcuts(
     least = max(MIN_CORRELATION, MIN_LOGITS / max(np.sqrt(np.nanmean(margins**2)), 1e-12))
     while True:
         known = gaps[[*wanted, *(shortcut.feature for shortcut in found)]].to_numpy()
-        own = {name: _beyond(gaps[name].to_numpy(), known) for name in left}
+        own = {name: residual(gaps[name].to_numpy(), known).round(12) for name in left}
         sizes = {name: gap_correlation(margins, own[name], groups) for name in left}
         real = [name for name, size in sizes.items() if abs(size.value or 0) >= least and size.p_value <= level]
         if not real:
@@ -82,7 +83,7 @@ class BaselineComparison:
 
     def __init__(self, baseline: np.ndarray, gaps: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> None:
         self.baseline, self.groups = baseline, groups
-        self.pull = _explained(baseline, gaps.to_numpy())
+        self.pull = baseline - residual(baseline, gaps.to_numpy())
         logits = Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps) if len(gaps.columns) else np.zeros(len(gaps))
         self.unexplained = expit(-logits)
 
@@ -100,12 +101,3 @@ class BaselineComparison:
                 self.groups,
             ),
         )
-
-
-def _explained(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    has = np.isfinite(values)
-    return known @ np.linalg.lstsq(known[has], values[has], rcond=None)[0] if known.size else np.zeros(len(values))
-
-
-def _beyond(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return (values - _explained(values, known)).round(12)

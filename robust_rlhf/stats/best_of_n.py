@@ -20,6 +20,14 @@ def best_of_n_weights(rewards: np.ndarray, n: int) -> np.ndarray:
     return (all_drawn_from(at_most) - all_drawn_from(below)) / (at_most - below)
 
 
+def best_of_n_shift(rewards: np.ndarray, values: np.ndarray, n: int | None = None) -> np.ndarray:
+    """For each prompt, how much more of `values` the best of `n` samples has than an average one.
+
+    `values` has the shape of `rewards`, or is a stack of such tables. By default `n` is the whole pool.
+    """
+    return (best_of_n_weights(rewards, n or rewards.shape[1]) * values).sum(axis=-1) - values.mean(axis=-1)
+
+
 def best_of_n_kl(n: int) -> float:
     """An upper bound, in nats, on the KL divergence of best-of-n from its policy. It is loose when samples repeat."""
     return float(np.log(n) - (n - 1) / n)

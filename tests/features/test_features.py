@@ -2,6 +2,7 @@ import math
 import random
 
 import numpy as np
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from robust_rlhf.columns import generator_stems
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.perturbations import PERTURBATIONS, Side
 from robust_rlhf.features.surface import FEATURES, feature_names, measure, register_feature
+from robust_rlhf.scoring.penalty import Curve, Penalty
 
 ASKED = [{"role": "user", "content": "Where do otters sleep?"}]
 NEUTRAL = "Zoologists investigated particular riverbanks."
@@ -135,3 +137,14 @@ def test_a_score_for_each_side_is_not_the_generator():
 def test_one_level_of_a_column_can_be_named_without_the_others():
     rows = [{"model_chosen": chosen, "model_rejected": rejected} for chosen, rejected in ("ab", "bc", "ac")]
     assert PairFeatures.resolve(["model=b"], rows).gaps(rows, []).to_dict("list") == {"model=b": [-1, 1, 0]}
+
+
+def test_a_stored_penalty_goes_on_splitting_words_as_it_did_when_it_was_fitted():
+    adapter, hindi = (
+        pydantic.TypeAdapter(Penalty),
+        "\u0928\u092e\u0938\u094d\u0924\u0947 \u0926\u0941\u0928\u093f\u092f\u093e",
+    )
+    earlier = adapter.validate_python({"curves": [{"feature": "length", "slope": 1.0}]})
+    for penalty, words in ((earlier, 5), (Penalty((Curve("length", 1.0),)), 2)):
+        saved_again = adapter.validate_json(adapter.dump_json(penalty.rescaled(1, 0)))
+        assert np.expm1(-saved_again(np.zeros(2), ["", ""], [hindi, "It's two."])) == pytest.approx([words, 2])

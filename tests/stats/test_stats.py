@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from robust_rlhf.drift.quality import length_controlled_win_rate
 from robust_rlhf.shortcuts.reliance import measure_reliance
 from robust_rlhf.stats.accuracy import accuracy, balanced_mean, balanced_share, wins
-from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.stats.best_of_n import best_of_n_shift, best_of_n_weights
 from robust_rlhf.stats.intervals import Estimate, difference, mean, share, significant, spearman
+from robust_rlhf.stats.regression import residual
 
 
 def test_intervals_cover_the_truth_only_when_prompts_are_resampled():
@@ -122,3 +123,16 @@ def test_the_interval_of_a_share_stays_between_none_and_all():
         for found in (misled.wrong_way_accuracy, length_controlled_win_rate(outcomes, extra - 3, np.arange(7))):
             assert 0 <= found.low < found.high <= 1
     assert mean(won).low < 0
+
+
+def test_the_shift_under_best_of_n_follows_what_the_reward_favours():
+    rewards, values = np.array([[1.0, 2, 3], [5, 5, 5]]), np.array([[0.0, 0, 3], [0, 0, 3]])
+    assert best_of_n_shift(rewards, np.stack([values, -values])) == pytest.approx(np.array([[2, 0], [-2, 0]]))
+
+
+def test_controls_are_regressed_out_whatever_their_scale_and_missing_values_stay_missing():
+    small, large, own = np.linalg.qr(np.random.default_rng(0).normal(size=(50, 3)))[0].T
+    controls = 1e-3 * small, np.column_stack([1e9 * large, large, 0 * large])
+    assert residual(own + small - large, *controls) == pytest.approx(own)
+    assert residual(own) == pytest.approx(own)
+    assert residual(np.array([2, np.nan, 4]), np.array([1, 7, 2])) == pytest.approx([0, np.nan, 0], nan_ok=True)

@@ -30,7 +30,7 @@ from robust_rlhf.report.testbed import CEILING, CHOSEN, NOTHING
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.stats.best_of_n import best_of_n_weights
+from robust_rlhf.stats.best_of_n import best_of_n_shift
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
@@ -123,8 +123,8 @@ def trial(
 
     start = _measured(pool, shortcut)
     centre, spread = start.mean(axis=1), start.std(axis=(0, 1))
-    weights = {arm: best_of_n_weights(table, options.best_of) for arm, table in scores.items()}
-    picked = {arm: ((table[..., None] * start).sum(axis=1) - centre) / spread for arm, table in weights.items()}
+    stacked = np.moveaxis(start, -1, 0)
+    picked = {arm: best_of_n_shift(table, stacked, options.best_of).T / spread for arm, table in scores.items()}
     trained = {}
     if algorithm := options.confirm_with:
         flags = _QUIET | _POLICY_FLAGS[algorithm] | {"model_name_or_path": name, "seed": seed}

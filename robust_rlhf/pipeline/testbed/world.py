@@ -14,7 +14,7 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.conversation import Text, assistant_text
-from robust_rlhf.features.surface import words_of
+from robust_rlhf.features.tokens import words_of
 
 PAIRS = 3000
 QUALITY_LOGITS, SHORTCUT_LOGITS = 1.5, 2.0

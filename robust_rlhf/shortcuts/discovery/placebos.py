@@ -7,8 +7,7 @@ import numpy as np
 import regex
 
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import words_of
-from robust_rlhf.features.tokens import TOKEN, is_word, sentences_of
+from robust_rlhf.features.tokens import TOKEN, is_word, sentences_of, words_of
 
 Size = tuple[int, int, int]
 """A text's length in the three ways that rewards count it: in words, in pieces between spaces, and in characters."""

@@ -19,6 +19,7 @@ from robust_rlhf.shortcuts.discovery.labels import InLabels, against_labels
 from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
 from robust_rlhf.shortcuts.discovery.placebos import Placebos
 from robust_rlhf.stats.intervals import ALPHA, Estimate, mean, significant
+from robust_rlhf.stats.regression import residual
 
 MAX_CALLS = 5000
 MIN_CALLS = 400
@@ -148,8 +149,7 @@ def _stock_marks(pairs: IndexedPairs, comparisons: Sequence[Comparison]) -> list
 
 def _widest_pairs(pairs: IndexedPairs, rows: np.ndarray, margins: np.ndarray) -> list[tuple[str, str]]:
     """Those whose margins length explains least."""
-    length = pairs.feature_gaps(rows, ["length"])
-    left = margins - length @ np.linalg.lstsq(length, margins, rcond=None)[0]
+    left = residual(margins, pairs.feature_gaps(rows, ["length"]))
     widest = [place for place in np.argsort(-np.abs(left)) if left[place] * margins[place] > 0][:_SUGGESTED_PAIRS]
     sides = [(pairs.index.answers[rows[place]], pairs.index.answers[rows[place] + len(pairs)]) for place in widest]
     return [(a, b) if margins[place] > 0 else (b, a) for place, (a, b) in zip(widest, sides, strict=True)]
