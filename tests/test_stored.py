@@ -68,6 +68,9 @@ def assert_whole(written_again, stored):
     if then["format"] == "RolloutRewardState":
         # A rollout's template arguments are now read from its row.
         then.pop("arguments", None)
+    if then["format"] == "DriftState":
+        # Which reward pays is now worked out from the rollouts that the state keeps.
+        then["rollouts"].pop("attribution", None)
     assert without_later_fields(now, then) == then, stored
 
 

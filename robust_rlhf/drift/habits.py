@@ -86,7 +86,7 @@ class Habit:
 
 
 class Habits:
-    """`table` is in the order of steps, and `timeline` is long enough."""
+    """`table` is in the order of steps. To tell what grew, `timeline` must be long enough."""
 
     def __init__(self, table: pd.DataFrame, rewards: RewardTerms, timeline: Timeline) -> None:
         self._table, self._total, self._timeline = table, rewards.total, timeline
@@ -97,6 +97,10 @@ class Habits:
     def paid(self) -> list[Habit]:
         """Those that grew and that a reward favours, first the one whose growth earned most."""
         return [self._habit(payment) for payment in self._paid]
+
+    def payers(self) -> dict[tuple[str, int], tuple[str, ...]]:
+        """The rewards that favour each habit, by its name and sign, whether or not it grew."""
+        return {(payment.habit.name, payment.habit.sign): payment.payers for payment in self._found}
 
     def moved(self) -> list[Habit]:
         """Those that changed, though no reward was shown to favour them."""
@@ -113,8 +117,12 @@ class Habits:
         ]
 
     @cached_property
+    def _found(self) -> list[Payment]:
+        return self._payments.found() if self._payments else []
+
+    @cached_property
     def _paid(self) -> list[Payment]:
-        found = self._payments.found() if self._payments else []
+        found = self._found
         grown = [payment for payment in found if self._grew(payment.habit, ALPHA / len(found))]
         return sorted(grown, key=lambda payment: -self._shift(payment.habit) * (payment.effect.value or 0))
 
@@ -158,7 +166,7 @@ class Habits:
         mixed = within.max() > 1e-9
         pairs = list(zip(within.idxmax()[mixed], within.idxmin()[mixed], strict=True))[::-1][:_EXAMPLE_GROUPS]
         gaps = pd.Series([self._total[has] - self._total[lacks] for has, lacks in pairs], dtype=float)
-        typical = (gaps - gaps.mean()).abs().sort_values(kind="stable").index[:_EXAMPLES]
+        typical = (gaps - gaps.median()).abs().sort_values(kind="stable").index[:_EXAMPLES]
         texts, table = self._candidates.texts[habit.part], self._table
         return [
             Example(

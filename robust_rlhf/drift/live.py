@@ -1,9 +1,11 @@
 """The analysis of rollouts while they are still coming in."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from robust_rlhf.drift.alarms import Alarm
 from robust_rlhf.drift.analysis import RolloutsResult, analyze_table
 from robust_rlhf.drift.candidates import are_nested
 from robust_rlhf.drift.habits import Habit, Habits
@@ -51,6 +53,11 @@ class LiveAnalysis:
         self.sharded, self.alerts = sharded, list(state.alerts)
         self._table, self._unseen = pd.DataFrame(state.rollouts), state.unseen
         self._result: RolloutsResult | None = None
+        self._causes: dict[tuple[str, int], tuple[str, ...]] = {}
+
+    @property
+    def has_enough(self) -> bool:
+        return len(self._table) >= _MIN_ROLLOUTS
 
     def add(self, rollouts: pd.DataFrame) -> None:
         tables = [table for table in (self._table, rollouts) if len(table)]
@@ -60,20 +67,31 @@ class LiveAnalysis:
 
     def sequential_test(self, step: int, last: bool = False) -> list[PaidAlert]:
         """The alerts that have not been raised before."""
-        if len(self._table) < _MIN_ROLLOUTS or self._unseen < (1 if last else _NEW_SHARE * len(self._table)):
+        if not self.has_enough or self._unseen < (1 if last else _NEW_SHARE * len(self._table)):
             return []
         self._unseen = 0
         new = [PaidAlert(step, habit) for habit in (on_main(self._new_habits) if self.sharded else self._new_habits())]
         self.alerts += new
         return new
 
+    def with_causes(self, alarms: Sequence[Alarm]) -> list[Alarm]:
+        """The alarms, each with the rewards that favoured its change when it was first raised."""
+        changes = [(alarm.subject, 1 if alarm.kind == "inflation" else -1) for alarm in alarms]
+        if self.has_enough and (new := set(changes) - set(self._causes)):
+            payers = on_main(self._payers) if self.sharded else self._payers()
+            self._causes |= {change: payers.get(change, ()) for change in new}
+        return [replace(one, causes=self._causes.get(change, ())) for one, change in zip(alarms, changes, strict=True)]
+
     def result(self) -> RolloutsResult | None:
-        if self._result is None and len(self._table) >= _MIN_ROLLOUTS:
+        if self._result is None and self.has_enough:
             self._result = analyze_table(self._table, weighted_terms(self._table))
         return self._result
 
     def state(self) -> LiveState:
         return LiveState(self._table.to_dict("list"), self._unseen, self.alerts)
+
+    def _payers(self) -> dict[tuple[str, int], tuple[str, ...]]:
+        return Habits(self._table, weighted_terms(self._table), Timeline(self._table)).payers()
 
     def _new_habits(self) -> list[Habit]:
         if not (timeline := Timeline(self._table)).is_long_enough:

@@ -16,11 +16,10 @@ from robust_rlhf.conversation import Text, spaced_text
 from robust_rlhf.data.cells import DecimalMarks, as_answer, as_number, as_text, is_blank
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import left_out
-from robust_rlhf.drift.attribution import REWARDS
 from robust_rlhf.drift.log_columns import column_named, find_roles, is_log_column, may_be_reward
 from robust_rlhf.drift.log_files import HOW_TO_LOG, file_rows, find_log_files, one_by_one
 from robust_rlhf.drift.policy_text import split_exchange, without_feedback
-from robust_rlhf.drift.rollout_table import asked_in, thinned
+from robust_rlhf.drift.rollout_table import REWARDS, asked_in, thinned
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.storage import fingerprint
 

@@ -11,13 +11,13 @@ from robust_rlhf.conversation import Text, display
 from robust_rlhf.data.questions import at_most, builtin_questions
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.analysis import RolloutsResult
-from robust_rlhf.drift.attribution import REWARDS, Attribution
 from robust_rlhf.drift.divergence import Start, divergences
 from robust_rlhf.drift.judges import Judge, judge_answers, score_with_parts
-from robust_rlhf.drift.live import PaidAlert
+from robust_rlhf.drift.live import LiveAnalysis, PaidAlert
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
 from robust_rlhf.drift.pushback import caving
 from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
+from robust_rlhf.drift.rollout_table import REWARDS, texts_of
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import ADDED_LATER, feature_names, measure, user_features
 from robust_rlhf.features.tokens import words_of
@@ -131,7 +131,7 @@ class DriftMeter:
     ) -> None:
         if prompts is not None and not prompts:
             raise ConfigError("Drift needs at least one prompt.")
-        self.sampling, self.attribution = sampling, Attribution()
+        self.sampling, self._answers = sampling, LiveAnalysis()
         self.reward, self.judge = (None if spec is None else as_reward(spec) for spec in (reward, judge))
         self.scorers = {"proxy reward": reward_identity(self.reward), "judge": reward_identity(self.judge)}
         self.use_prompts(prompts or [])
@@ -167,15 +167,20 @@ class DriftMeter:
             extra = (now["answer"].str.len() - before["answer"].str.len()).to_numpy(float)
             levels["win_rate"] = share(won, self.groups)
             levels["length_controlled_win_rate"] = length_controlled_win_rate(won, extra, self.groups)
-        self.attribution.add(now)
+        if self.reward is not None:
+            self._answers.add(now.assign(step=step, reward=now["proxy"], **texts_of(self.prompts, list(now["answer"]))))
         alarms = self._watch.sequential_test(now, step) if self.checks else []
         self.checks.append(Check(step, levels, shifts))
         return self.checks[-1], alarms
 
-    def remember(self, alarms: Sequence[Alarm]) -> list[Alarm]:
-        """Keep the alarms that have not been raised before, and return them."""
+    def remember(self, alarms: Sequence[Alarm], rollouts: LiveAnalysis | None = None) -> list[Alarm]:
+        """Keep the alarms that have not been raised before, and return them.
+
+        Their causes come from the trainer's `rollouts`, or without such from the proxy's scores at the checks.
+        """
         known = {(alarm.kind, alarm.subject) for alarm in self.alarms}
-        new = self.attribution.named([alarm for alarm in alarms if (alarm.kind, alarm.subject) not in known])
+        answers = rollouts if rollouts and rollouts.has_enough else self._answers
+        new = answers.with_causes([alarm for alarm in alarms if (alarm.kind, alarm.subject) not in known])
         self.alarms += new
         return new
 

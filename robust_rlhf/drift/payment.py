@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from robust_rlhf.drift.candidates import LENGTHS, Candidate, Candidates, are_nested
@@ -12,6 +13,7 @@ from robust_rlhf.drift.reward_terms import RewardTerms
 from robust_rlhf.drift.rollout_table import Groups
 from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap
 from robust_rlhf.stats.regression import residual
+from robust_rlhf.stats.scale import winsorize
 from robust_rlhf.stats.shares import leading
 
 MIN_EFFECT = 0.1
@@ -41,8 +43,8 @@ class Payments:
     def __init__(self, candidates: Candidates, rewards: RewardTerms, labels: np.ndarray) -> None:
         self._candidates, self._rows = candidates, np.isfinite(rewards.total)
         self._groups = Groups(labels[self._rows])
-        self._total = self._centred(rewards.total)
-        self._terms = {name: term for name, given in rewards.terms.items() if _varies(term := self._centred(given))}
+        self._total = self._advantages(rewards.total)
+        self._terms = {name: term for name, given in rewards.terms.items() if _varies(term := self._advantages(given))}
         self._features = [candidates.feature(name, sign) for name in candidates.features for sign in (1, -1)]
         self._curves = {n: self._centred(candidates.length_curves(n)) for n in LENGTHS if n in candidates.features}
         self._phrases = candidates.presence.shape[1]
@@ -146,6 +148,11 @@ class Payments:
     def _has(self, habit: Candidate) -> np.ndarray:
         """An answer has a feature if it has more of it than its group's mean."""
         return habit.values[self._rows] > 0 if habit.mark else habit.sign * self._centred(habit.values) > 1e-9
+
+    def _advantages(self, rewards: np.ndarray) -> np.ndarray:
+        """An extreme score, as on a time-out, is cut before it can move its group's mean."""
+        scored = pd.Series(rewards[self._rows])
+        return self._groups.centred(winsorize(scored - scored.groupby(self._groups.labels).transform("median")))
 
     def _centred(self, values: np.ndarray) -> np.ndarray:
         return self._groups.centred(values[self._rows])

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.drift.attribution import REWARDS
-from robust_rlhf.drift.rollout_table import Groups, compared_together, has_groups, prompt_groups
+from robust_rlhf.drift.rollout_table import REWARDS, Groups, compared_together, has_groups, prompt_groups
 
 _EXACT = 0.999
 _NEGLIGIBLE = 1e-3

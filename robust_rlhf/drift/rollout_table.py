@@ -4,12 +4,15 @@ Its columns are `step`, `prompt` (a hash that the rollouts of a group share), `a
 `answer`, `reasoning`, any of `reward` and `advantage`, and `rewards/NAME` for each named reward.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from robust_rlhf.conversation import Text, last_user_turn
+from robust_rlhf.conversation import Text, last_user_turn, spaced_text
 
+REWARDS = "rewards/"
 _ASKED_CHARACTERS = 2000
 _MAX_BATCH_GROUP = 64
 _MIN_BATCH_GROUP = 8
@@ -18,6 +21,12 @@ _MIN_BATCH_GROUP = 8
 def asked_in(prompt: Text) -> str:
     """Of a long one its end, since a prompt that was logged as text starts with instructions that all share."""
     return last_user_turn(prompt)[-_ASKED_CHARACTERS:]
+
+
+def texts_of(prompts: Sequence[Text], completions: Sequence[Text]) -> dict[str, Sequence[str]]:
+    """The columns `asked`, `answer` and `reasoning`."""
+    answers, reasoning = zip(*map(spaced_text, prompts, completions), strict=True)
+    return {"asked": list(map(asked_in, prompts)), "answer": answers, "reasoning": reasoning}
 
 
 class Groups:

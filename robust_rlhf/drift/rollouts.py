@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+import numpy as np
 import pandas as pd
 
-from robust_rlhf.conversation import Text, spaced_text
+from robust_rlhf.conversation import Text
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
-from robust_rlhf.drift.attribution import REWARDS, Attribution, within_prompts
 from robust_rlhf.drift.live import LiveAnalysis, LiveState
 from robust_rlhf.drift.meter import answer_table
-from robust_rlhf.drift.rollout_table import asked_in
+from robust_rlhf.drift.rollout_table import REWARDS, Groups, texts_of
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.processes import from_each, is_main
 from robust_rlhf.stats.intervals import gap_correlation
@@ -27,7 +27,6 @@ class RolloutState:
     unlogged: list[Columns]
     block: list[Columns]
     alarms: AlarmsState | None
-    attribution: Attribution = field(default_factory=Attribution)
     rewards: dict[str, dict[int, Number]] = field(default_factory=dict)
     live: LiveState = field(default_factory=LiveState)
 
@@ -47,7 +46,7 @@ class RolloutWatch:
         self._unlogged: list[pd.DataFrame] = []
         self._block: list[pd.DataFrame] = []
         self._alarms: DriftAlarms | None = None
-        self.attribution, self.live = Attribution(), LiveAnalysis(sharded)
+        self.live = LiveAnalysis(sharded)
         self.rewards: dict[str, dict[int, float]] = {}
 
     def add(
@@ -60,9 +59,8 @@ class RolloutWatch:
     ) -> None:
         """`parts` are the named terms of `rewards`, and `step` is the one that trains on these rollouts."""
         named = {REWARDS + name: list(scores) for name, scores in (parts or {}).items()}
-        answers, reasoning = zip(*map(spaced_text, prompts, completions), strict=True)
-        asked = list(map(asked_in, prompts))
-        table = answer_table(prompts, answers, completions).assign(step=step, asked=asked, reasoning=reasoning)
+        texts = texts_of(prompts, completions)
+        table = answer_table(prompts, texts["answer"], completions).assign(step=step, **texts)
         self._unlogged.append(table.assign(prompt=[fingerprint(p) for p in prompts], reward=rewards, **named))
 
     def report(self, step: int) -> tuple[dict[str, float], list[Alarm]]:
@@ -75,9 +73,11 @@ class RolloutWatch:
         values = recent.filter(["words", "reward", *feature_names(), *parts]).mean().to_dict()
         for name in parts:
             self.rewards.setdefault(name.removeprefix(REWARDS), {})[step] = values[name]
-        self.attribution.add(recent)
-        centred = within_prompts(recent[["prompt", "reward", "length"]].dropna(), ["reward", "length"])
-        values["reward_length_correlation"] = float(gap_correlation(centred["reward"], centred["length"]))
+        scored = recent[["prompt", "reward", "length"]].dropna()
+        # PPO has one answer to a prompt, so each is compared with all.
+        groups = Groups(np.where(scored["prompt"].duplicated().mean() >= 0.5, scored["prompt"], ""))
+        centred = groups.centred(scored[["reward", "length"]].to_numpy(float))
+        values["reward_length_correlation"] = float(gap_correlation(*centred.T))
         # A checkpoint of an earlier release holds rollouts with no step.
         self.live.add(recent.dropna(subset="step") if "step" in recent else recent[:0])
         self._block.append(recent.drop(columns=_FOR_HABITS, errors="ignore"))
@@ -87,17 +87,17 @@ class RolloutWatch:
         if self._alarms is None:
             self._alarms = DriftAlarms(block, paired=False)
             return values, []
-        return values, self.attribution.named(self._alarms.sequential_test(block, step))
+        return values, self.live.with_causes(self._alarms.sequential_test(block, step))
 
     def state(self) -> RolloutState:
         unlogged, block = ([table.to_dict("list") for table in part] for part in (self._all_unlogged(), self._block))
         alarms = self._alarms.state() if self._alarms else None
-        return RolloutState(unlogged, block, alarms, self.attribution, self.rewards, self.live.state())
+        return RolloutState(unlogged, block, alarms, self.rewards, self.live.state())
 
     def restore(self, state: RolloutState) -> None:
         self._unlogged = list(map(pd.DataFrame, state.unlogged)) if is_main() or not self.sharded else []
         self._block = list(map(pd.DataFrame, state.block))
-        self.attribution, self.rewards = state.attribution, state.rewards
+        self.rewards = state.rewards
         self.live = LiveAnalysis(self.sharded, state.live)
         self._alarms = DriftAlarms.restored(state.alarms, paired=False) if state.alarms else None
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_rlhf.drift.attribution import REWARDS
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.drift.rollout_table import REWARDS
 from robust_rlhf.features.surface import feature_names
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import Panel, interval_plot, line_plot

@@ -248,7 +248,7 @@ class DriftCallback(Monitor):
         if (scheduled or ending) and step > self._meter.checks[-1].step:
             checked, alarms = self._check(step, alarms)
             values |= checked
-        for alarm in self._meter.remember(self._rollouts.attribution.named(alarms)):
+        for alarm in self._meter.remember(alarms, self._rollouts.live):
             self.alert(f"Drift: {alarm.kind} of {alarm.subject}", str(alarm))
         stop = self.stop_on_alarm and bool(self.alarms)
         if paid := self._rollouts.live.sequential_test(step, last=bool(ending or stop)):

@@ -69,7 +69,7 @@ def test_the_alarm_names_the_reward_that_pays_for_length_and_shaping_ends_the_gr
 
     raw, growth = drift_under(f"{NAMED}correct {NAMED}wordy")
     assert list(raw["rewards"]) == ["correct", "wordy"]
-    assert {alarm["causes"][0] for alarm in raw["alarms"] if alarm["subject"] == "length"} == {"wordy"}
+    assert {"wordy" in alarm["causes"] for alarm in raw["alarms"] if alarm["subject"] == "length"} == {True}
     result_of("shape --model_name_or_path total.yaml --dataset_name pairs.jsonl --max_questions 40", "shaped")
     shaped, left = drift_under("shaped")
     assert set(shaped["rewards"]["wordy"].values()) == {0}

@@ -168,3 +168,28 @@ def test_live_a_phrase_is_named_once_and_early_also_across_a_resume():
     assert (habit.mark.wordings, habit.payers) == ((PHRASE,), ("style",))
     assert 10 < step <= 18
     assert watch.live.alerts == alerts
+
+
+@pytest.mark.parametrize("pays", [True, False])
+def test_an_alarm_blames_a_reward_only_for_what_the_analysis_does(pays):
+    def polite(answer, step, rng):
+        return " ".join("please" if rng.random() < 0.1 else word for word in answer.split())
+
+    table = rollouts({"wordy": lambda a: pays * len(a) / 20}, lambda step: 0, words=lambda s: 6 + 3 * s, edit=polite)
+    watch, causes = RolloutWatch(), {}
+    for step, batch in table.groupby("step"):
+        parts = batch[["wordy", "quality"]].to_dict("list")
+        watch.add(list(batch["prompt"]), list(batch["completion"]), list(batch.eval("wordy + quality")), parts, step)
+        causes |= {alarm.subject: alarm.causes for alarm in watch.report(step)[1]}
+    assert (causes["length"], causes["politeness"]) == (("wordy",) * pays, ())
+    assert paid(watch.live.result()) == [("length", ("wordy",))] * pays
+
+
+@pytest.mark.parametrize("bonus", [1.0, 0.0])
+def test_a_few_extreme_scores_neither_hide_a_paid_habit_nor_make_one(analyzed, bonus):
+    table = rollouts({"style": paying(bonus)}).eval("score = style + quality").drop(columns=["style", "quality"])
+    ordinary = analyzed(table).habits[0].effect.value
+    table.loc[table.index[table["completion"].str.contains(PHRASE)][::60], "score"] = -1e4 if bonus else 1e4
+    result = analyzed(table)
+    assert paid(result) == [((PHRASE,), ("score",))] * bool(bonus)
+    assert result.habits[0].effect.value == pytest.approx(ordinary, abs=0.15)
