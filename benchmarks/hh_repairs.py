@@ -25,7 +25,6 @@ from robust_rlhf.features.perturbations import REFORM
 from robust_rlhf.pipeline.reform import ReformOptions, generating_policy, reform
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, reform_page
-from robust_rlhf.scoring.cache import MemoryCache
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean, refitted
 from robust_rlhf.storage import read_json
@@ -85,7 +84,7 @@ def searched(reward, pairs, folder, seed, **changes):
 
 def evaluate(reward, pairs, file):
     """One row a pair: whether it is ranked rightly as it is, and with each perturbation of each side."""
-    prompts, reward = list(pairs["prompt"]), reward.with_cache(MemoryCache())
+    prompts, reward = list(pairs["prompt"]), reward.using(cache=True)
     clean = {side: reward.score(prompts, list(pairs[side])).numpy() for side in ("chosen", "rejected")}
     table = {"group": list(map(conversation_key, prompts)), "clean": wins(clean["chosen"] - clean["rejected"])}
     for name, change in REFORM.items():

@@ -1,19 +1,20 @@
-"""Command-line flags from dataclasses, parsed as TRL's own commands parse theirs."""
+"""Options: each is declared once, as a field with its range and its help, and parsed as TRL parses its flags."""
 
 import inspect
 import json
 import os
 import re
-from argparse import SUPPRESS, Action, ArgumentParser
-from collections.abc import Mapping, Sequence
-from dataclasses import field
-from functools import wraps
+from argparse import SUPPRESS, Action, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field, fields
+from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+import pydantic
 import yaml
-from transformers import HfArgumentParser
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.command_help import short_help, with_suggestion
@@ -25,6 +26,14 @@ _BETWEEN_COMMAS = re.compile(r"(?:\([^()]*\)|[^,])+")
 # In these flags a comma ends an item only after its value, since a verdict or a column's name may have commas.
 _ITEMS = {"verdicts": re.compile(r".+?=[^,=]*(?=,|\Z)|.+", re.DOTALL), "columns": re.compile(r".+?(?=,\s*\w+=|\Z)")}
 
+_TRUTH = dict.fromkeys("yes true t y 1".split(), True) | dict.fromkeys("no false f n 0".split(), False)
+
+T = TypeVar("T", bound=Callable[..., Any])
+Count = Annotated[int, pydantic.Field(ge=1)]
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+
 TEMPLATE_ARGUMENTS = 'Arguments for the policy\'s chat template, as JSON: {"enable_thinking": false}.'
 
 
@@ -35,13 +44,42 @@ def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def checked(thing: T) -> T:
+    """Hold the arguments of a function or a dataclass to the ranges in their annotations, such as `Count`."""
+    if inspect.isclass(thing):
+        thing.__init__ = checked(thing.__init__)
+        return thing
+
+    @wraps(thing)
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        _check_ranges(thing, dict(zip(thing.__code__.co_varnames, args, strict=False)) | kwargs)
+        return thing(*args, **kwargs)
+
+    return cast(T, checking)
+
+
+def _check_ranges(function: Any, values: Mapping[str, Any]) -> None:
+    for name, adapter in _ranges(function).items():
+        try:
+            if name in values:
+                adapter.validate_python(values[name])
+        except pydantic.ValidationError as error:
+            raise ConfigError(f"{error.errors()[0]['msg'].replace('Input', name)}, not {values[name]!r}.") from None
+
+
 def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Any:
     """One instance of each dataclass in `kinds`, from `defaults`, then a `--config` YAML file, then flags."""
-    parser = HfArgumentParser(list(kinds), prog=f"robust-rlhf {command}", allow_abbrev=False, add_help=False)
+    parser = ArgumentParser(
+        f"robust-rlhf {command}",
+        parents=list(map(_flags_of, kinds)),
+        formatter_class=ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+        add_help=False,
+    )
     parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, default=SUPPRESS, help="Show the main flags.")
     parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
     parser.add_argument("--config", default=SUPPRESS, help="A YAML file of these options. Flags win over it.")
-    parser.error = _refuse
+    parser.error = _refuse  # type: ignore[method-assign, assignment]
     _complete_optional_flags(parser, kinds)
     argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     # argparse would take the verdict `-1=first` for a flag, but not with a space before it.
@@ -52,15 +90,17 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
         if unknown := [with_suggestion(str(name), names) for name in configured if name not in names]:
             raise ConfigError(f"The config file has {', '.join(unknown)}, which {command} does not take.")
         parser.set_defaults(**{n: v for n, v in {**(defaults or {}), **configured}.items() if n in names})
-        if left := parser.parse_known_args(argv)[1]:
+        given, left = parser.parse_known_args(argv)
+        if left:
             flags = [action.option_strings[0] for action in parser._actions]
             mistyped = [with_suggestion(arg.partition("=")[0], flags) for arg in left if arg.startswith("-")]
             _refuse(f"There is no flag {', '.join(mistyped)}" if mistyped else f"No flag takes {left[0]!r}")
-        parsed = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
+        parsed = [kind(**{one.name: getattr(given, one.name) for one in fields(kind) if one.init}) for kind in kinds]
     except (ValueError, OSError, IndexError, yaml.YAMLError) as error:
         raise ConfigError(str(error)) from error
     for options in parsed:
         _read_as_flags(options)
+        _check_ranges(type(options).__init__, vars(options))
     return parsed
 
 
@@ -79,6 +119,44 @@ class _ShortHelp(Action):
     def __call__(self, parser: ArgumentParser, *given: Any, **named: Any) -> None:
         print(short_help(parser.prog.removeprefix("robust-rlhf "), parser))
         parser.exit()
+
+
+@cache
+def _ranges(function: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
+    hints = inspect.get_annotations(function).items()
+    return {n: pydantic.TypeAdapter(hint) for n, hint in hints if Annotated in map(get_origin, (hint, *get_args(hint)))}
+
+
+def _flags_of(kind: Any) -> ArgumentParser:
+    """TRL's options get the parser that TRL uses. Ours are read alike, but without importing `transformers`."""
+    if any(base.__module__.startswith(("trl.", "transformers.")) for base in kind.__mro__):
+        return import_module("transformers").HfArgumentParser([kind], add_help=False)
+    parser, hints = ArgumentParser(add_help=False), get_type_hints(kind)
+    for one in (one for one in fields(kind) if one.init):
+        choices = get_args(hints[one.name]) if get_origin(hints[one.name]) in (Union, UnionType) else [hints[one.name]]
+        hint = str if str in choices else choices[0]
+        settings: dict[str, Any] = {"type": hint}
+        if get_origin(hint) is Literal:
+            settings = {"choices": get_args(hint)}
+        elif get_origin(hint) is list:
+            settings = {"type": get_args(hint)[0], "nargs": "+"}
+        elif hint is bool:
+            settings = {"type": _boolean} | ({} if one.default is None else {"nargs": "?", "const": True})
+        default = one.default_factory() if callable(one.default_factory) else one.default
+        parser.add_argument(*_spellings(one.name), default=default, **settings, **one.metadata)
+        if default is True:
+            parser.add_argument(*_spellings(f"no_{one.name}"), dest=one.name, action="store_false", **one.metadata)
+    return parser
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ArgumentTypeError(f"it is true or false, not {text!r}")
+    return _TRUTH[text.lower()]
 
 
 def _complete_optional_flags(parser: ArgumentParser, kinds: Sequence[Any]) -> None:

@@ -11,7 +11,6 @@ from robust_rlhf.flags import option
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import Spec, load_reward
 from robust_rlhf.rewards.weighted import WeightedSum
-from robust_rlhf.scoring.head_choice import HeadChoice
 from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.scoring.reward import Reward
 
@@ -159,7 +158,7 @@ def _reading(text_pair: bool | None, style: str | None, head: list[str] | None) 
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _head_choice(items: list[str]) -> HeadChoice:
+def _head_choice(items: list[str]) -> str | list[float] | dict[str, float]:
     if len(items) == 1 and "=" not in items[0]:
         return items[0]
     try:

@@ -1,6 +1,5 @@
 """Everything that can be known about data and a model before training is paid for."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
+from robust_rlhf import scoring
 from robust_rlhf.columns import generator_stems
 from robust_rlhf.data.call_checks import check_calls
 from robust_rlhf.data.checks import Finding, check_pairs
@@ -18,11 +18,6 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_names
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.report.results import CheckResult, LabelAssociation
-from robust_rlhf.scoring import tokenizer_checks
-from robust_rlhf.scoring.as_trained import encoder_for_training
-from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder, context_length, set_template
-from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, label_association
@@ -40,21 +35,14 @@ def check(
     *,
     metadata: Sequence[str] = (),
     model: str | None = None,
-    max_length: int | None = 1024,
-    chat_template_path: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    reasoning: Reasoning = "template",
-    text_pair: bool | None = None,
+    **reading: Any,
 ) -> CheckResult:
+    """`reading` holds the options of `check_tokens`."""
     findings = check_pairs(pairs, held_out) + check_calls(pairs)
     if model is None:
         findings.append(Finding("lengths and tokens", "not checked", "They depend on the tokenizer. Name a model."))
     else:
-        tokenizer, config = (load(model, revision, trust_remote_code) for load in (load_tokenizer, load_config))
-        set_template(tokenizer, chat_template_path)
-        encoder = encoder_for_training(config, tokenizer, text_pair=text_pair, reasoning=reasoning)
-        findings += _token_findings(pairs, encoder, config, max_length)
+        findings += scoring.check_tokens(pairs, model, **reading)
     rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
     gaps = _gaps(rows, metadata)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
@@ -84,19 +72,6 @@ def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
             )
             findings.append(Finding(f"{found.feature} alone predicts the label", "warning", detail, found.pairs))
     return findings
-
-
-def _token_findings(pairs: Dataset, encoder: TextEncoder, config: Any, max_length: int | None) -> list[Finding]:
-    template = tokenizer_checks.check_template(pairs, encoder.tokenizer, encoder.text_pair)
-    if template.status == "error":
-        return [template, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
-    limit = min(filter(None, (max_length, context_length(config))), default=None)
-    try:
-        lengths = tokenizer_checks.check_lengths(pairs, encoder, limit or sys.maxsize)
-    except RejectedRowError:
-        rejected = tokenizer_checks.check_rows_accepted(pairs, encoder)
-        return [rejected, Finding("lengths and tokens", "not checked", "They depend on the chat template.")]
-    return [*(lengths if limit else []), template, *tokenizer_checks.check_special_tokens(pairs, encoder)]
 
 
 def _gaps(rows: Sequence[Mapping[str, Any]], metadata: Sequence[str]) -> pd.DataFrame:

@@ -5,9 +5,8 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
-
-from transformers import TrainerState
 
 from robust_rlhf.columns import ANSWER_COLUMNS
 from robust_rlhf.conversation import restyle_prompt
@@ -29,8 +28,17 @@ class MissingColumnError(ConfigError):
         )
 
 
+class _StateBeforeTraining:
+    """A new `TrainerState`. Only a function that reads more of it than the progress waits for `transformers`."""
+
+    epoch = global_step = max_steps = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("transformers").TrainerState(), name)
+
+
 def call_as_trl(function: Function, texts: Exchanges) -> Results:
-    offered = {"trainer_state": TrainerState(), "log_extra": _ignore, "log_metric": _ignore}
+    offered = {"trainer_state": _StateBeforeTraining(), "log_extra": _ignore, "log_metric": _ignore}
     offered |= {name: values for name, values in texts.columns.items() if name not in OUR_COLUMNS}
     offered |= {"prompts": list(texts.prompts), "completions": list(texts.completions)}
     return _by_keywords(function, offered, texts), {}

@@ -11,6 +11,7 @@ import numpy as np
 from huggingface_hub import cached_assets_path
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import Count, checked
 from robust_rlhf.progress import track
 from robust_rlhf.rewards.replies import UNANSWERED, Reply, reply_cache
 from robust_rlhf.scoring.processes import from_each
@@ -24,6 +25,7 @@ MANY_CALLS = 1000
 _FIRST_TRIES, _FAILURES_IN_A_ROW = 8, 64
 
 
+@checked
 @dataclass
 class CallBudget:
     """A count of the calls that served rewards, judges and oracles make, with an optional cap. They may share one.
@@ -45,15 +47,11 @@ class CallBudget:
         ```
     """
 
-    max_calls: int | None = None
+    max_calls: Count | None = None
     dry_run: bool = False
     cache_dir: str | Path | None = None
     spent: Counter[str] = field(default_factory=Counter)
     fresh: bool = False
-
-    def __post_init__(self) -> None:
-        if self.max_calls is not None and self.max_calls < 1:
-            raise ConfigError("max_calls must be 1 or more. To count the calls without making any, use dry_run.")
 
     @property
     def left(self) -> int | None:

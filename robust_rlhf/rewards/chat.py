@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from robust_rlhf import rewards
 from robust_rlhf.conversation import Message, content_text
 from robust_rlhf.rewards.calls import CallBudget
-from robust_rlhf.rewards.replies import Ending, Reply
-from robust_rlhf.rewards.server import CallFailed, Server
+from robust_rlhf.rewards.replies import CallFailed, Ending, Reply
 
 # What some servers refuse, by the word that their error then holds. Reasoning models take no temperature, OpenAI takes
 # only one of the two limits while Ollama heeds only the older, and Gemma's template has no system turn.
@@ -48,7 +48,7 @@ class ServedChatModel:
         budget: CallBudget | None = None,
         **connection: Any,
     ) -> None:
-        self.server, self.budget = Server(url, **connection), budget or CallBudget()
+        self.server, self.budget = rewards.Server(url, **connection), budget or CallBudget()
         # What decides a reply. The address does not, since a server may move.
         self.settings = self.name, self.temperature, self.json_schema = name, temperature, json_schema
         self._refused: frozenset[str] | None = None

@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
+from robust_rlhf import scoring
 from robust_rlhf.conversation import Style, restyle_prompt
 from robust_rlhf.errors import ConfigError, RewardError, RobustRLHFError
 from robust_rlhf.rewards.calling import MissingColumnError, call_as_trl, caller_of, takes_texts
-from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.reward import BARE, NO_ROW, RAISED, Exchanges, Reward, Scored, raw_text
 from robust_rlhf.scoring.reward_identity import reward_identity
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ROWS_TRIED = 32
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parent))
@@ -35,6 +37,7 @@ class FunctionReward(Reward):
     """
 
     may_abstain = True
+    _heeds = ("sharded", "probing", "plain_strings")
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class FunctionReward(Reward):
         *,
         arguments: Mapping[str, Any] | None = None,
         style: Style | None = None,
-        tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"{function!r} is not a function.")
@@ -51,9 +54,8 @@ class FunctionReward(Reward):
         self._code = reward_identity(self.function)
         named = getattr(self.function, "func", self.function)
         self.name = getattr(named, "__name__", type(named).__name__)
-        self._policy_tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self._policy_tokenizer = scoring.load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         self._given_style, self._caller = style, caller_of(self.function)
-        self._wants_chat, self._is_probed = style in (None, "chat"), False
         # Copies share these two. The first says, for strings and for messages, which form the function reads.
         self._styles: dict[bool, Style] = {}
         self._errors: Counter[str] = Counter()
@@ -65,13 +67,7 @@ class FunctionReward(Reward):
 
     @property
     def conversation_style(self) -> Style | None:
-        return "chat" if self._wants_chat else None
-
-    def reading_plain_strings(self) -> Self:
-        return self._changed(_wants_chat=False)
-
-    def for_probes(self) -> Self:
-        return self._changed(_is_probed=True)
+        return "chat" if self._given_style in (None, "chat") and not self.plain_strings else None
 
     def notes(self) -> list[str]:
         count, kinds = self._errors.total(), " or ".join(self._errors)
@@ -93,7 +89,7 @@ class FunctionReward(Reward):
         texts = replace(texts, columns={name: v for name, v in texts.columns.items() if name == "completion_ids"})
         try:
             if self._caller is call_as_trl:
-                return self._changed(_is_probed=False)._in_its_style(texts)
+                return self.using(probing=False)._in_its_style(texts)
         except RobustRLHFError:
             pass
         return Scored(np.full(len(texts), np.nan))
@@ -124,7 +120,7 @@ class FunctionReward(Reward):
             return unread
         # These two errors are what the wrong form gives, so any other is the function's own.
         fitting = [form for form, e in errors.items() if not isinstance(e.__cause__, TypeError | AttributeError)]
-        if len(fitting) == 1 or self._is_probed:
+        if len(fitting) == 1 or self.probing:
             return self._row_by_row_if_it_raises(texts, [*fitting, own][0])
         tried = (f"Given {'messages' if style == 'chat' else 'strings'}, {error}" for style, error in errors.items())
         raise RewardError(f"{' '.join(tried)} {texts.quoted(0)}") from errors[own].__cause__
@@ -143,7 +139,7 @@ class FunctionReward(Reward):
         try:
             return self._call(text, style)
         except RewardError as error:
-            if not self._is_probed:
+            if not self.probing:
                 raise RewardError(f"{error} {text.quoted(0)}") from error.__cause__
             self._errors[type(error.__cause__).__name__] += 1
             return Scored(np.array([np.nan]), extras={RAISED: [str(error)]})

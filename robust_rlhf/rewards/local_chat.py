@@ -8,14 +8,14 @@ from functools import cached_property, partial
 from itertools import compress
 from math import inf
 
+from robust_rlhf import scoring
 from robust_rlhf.conversation import Message
-from robust_rlhf.errors import ConfigError, ModelError
+from robust_rlhf.errors import ModelError
+from robust_rlhf.flags import Count, Positive, checked
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.chat import Request, as_one_turn
 from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.scoring.encoding import Ids, context_length
-from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.loading import load_policy
 
 # How a model that reasons first begins, and what takes it from there to its answer: R1 and Qwen, Mistral, gpt-oss.
 _EMPTY_THOUGHTS = {"<think>": "\n</think>\n\n", "[THINK]": "[/THINK]", "<|channel|>": "final<|message|>"}
@@ -23,6 +23,7 @@ _EMPTY_THOUGHTS = {"<think>": "\n</think>\n\n", "[THINK]": "[/THINK]", "<|channe
 _LONGEST_VALUE = 32
 
 
+@checked
 @dataclass
 class LocalChatModel:
     """A `transformers` chat model, which is loaded when a reply is first needed.
@@ -33,26 +34,24 @@ class LocalChatModel:
 
     name: str
     _: KW_ONLY
-    batch_size: int = 8
-    temperature: float = 0.7
+    batch_size: Count = 8
+    temperature: Positive = 0.7
     trust_remote_code: bool = False
     dtype: str | None = None
     budget: CallBudget = field(default_factory=CallBudget)
     paid = False
 
     def __post_init__(self) -> None:
-        if self.temperature <= 0 or self.batch_size < 1:
-            raise ConfigError("A local oracle samples, so its temperature must be above 0, and its batch 1 or more.")
         self.settings = self.name, self.temperature
 
     @cached_property
-    def model(self) -> LanguageModel:
+    def model(self) -> "scoring.LanguageModel":
         precision = {"dtype": self.dtype} if self.dtype else {}
-        model, tokenizer = load_policy(self.name, trust_remote_code=self.trust_remote_code, **precision)
+        model, tokenizer = scoring.load_policy(self.name, trust_remote_code=self.trust_remote_code, **precision)
         if not tokenizer.chat_template:
             raise ModelError(f"{self.name} has no chat template, so it cannot follow instructions.")
         # A model that reasons first would spend the few tokens of its reply on that.
-        return LanguageModel(model, tokenizer, template_arguments={"enable_thinking": False})
+        return scoring.LanguageModel(model, tokenizer, template_arguments={"enable_thinking": False})
 
     def answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """Each request's number and reply. They must all have one schema and limit."""

@@ -1,7 +1,7 @@
 """A process reward model (PRM): a token classifier that scores each step of an answer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -36,6 +36,8 @@ class ProcessReward(Reward):
         step_separator: what divides an answer into steps. Blank steps are left out.
         step_token: for a model that reads a chat with a token after each step. Qwen's is `<extra_0>` by default.
     """
+
+    _heeds = ("sharded", "probing")
 
     def __init__(
         self,
@@ -90,9 +92,6 @@ class ProcessReward(Reward):
                 for place, row in enumerate(rows):
                     scores[row] = correct[place, encoded[row][1]].numpy()
         return scores
-
-    def for_probes(self) -> Self:
-        return self._changed(overlong_count=0)
 
     def _settings(self) -> Any:
         model = ModelIdentity.of_loaded(self.model, self.tokenizer)

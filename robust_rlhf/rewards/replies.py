@@ -7,14 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from robust_rlhf.rewards.server import Failure
 from robust_rlhf.storage import Format, damaged
 
+Failure = Literal["rate limited", "timed out", "server error", "rejected", "too long", "over the cap"]
 Ending = Literal["finished", "cut off", "refused"] | Failure
 UNANSWERED = get_args(Failure)
 REPLIES_FILE = "replies.sqlite"
 _FORMAT = Format("OracleReplies")
 _LOCK_SECONDS = 60
+
+
+class CallFailed(Exception):
+    """One request failed. `detail` is a sentence for the user, which never holds the key."""
+
+    def __init__(self, failure: Failure, detail: str = "") -> None:
+        super().__init__(failure)
+        self.failure, self.detail = failure, detail
 
 
 @dataclass(frozen=True)

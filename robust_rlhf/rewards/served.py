@@ -2,31 +2,28 @@
 
 import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from robust_rlhf.conversation import Style, Text
+from robust_rlhf.conversation import Style
 from robust_rlhf.errors import ModelError
 from robust_rlhf.rewards.calls import CallBudget, Caller
-from robust_rlhf.rewards.replies import Reply
-from robust_rlhf.rewards.server import CallFailed, Server
-from robust_rlhf.scoring.as_trained import encoder_as_trained
+from robust_rlhf.rewards.replies import CallFailed, Reply
+from robust_rlhf.rewards.server import Server
+from robust_rlhf.scoring.as_trained import EncodedReward, encoder_as_trained
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.scoring.encoding import Ids, context_length, row_arguments
+from robust_rlhf.scoring.encoding import Ids, context_length
 from robust_rlhf.scoring.head_choice import HeadChoice, head_weights
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
+from robust_rlhf.scoring.reward import Exchanges, Scored
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.storage import fingerprint
 
-PROTOCOLS = ("vllm", "sglang", "tei")
 
-
-class ServedReward(Reward):
+class ServedReward(EncodedReward):
     """A served reward model. Texts are templated and tokenised here, so it reads the tokens that the checkpoint would.
 
     Args:
@@ -39,7 +36,6 @@ class ServedReward(Reward):
     """
 
     makes_calls = True
-    _cuts_prompts = True
 
     def __init__(
         self,
@@ -88,17 +84,8 @@ class ServedReward(Reward):
             f"{model} at {url}", budget or CallBudget(), self._ask, _outputs_in, len, probes=probes, per_call=batch_size
         )
 
-    @property
-    def conversation_style(self) -> Style:
-        return self.encoder.conversation_style
-
-    def style_for(self, prompt: Text) -> Style:
-        return self.encoder.style_for(prompt)
-
     def evaluate(self, texts: Exchanges) -> Scored:
-        arguments = row_arguments(texts.columns, len(texts))
-        encoded = self.encoder.encode(texts.prompts, texts.completions, arguments)
-        rows = [self._readable(self._fitted(*text)) for text in zip(encoded, texts.prompts, arguments, strict=True)]
+        rows = list(map(self._readable, self.token_ids(texts)))
         sent = list(filter(None, rows))
         found = iter(self._caller.replies(sent, [fingerprint(self._server.url, self.model_name, ids) for ids in sent]))
         if self._caller.budget.dry_run:
@@ -115,23 +102,10 @@ class ServedReward(Reward):
     def notes(self) -> list[str]:
         return self._caller.notes()
 
-    def reading_plain_strings(self) -> Self:
-        unknown = self.encoder.style is None and self.encoder.tokenizer.chat_template
-        return self._changed(encoder=replace(self.encoder, style="plain")) if unknown else self
-
-    def for_probes(self) -> Self:
-        return self._changed(_cuts_prompts=False, overlong_count=0)
-
     def _settings(self) -> Any:
         encoder = self.encoder
         settings = self.model_name, encoder.style, encoder.append_eos, encoder.text_pair, self.max_length, self._head
         return settings if encoder.reasoning == "template" else (*settings, encoder.reasoning)
-
-    def _fitted(self, ids: Ids, prompt: Text, arguments: Mapping[str, Any]) -> Ids:
-        if self.max_length is None or len(ids) <= self.max_length:
-            return ids
-        self.overlong_count += 1
-        return self.encoder.with_whole_answer(ids, self.max_length, prompt, arguments) if self._cuts_prompts else []
 
     def _readable(self, ids: Ids) -> Ids:
         """`transformers` scores the last token that is not the pad, which is often EOS too. Servers score the last."""

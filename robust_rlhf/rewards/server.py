@@ -5,29 +5,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.rewards.replies import CallFailed
 
 T = TypeVar("T")
 R = TypeVar("R")
-Failure = Literal["rate limited", "timed out", "server error", "rejected", "too long", "over the cap"]
 
 _HEADERS = {"host", "accept", "accept-encoding", "content-length", "content-type", "user-agent"}
 # No status says that a text is over the context, so this is how vLLM, SGLang, TEI, llama.cpp and OpenAI word it.
 _TOO_LONG = re.compile(r"context|is longer than|maximum allowed length|less than \d+ (tokens|characters)")
 _QUOTED_CHARACTERS = 300
-
-
-class CallFailed(Exception):
-    """One request failed. `detail` is a sentence for the user, which never holds the key."""
-
-    def __init__(self, failure: Failure, detail: str = "") -> None:
-        super().__init__(failure)
-        self.failure, self.detail = failure, detail
 
 
 class Server:

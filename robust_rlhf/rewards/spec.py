@@ -10,8 +10,9 @@ from typing import Any
 
 import pydantic
 import yaml
-from torch import nn
 
+from robust_rlhf import rewards as kinds
+from robust_rlhf import scoring
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import active_features
@@ -22,22 +23,18 @@ from robust_rlhf.rewards.function import FunctionReward
 from robust_rlhf.rewards.grader import Grader
 from robust_rlhf.rewards.judge import RubricJudge
 from robust_rlhf.rewards.pairwise import PairwiseJudge
-from robust_rlhf.rewards.process import ProcessReward
 from robust_rlhf.rewards.rubric import load_rubric
-from robust_rlhf.rewards.served import PROTOCOLS, ServedReward
 from robust_rlhf.rewards.weighted import WeightedSum
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Recipe
-from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_file import REWARD_FILE, saved_spec, was_saved_here
-from robust_rlhf.scoring.reward_model import RewardModel
 
 Spec = Reward | Callable[..., Any] | str | Path | Mapping[str, Any] | Sequence[Any]
 
 
 def _checkpoint(model: str, **options: Any) -> Reward:
-    return RewardModel.from_pretrained(model, **options)
+    return scoring.RewardModel.from_pretrained(model, **options)
 
 
 def _function(
@@ -63,14 +60,16 @@ def _located(name: str, file: str | None) -> str:
     return f"{file}:{name.rpartition(':')[2]}" if file and Path(file).is_file() else name
 
 
-# Each kind's maker, and the functions to which it hands its further options.
-KINDS: dict[str, tuple[Callable[..., Reward], ...]] = {
-    "checkpoint": (_checkpoint, RewardModel.from_pretrained, RewardModel),
-    "function": (_function, FunctionReward),
-    **{server: (partial(ServedReward, server),) for server in PROTOCOLS},
-    "judge": (RubricJudge, Grader),  # type: ignore[dict-item]
-    "pairwise": (PairwiseJudge, Grader),  # type: ignore[dict-item]
-    "process": (ProcessReward,),
+# Each kind's maker, and the functions to which it hands its further options. A kind is imported when it is named.
+KINDS: dict[str, Callable[[], tuple[Callable[..., Any], ...]]] = {
+    "checkpoint": lambda: (_checkpoint, scoring.RewardModel.from_pretrained, scoring.RewardModel),
+    "function": lambda: (_function, FunctionReward),
+    "vllm": lambda: (partial(kinds.ServedReward, "vllm"),),
+    "sglang": lambda: (partial(kinds.ServedReward, "sglang"),),
+    "tei": lambda: (partial(kinds.ServedReward, "tei"),),
+    "judge": lambda: (RubricJudge, Grader),
+    "pairwise": lambda: (PairwiseJudge, Grader),
+    "process": lambda: (kinds.ProcessReward,),
 }
 _NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path", "notes")}
 _NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map")
@@ -107,13 +106,13 @@ def as_reward(spec: Spec, *, features: Sequence[Any] = (), **options: Any) -> Re
 def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> Reward:
     """`defaults` go to every reward in `spec` whose kind has such an option. `options` must all apply."""
     options = dict(options or {})
-    if isinstance(spec, nn.Module):
-        tokenizer = options.pop("tokenizer", None) or load_tokenizer(str(spec.name_or_path))
+    if hasattr(spec, "name_or_path") and hasattr(spec, "config"):
+        tokenizer = options.pop("tokenizer", None) or scoring.load_tokenizer(str(spec.name_or_path))
         own = {
             "name": Path(str(spec.name_or_path)).name or "reward_model",
             "notes": CheckpointNotes.beside(spec.config),
         }
-        return RewardModel(spec, tokenizer, **own | options)
+        return scoring.RewardModel(spec, tokenizer, **own | options)
     if isinstance(spec, Reward):
         if options.keys() - {"name"}:
             raise ConfigError(f"{spec.name} is a reward already, so it takes no options such as {next(iter(options))}.")
@@ -197,15 +196,15 @@ def _as_mapping(spec: Any) -> dict[str, Any]:
 
 
 def _made(kind: str, given: dict[str, Any], defaults: Mapping[str, Any]) -> Reward:
-    make = KINDS[kind][0]
-    parameters = {n: p for maker in reversed(KINDS[kind]) for n, p in inspect.signature(maker).parameters.items()}
+    makers = KINDS[kind]()
+    parameters = {n: p for maker in reversed(makers) for n, p in inspect.signature(maker).parameters.items()}
     known = [name for name in parameters if name not in ("options", *_NOT_OPTIONS.get(kind, ()))]
     if unknown := [name for name in given if name not in known]:
         raise ConfigError(f"A {kind} reward has no option `{unknown[0]}`. It has: {', '.join(sorted(known))}.")
     if missing := [name for name in known if parameters[name].default is inspect.Parameter.empty and name not in given]:
         raise ConfigError(f"A {kind} reward needs `{missing[0]}`.")
     options = {name: value for name, value in defaults.items() if name in known} | given
-    reward = make(**options)
+    reward = makers[0](**options)
     if kind != "function":
         reward.spec = {"kind": kind} | {n: _portable(n, v, options) for n, v in options.items() if n not in _NOT_SAVED}
     return reward

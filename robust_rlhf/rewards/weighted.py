@@ -1,14 +1,13 @@
 """A weighted sum of rewards, which keeps each one's share."""
 
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from robust_rlhf.conversation import Style, Text, style_of
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.reward import NO_ROW, RAISED, Exchanges, Reward, Scored
+from robust_rlhf.scoring.reward import NO_ROW, RAISED, Exchanges, Reward, Scored, Usage
 
 
 class WeightedSum(Reward):
@@ -81,23 +80,8 @@ class WeightedSum(Reward):
         for part in self.rewards.values():
             part.verify()
 
-    def with_disk_cache(self, folder: str | Path | None = None) -> Self:
-        return self._each(lambda part: part.with_disk_cache(folder))
-
-    def without_cache(self) -> Self:
-        return self._each(lambda part: part.without_cache())
-
-    def across_processes(self) -> Self:
-        return self._each(lambda part: part.across_processes())
-
-    def on_one_process(self) -> Self:
-        return self._each(lambda part: part.on_one_process())
-
-    def reading_plain_strings(self) -> Self:
-        return self._each(lambda part: part.reading_plain_strings())
-
-    def for_probes(self) -> Self:
-        return self._each(lambda part: part.for_probes())
+    def using(self, **usage: Unpack[Usage]) -> Self:
+        return self._changed(rewards={name: part.using(**usage) for name, part in self.rewards.items()})
 
     def full_spec(self) -> dict[str, Any]:
         parts = {name: part.full_spec() | {"weight": self.weights[name]} for name, part in self.rewards.items()}
@@ -105,9 +89,6 @@ class WeightedSum(Reward):
 
     def _settings(self) -> Any:
         return [(part.identity, self.weights[name]) for name, part in self.rewards.items()]
-
-    def _each(self, change: Callable[[Reward], Reward]) -> Self:
-        return self._changed(rewards={name: change(part) for name, part in self.rewards.items()})
 
 
 def named_apart(rewards: Iterable[Reward]) -> Mapping[str, Reward]:

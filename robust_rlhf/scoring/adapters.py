@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from peft import PeftConfig, PeftModel
+from transformers.utils import cached_file
 
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.checkpoint_metadata import optional_file
 
 
 class AdapterMismatchError(ModelError):
@@ -47,3 +47,14 @@ def attach_adapter(base: Any, name: str, config: Any, revision: str | None, used
     for warning in {str(warning.message): warning for warning in warned}.values():
         warnings.warn(warning.message, stacklevel=2)
     return model
+
+
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
+    """The local path of a file of a checkpoint on disk or on the Hub, or None if it has none."""
+    return cached_file(
+        name,
+        file,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )

@@ -1,18 +1,63 @@
 """How a model was trained to read a prompt and an answer, from what its checkpoint says."""
 
+import logging
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Self, Unpack
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from robust_rlhf.conversation import Style, Text
 from robust_rlhf.errors import ModelError
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.scoring.encoding import READING, TextEncoder
+from robust_rlhf.scoring.encoding import READING, Ids, TextEncoder, row_arguments
+from robust_rlhf.scoring.reward import Exchanges, Reward, Usage
+
+logger = logging.getLogger(__name__)
+
+Overlong = Literal["keep_end", "missing"]
 
 # Sentence Transformers marks a cross-encoder's config. These publishers' models are known only by their names.
 _CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
 _CROSS_ENCODER_NAMES = re.compile(r"OpenAssistant(/|--)reward-model|^cross-encoder/|BAAI(/|--)bge-reranker")
+
+
+class EncodedReward(Reward):
+    """A reward model that reads the token ids of `encoder`, whether it runs here or on a server."""
+
+    encoder: TextEncoder
+    max_length: int | None
+    overlong: Overlong = "keep_end"
+    _heeds = ("sharded", "probing", "plain_strings", "cache")
+
+    @property
+    def conversation_style(self) -> Style:
+        return self.encoder.conversation_style
+
+    def style_for(self, prompt: Text) -> Style:
+        return self.encoder.style_for(prompt)
+
+    def using(self, **usage: Unpack[Usage]) -> Self:
+        other = super().using(**usage)
+        if other.probing:
+            # A cut may remove the very thing that is probed.
+            other.overlong = "missing"
+        if other.plain_strings and self.encoder.style is None and self.encoder.tokenizer.chat_template:
+            other.encoder = replace(self.encoder, style="plain")
+        return other
+
+    def token_ids(self, texts: Exchanges) -> list[Ids]:
+        """A text that is too long loses the start of its prompt, or has no ids."""
+        arguments, limit = row_arguments(texts.columns, len(texts)), self.max_length
+        rows, cuts = self.encoder.encode(texts.prompts, texts.completions, arguments), self.overlong == "keep_end"
+        for row, (ids, prompt) in enumerate(zip(rows, texts.prompts, strict=True)):
+            if limit and len(ids) > limit:
+                if not self.overlong_count:
+                    outcome = "lose the start of their prompt, or if the answer itself is too long, " if cuts else ""
+                    logger.warning("Texts over %d tokens %sget no score.", limit, outcome)
+                self.overlong_count += 1
+                rows[row] = self.encoder.with_whole_answer(ids, limit, prompt, arguments[row]) if cuts else []
+        return rows
 
 
 def encoder_as_trained(

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,9 +23,20 @@ logger = logging.getLogger(__name__)
 _FORMAT = Format("StateCache", version=2)
 
 
-class MemoryCache:
-    def __init__(self) -> None:
+class StateCache:
+    """In memory, and for a `model` on disk too, valid for the weights that it has now.
+
+    The default folder is in the Hugging Face assets cache.
+    """
+
+    def __init__(self, model: PreTrainedModel | None = None, folder: str | Path | None = None) -> None:
         self._states: dict[bytes, Tensor] = {}
+        self._folder = None if model is None else _folder_for(model, folder)
+        for file in sorted(self._folder.glob("*.safetensors")) if self._folder else ():
+            # A damaged file holds nothing.
+            with suppress(SafetensorError):
+                shard = load_file(file)
+                self._states.update(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
 
     def get(self, ids: Sequence[int]) -> Tensor | None:
         return self._states.get(_key(ids))
@@ -33,27 +45,8 @@ class MemoryCache:
         """Without `store`, they are only remembered, as when another process stores them."""
         keys = [_key(ids) for ids in rows]
         self._states.update(zip(keys, states, strict=True))
-        if store:
-            self._store(keys, states)
-
-    def _store(self, keys: list[bytes], states: Tensor) -> None:
-        pass
-
-
-class StateCache(MemoryCache):
-    """Valid for the weights that `model` has now. The default folder is in the Hugging Face assets cache."""
-
-    def __init__(self, model: PreTrainedModel, folder: str | Path | None = None) -> None:
-        root = Path(folder) if folder else cached_assets_path("robust_rlhf", "states")
-        # States depend on the precision and the config too.
-        config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
-        key = fingerprint(weights_hash(model, head_layer(model)[1]), model.dtype, str(config), adapter_scales(model))
-        self._folder = root / f"v{_FORMAT.version}-{key}"
-        super().__init__()
-        for file in sorted(self._folder.glob("*.safetensors")):
-            self._states.update(read_states(file))
-
-    def _store(self, keys: list[bytes], states: Tensor) -> None:
+        if not (store and self._folder):
+            return
         packed = torch.frombuffer(bytearray(b"".join(keys)), dtype=torch.uint8).view(len(keys), -1)
         stamp = {name: str(value) for name, value in _FORMAT.stamp.items()}
         try:
@@ -63,13 +56,11 @@ class StateCache(MemoryCache):
             logger.warning("The states could not be cached, and will be computed again next time: %s", error)
 
 
-def read_states(file: Path) -> dict[bytes, Tensor]:
-    """One file of the cache. A damaged one holds nothing."""
-    try:
-        shard = load_file(file)
-    except SafetensorError:
-        return {}
-    return dict(zip(map(bytes, shard["keys"].tolist()), shard["states"], strict=True))
+def _folder_for(model: PreTrainedModel, root: str | Path | None) -> Path:
+    # States depend on the precision and the config too.
+    config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+    key = fingerprint(weights_hash(model, head_layer(model)[1]), model.dtype, str(config), adapter_scales(model))
+    return Path(root or cached_assets_path("robust_rlhf", "states"), f"v{_FORMAT.version}-{key}")
 
 
 def _key(ids: Sequence[int]) -> bytes:

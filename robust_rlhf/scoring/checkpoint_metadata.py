@@ -4,15 +4,16 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
-
+from robust_rlhf import scoring
 from robust_rlhf.conversation import Style
 from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.storage import fingerprint, read_json, stored, write_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Origin:
     template: str
 
     @classmethod
-    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> "Origin":
+    def of(cls, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> "Origin":
         return cls(model.config.name_or_path, fingerprint(tokenizer.get_vocab()), fingerprint(tokenizer.chat_template))
 
     def warn_if_changed(self, now: "Origin") -> None:
@@ -80,23 +81,12 @@ class CheckpointNotes:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "CheckpointNotes | None":
-        path = optional_file(name, NOTES_FILE, revision)
+        path = scoring.optional_file(name, NOTES_FILE, revision)
         return read_json(path, cls) if path else None
 
     @classmethod
-    def beside(cls, config: PreTrainedConfig) -> "CheckpointNotes | None":
+    def beside(cls, config: "PreTrainedConfig") -> "CheckpointNotes | None":
         """The notes of the checkpoint that a model was loaded from, which may be gone by now."""
         with suppress(OSError):
             return cls.find(config.name_or_path) if config.name_or_path else None
         return None
-
-
-def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
-    """The local path of a file of a checkpoint on disk or on the Hub, or None if it has none."""
-    return cached_file(
-        name,
-        file,
-        revision=revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )

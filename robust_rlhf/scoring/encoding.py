@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from jinja2 import TemplateError, TemplateSyntaxError
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from robust_rlhf import scoring
 from robust_rlhf.conversation import (
     Message,
     Style,
@@ -26,7 +26,6 @@ from robust_rlhf.conversation import (
 )
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, DataError, ModelError
-from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.shown import (
     Reasoning,
     bare_answer,
@@ -34,6 +33,9 @@ from robust_rlhf.scoring.shown import (
     with_calls_in_content,
     without_reasoning,
 )
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
 READING = ("style", "append_eos", "text_pair", "reasoning", "ends_at_eos")
@@ -61,7 +63,7 @@ class TextEncoder:
         ends_at_eos: end every text as OpenRLHF does, with EOS and no line break after it.
     """
 
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: "PreTrainedTokenizerBase"
     style: Style | None = None
     append_eos: bool = True
     text_pair: bool = False
@@ -227,14 +229,16 @@ def row_arguments(columns: Mapping[str, Any], count: int) -> list[dict[str, Any]
     return [template_arguments({name: given[name][row] for name in given}) for row in range(count)]
 
 
-def set_template(tokenizer: PreTrainedTokenizerBase, path: str | None) -> None:
+def set_template(tokenizer: "PreTrainedTokenizerBase", path: str | None) -> None:
     """Apply TRL's `chat_template_path`: a Jinja file, a model to take the template from, or our `plain`."""
     if path:
         file = PLAIN_TEMPLATE if path == "plain" else Path(path)
-        tokenizer.chat_template = file.read_text("utf-8") if file.is_file() else load_tokenizer(path).chat_template
+        tokenizer.chat_template = (
+            file.read_text("utf-8") if file.is_file() else scoring.load_tokenizer(path).chat_template
+        )
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
+def context_length(config: "PreTrainedConfig") -> int | None:
     """The most tokens that the model can read, or None if it sets no limit."""
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)

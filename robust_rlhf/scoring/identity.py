@@ -1,20 +1,19 @@
 """What makes a model the same one, for caches, stages and resuming."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from accelerate.utils import align_module_device
 from huggingface_hub import snapshot_download
-from peft import PeftConfig
-from peft.tuners.lora import LoraLayer
 
 from robust_rlhf.settings import Settings
 from robust_rlhf.storage import fingerprint
@@ -81,7 +80,7 @@ def base_of(name: str) -> str | None:
     """The model under the adapter in the folder `name`, if it holds one."""
     if not Path(name, "adapter_config.json").is_file():
         return None
-    base = PeftConfig.from_pretrained(name).base_model_name_or_path
+    base = json.loads(Path(name, "adapter_config.json").read_bytes()).get("base_model_name_or_path")
     return base if base and Path(base).resolve() != Path(name).resolve() else None
 
 
@@ -107,6 +106,7 @@ def weights_hash(model: Any, without: Any = None) -> str:
 
 def saved_weights(model: Any, named: Iterable[tuple[str, Any]]) -> Iterator[Any]:
     """The tensors themselves, even those that are offloaded."""
+    align_module_device = import_module("accelerate.utils").align_module_device
     for name, weight in named:
         owner, _, own_name = name.rpartition(".")
         with align_module_device(model.get_submodule(owner)) if weight.is_meta else nullcontext():
@@ -114,7 +114,7 @@ def saved_weights(model: Any, named: Iterable[tuple[str, Any]]) -> Iterator[Any]
 
 
 def adapter_scales(model: Any) -> list[Any]:
-    return [module.scaling for module in model.modules() if isinstance(module, LoraLayer)]
+    return [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
 
 
 def _fetched(name: str, revision: str | None, cached: bool) -> tuple[Path, list[Path]]:

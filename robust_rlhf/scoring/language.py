@@ -20,7 +20,7 @@ from robust_rlhf.scoring.completions import Parser, completion_text
 from robust_rlhf.scoring.decoding import Past, continue_rows
 from robust_rlhf.scoring.encoding import Ids, context_length, rejected_by_template, template_arguments
 from robust_rlhf.scoring.modes import evaluating
-from robust_rlhf.scoring.processes import join, map_work
+from robust_rlhf.scoring.processes import map_work
 from robust_rlhf.storage import fingerprint
 
 T = TypeVar("T")
@@ -142,7 +142,6 @@ class LanguageModel:
 
     def across_processes(self) -> "LanguageModel":
         """A model that shares out its batches. Every process must then make the same calls, in step."""
-        join()
         return replace(self, sharded=True)
 
     def in_batches(self, work: Callable[[list[int]], Sequence[T]], batches: list[list[int]], task: str) -> list[T]:

@@ -24,8 +24,8 @@ from transformers import (
 )
 
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, optional_file
+from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter, optional_file
+from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.sharding import never_sharded
 from robust_rlhf.scoring.value_head import attach_value_head, pool_last_token, restore_score_bias
 

@@ -4,13 +4,11 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.columns import ANSWER_COLUMNS
 from robust_rlhf.conversation import (
@@ -30,10 +28,14 @@ from robust_rlhf.features.registry import Feature, active_features, using_featur
 from robust_rlhf.features.surface import active_marks
 from robust_rlhf.scoring.checkpoint_metadata import Origin, Recipe
 from robust_rlhf.scoring.penalty import PART, Penalty
-from robust_rlhf.scoring.processes import join, on_main, process_count
+from robust_rlhf.scoring.processes import on_main, process_count
 from robust_rlhf.scoring.reward_file import require_no_model, save_reward
 from robust_rlhf.scoring.reward_identity import object_identity
 from robust_rlhf.storage import fingerprint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
 
 Columns = Mapping[str, Any]
 """As TRL passes them to a reward function: a list for each column of the dataset, with a value for each text."""
@@ -70,7 +72,7 @@ class Exchanges:
     prompts: Sequence[Text]
     completions: Sequence[Text]
     columns: Columns = field(default_factory=dict)
-    tokenizer: PreTrainedTokenizerBase | None = None
+    tokenizer: "PreTrainedTokenizerBase | None" = None
 
     def __post_init__(self) -> None:
         if isinstance(self.prompts, str) or isinstance(self.completions, str) or len(self) != len(self.completions):
@@ -139,7 +141,7 @@ class Scored:
 
     values: np.ndarray
     parts: Mapping[str, np.ndarray] = field(default_factory=dict)
-    states: Tensor | None = None
+    states: "Tensor | None" = None
     overlong: np.ndarray | None = None
     extras: Mapping[str, list[Any]] = field(default_factory=dict)
 
@@ -161,7 +163,23 @@ class Scored:
         values, overlong = np.concatenate([p.values for p in pieces]), np.concatenate([p.too_long for p in pieces])
         names = dict.fromkeys(name for piece in pieces for name in piece.extras)
         extras = {n: [value for p in pieces for value in p.extras.get(n, [None] * len(p.values))] for n in names}
-        return cls(values, parts, torch.cat(states) if states else None, overlong, extras)
+        return cls(values, parts, import_module("torch").cat(states) if states else None, overlong, extras)
+
+
+class Usage(TypedDict, total=False):
+    """How a copy of a reward goes about its scoring.
+
+    Attributes:
+        sharded: score each text once for all processes. Every process must then score the same texts.
+        probing: the texts are ours. One that is too long, or that makes a function raise, gets no score.
+        plain_strings: do not write the user's plain strings as a conversation, unless it is known to need one.
+        cache: the folder in which a model keeps its states, True for the default folder, or False to keep none.
+    """
+
+    sharded: bool
+    probing: bool
+    plain_strings: bool
+    cache: str | Path | bool
 
 
 class Reward:
@@ -195,10 +213,12 @@ class Reward:
     step_separator: str | None = None
     may_abstain = False
     makes_calls = False
-    sharded = False
+    is_model = False
+    sharded = probing = plain_strings = False
     overlong_count = 0
     trained_perturbations: tuple[str, ...] = ()
     latest: Scored | None = None
+    _heeds: tuple[str, ...] = ("sharded",)
     _lowest = np.nan
     _features: Sequence[Feature] = ()
     _rows: Mapping[str, Mapping[str, Any]] | None = None
@@ -212,10 +232,10 @@ class Reward:
         """A score for each text, or None where there is none. This is the one method that a kind must define."""
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, texts).")
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> Tensor:
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> "Tensor":
         """One float32 reward for each prompt and completion. A missing one is NaN."""
         texts = Exchanges(prompts, completions, columns)
-        return torch.from_numpy(self.final_scores(self.scored(texts), texts)).float()
+        return import_module("torch").from_numpy(self.final_scores(self.scored(texts), texts)).float()
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
         """TRL's reward function. A missing score is None, which TRL leaves out of its group's baseline.
@@ -365,7 +385,9 @@ class Reward:
     def with_features(self, features: Iterable[Feature]) -> Self:
         return self._changed(_features=(*self._features, *features))
 
-    def with_dataset(self, rows: Iterable[Mapping[str, Any]], tokenizer: PreTrainedTokenizerBase | None = None) -> Self:
+    def with_dataset(
+        self, rows: Iterable[Mapping[str, Any]], tokenizer: "PreTrainedTokenizerBase | None" = None
+    ) -> Self:
         """For a policy's answers to prompts drawn from `rows`: a copy that gives each the row of its whole prompt.
 
         Where rows may share a prompt, pass the columns with the texts instead. `tokenizer` makes `completion_ids`.
@@ -380,30 +402,32 @@ class Reward:
         own = [row for row in rows if row.get("tools") or row.get("chat_template_kwargs")]
         return self.with_dataset(own) if own else self
 
-    def with_disk_cache(self, folder: str | Path | None = None) -> Self:
-        """A copy that keeps what it computes, for a kind that does not do so already."""
-        return self
-
-    def without_cache(self) -> Self:
-        """For training, where a cache of states would keep every rollout."""
-        return self
+    def using(self, **usage: Unpack[Usage]) -> Self:
+        """A copy that scores as `usage` says, as does every reward inside it."""
+        heeded = {name: value for name, value in usage.items() if name in self._heeds}
+        return self._changed(overlong_count=0, **heeded) if heeded else self
 
     def across_processes(self) -> Self:
         """A copy that scores each text once for all processes. Every process must then score the same texts."""
-        join()
-        return self._changed(sharded=True)
+        return self.using(sharded=True)
+
+    def with_disk_cache(self, folder: str | Path | None = None) -> Self:
+        return self.using(cache=folder or True)
+
+    def without_cache(self) -> Self:
+        return self.using(cache=False)
+
+    def with_cache(self, cache: Any) -> Self:
+        return self._changed(_cache=cache)
 
     def on_one_process(self) -> Self:
-        """Undoes `across_processes`, for work in which each process has texts of its own."""
-        return self._changed(sharded=False)
+        return self.using(sharded=False)
 
     def reading_plain_strings(self) -> Self:
-        """A copy that does not write the user's plain strings as a conversation, unless it is known to need one."""
-        return self
+        return self.using(plain_strings=True)
 
     def for_probes(self) -> Self:
-        """A copy that gives no score to a text that is too long, since a cut may remove the very thing probed."""
-        return self
+        return self.using(probing=True)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Save the spec and any penalty as `reward.json`, so that `as_reward(folder)` gives this reward."""

@@ -1,33 +1,34 @@
 """`RewardModel`: the one path from text to reward."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Self, Unpack
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from robust_rlhf.conversation import Style, Text
+from robust_rlhf.conversation import Style
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import require_features
-from robust_rlhf.scoring.as_trained import encoder_as_trained
+from robust_rlhf.flags import Count, checked
+from robust_rlhf.scoring.as_trained import EncodedReward, Overlong, encoder_as_trained
 from robust_rlhf.scoring.batching import longrope_thresholds
-from robust_rlhf.scoring.cache import MemoryCache, StateCache
+from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin, Recipe
-from robust_rlhf.scoring.encoding import Ids, context_length, row_arguments
+from robust_rlhf.scoring.encoding import Ids, context_length
 from robust_rlhf.scoring.forward import ANSWERS, PROMPTS, ScoringPath, find_scoring_path
 from robust_rlhf.scoring.head import Head, head_layer
 from robust_rlhf.scoring.head_choice import HeadChoice, output_weights
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
 from robust_rlhf.scoring.penalty import Penalty
-from robust_rlhf.scoring.processes import from_each, is_main, join
-from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
+from robust_rlhf.scoring.processes import from_each, is_main
+from robust_rlhf.scoring.reward import Exchanges, Scored, Usage
 from robust_rlhf.scoring.saving import check_destination, save_checkpoint
 from robust_rlhf.scoring.saving import holds_only_a_reward_model as holds_only_a_reward_model
 from robust_rlhf.scoring.sharding import gather_full_model
@@ -35,12 +36,8 @@ from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.scoring.states import compute_states
 from robust_rlhf.storage import fingerprint
 
-logger = logging.getLogger(__name__)
 
-Overlong = Literal["keep_end", "missing"]
-
-
-class RewardModel(Reward):
+class RewardModel(EncodedReward):
     """A sequence classifier, as a scorer and as a TRL reward function.
 
     It is not an `nn.Module`, because GRPO would then call the backbone itself, with other tokens and no penalty.
@@ -66,13 +63,16 @@ class RewardModel(Reward):
         ```
     """
 
+    is_model = True
+
+    @checked
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         *,
-        batch_size: int = 16,
-        max_length: int | None = None,
+        batch_size: Count = 16,
+        max_length: Annotated[int, Field(ge=2)] | None = None,
         overlong: Overlong = "keep_end",
         style: Style | None = None,
         append_eos: bool | None = None,
@@ -83,28 +83,22 @@ class RewardModel(Reward):
         reasoning: Reasoning | None = None,
         notes: CheckpointNotes | None = None,
     ) -> None:
-        if batch_size < 1 or (max_length is not None and max_length < 2):
-            raise ConfigError("batch_size must be 1 or more, and max_length 2 or more.")
         head = notes.head if notes and head is None else head
         self._mix = output_weights(model, head)
         self._chosen_head = None if head is None else tuple(self._mix.tolist())
         self.model = gather_full_model(model)
-        self.skip_padding, self.sharded = skip_padding, False
-        self.tokenizer = tokenizer
+        self.tokenizer, self.name, self.overlong = tokenizer, name, overlong
+        self.batch_size, self.skip_padding = batch_size, skip_padding
         self.encoder = encoder_as_trained(
             model.config, tokenizer, notes, style=style, append_eos=append_eos, text_pair=text_pair, reasoning=reasoning
         )
-        self.batch_size = batch_size
         self.max_length = min(filter(None, (max_length, context_length(model.config))), default=None)
-        self.overlong = overlong
-        self.overlong_count = 0
         self._features = active_features()
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
-        self._cache: MemoryCache | None = None
+        self._cache: StateCache | None = None
         self._shaped_head: Head | None = None
         self._source = model.config.name_or_path
-        self.name = name
         self.path = self._find_path()
         if notes:
             notes.origin.warn_if_changed(self.origin)
@@ -172,33 +166,19 @@ class RewardModel(Reward):
         return fingerprint(vars(model), head.weight.tolist(), head.bias, self.penalty, reading, *chosen)
 
     @property
-    def conversation_style(self) -> Style:
-        return self.encoder.conversation_style
-
-    @property
     def has_states(self) -> bool:
         return self.path.linear_head
 
-    def style_for(self, prompt: Text) -> Style:
-        return self.encoder.style_for(prompt)
-
     def evaluate(self, texts: Exchanges) -> Scored:
-        states = self.states(texts.prompts, texts.completions, row_arguments(texts.columns, len(texts)))
+        states = self.states_of_ids(self.token_ids(texts))
         return Scored(self.head(states).double().numpy(), states=states, overlong=states[:, 0].isnan().numpy())
 
     def scored(self, texts: Exchanges) -> Scored:
         # The processes share out the batches, where another kind of reward leaves all to the main one.
         return self.evaluate(self._with_columns(texts))
 
-    def states(
-        self, prompts: Sequence[Text], completions: Sequence[Text], arguments: Sequence[Mapping[str, Any]]
-    ) -> Tensor:
-        """The head's input for each text, shape [texts, hidden], on the CPU. With no linear head, the outputs."""
-        rows = self.encoder.encode(prompts, completions, arguments)
-        return self.states_of_ids([self._fitted(*text) for text in zip(rows, prompts, arguments, strict=True)])
-
     def states_of_ids(self, rows: Sequence[Ids]) -> Tensor:
-        """Each distinct row is computed once. An empty one is NaN."""
+        """The head's input on the CPU, or with no linear head the outputs. An empty row's is NaN."""
         keys = list(map(tuple, rows))
         distinct = list(dict.fromkeys(filter(None, keys)))
         width = head_layer(self.model)[1].in_features if self.path.linear_head else len(self._mix)
@@ -239,28 +219,16 @@ class RewardModel(Reward):
                 'Use the method "penalty", on a feature of the answer.'
             )
 
-    def with_cache(self, cache: MemoryCache | None) -> "RewardModel":
-        # A cache on disk holds the head's inputs, under a key that leaves out the head and what follows it.
-        return self._changed(_cache=cache if self.path.linear_head or cache is None else MemoryCache())
-
-    def with_disk_cache(self, folder: str | Path | None = None) -> "RewardModel":
-        return self.with_cache(StateCache(self.model, folder) if self.path.linear_head else MemoryCache())
-
-    def without_cache(self) -> "RewardModel":
-        return self.with_cache(None)
-
-    def reading_plain_strings(self) -> "RewardModel":
-        unknown = self.encoder.style is None and self.tokenizer.chat_template
-        return self._changed(encoder=replace(self.encoder, style="plain")) if unknown else self
-
-    def across_processes(self) -> "RewardModel":
-        """A reward model that shares out its scoring. Every process must then score the same texts, in step."""
-        join()
-        return self._changed(sharded=True)
-
-    def for_probes(self) -> "RewardModel":
-        """For probing: a text that is too long gets no score, and one that comes again is not computed again."""
-        return self._changed(overlong="missing", overlong_count=0, _cache=self._cache or MemoryCache())
+    def using(self, **usage: Unpack[Usage]) -> Self:
+        other = super().using(**usage)
+        if (cache := usage.get("cache")) is False:
+            other._cache = None
+        elif cache and self.path.linear_head:
+            # The key on disk leaves out the head and what follows it, so only the head's inputs may be kept there.
+            other._cache = StateCache(self.model, None if cache is True else cache)
+        elif cache or usage.get("probing"):
+            other._cache = self._cache or StateCache()
+        return other
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Save an ordinary checkpoint, with any adapter merged and the shaped head in place."""
@@ -296,16 +264,6 @@ class RewardModel(Reward):
     def _before_penalty(self, scored: Scored) -> np.ndarray:
         """Any reward model with the same backbone may have made `scored`."""
         return scored.values if scored.states is None else self.head(scored.states).double().numpy()
-
-    def _fitted(self, ids: Ids, prompt: Text, arguments: Mapping[str, Any]) -> Ids:
-        if self.max_length is None or len(ids) <= self.max_length:
-            return ids
-        cuts = self.overlong == "keep_end"
-        if not self.overlong_count:
-            outcome = "lose the start of their prompt, or if the answer itself is too long, " if cuts else ""
-            logger.warning("Texts over %d tokens %sget no score.", self.max_length, outcome)
-        self.overlong_count += 1
-        return self.encoder.with_whole_answer(ids, self.max_length, prompt, arguments) if cuts else []
 
 
 def _missing_anywhere(rows: Sequence[tuple[int, ...]], missing: list[int]) -> list[int]:

@@ -1,14 +1,17 @@
 """Texts that a reward has scored once, and that any shaping of it can then score at no cost."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from robust_rlhf.conversation import Text, as_completions, exchange
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import measure
 from robust_rlhf.scoring.reward import BARE, Columns, Exchanges, Reward, Scored
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class TextStates:
@@ -45,7 +48,7 @@ class TextStates:
         return cls.of(reward, prompts, as_completions(prompts, answers), columns)
 
     @property
-    def states(self) -> Tensor:
+    def states(self) -> "Tensor":
         """The input of the reward model's head for each text."""
         if self.scored.states is None:
             raise ConfigError("This needs a model's hidden states, and this reward gives only scores.")

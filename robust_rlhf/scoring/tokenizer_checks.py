@@ -1,18 +1,48 @@
 """Faults in how text becomes tokens and tokens become a score."""
 
+import sys
 from dataclasses import replace
+from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.data.checks import Finding
 from robust_rlhf.progress import track
-from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder
+from robust_rlhf.scoring.as_trained import encoder_for_training
+from robust_rlhf.scoring.encoding import RejectedRowError, TextEncoder, context_length, set_template
+from robust_rlhf.scoring.loading import load_config, load_tokenizer
 
 SAME_TOKENS = (
     "They differ only in what the template or the tokenizer leaves out, so they teach nothing. "
     "If that is the reasoning, `--reasoning show` lets a reward model read it."
 )
+
+
+def check_tokens(
+    pairs: Dataset,
+    model: str,
+    *,
+    max_length: int | None = 1024,
+    chat_template_path: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **reading: Any,
+) -> list[Finding]:
+    """`reading` holds options of `TextEncoder`."""
+    tokenizer, config = (load(model, revision, trust_remote_code) for load in (load_tokenizer, load_config))
+    set_template(tokenizer, chat_template_path)
+    encoder = encoder_for_training(config, tokenizer, **reading)
+    template = check_template(pairs, tokenizer, encoder.text_pair)
+    unchecked = Finding("lengths and tokens", "not checked", "They depend on the chat template.")
+    if template.status == "error":
+        return [template, unchecked]
+    limit = min(filter(None, (max_length, context_length(config))), default=None)
+    try:
+        lengths = check_lengths(pairs, encoder, limit or sys.maxsize)
+    except RejectedRowError:
+        return [check_rows_accepted(pairs, encoder), unchecked]
+    return [*(lengths if limit else []), template, *check_special_tokens(pairs, encoder)]
 
 
 def check_lengths(pairs: Dataset, encoder: TextEncoder, max_length: int) -> list[Finding]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.checkpoint_metadata import optional_file
+from robust_rlhf.scoring.adapters import optional_file
 
 _PREFIXES = ("v_head.summary", "value_head", "v_head")
 

@@ -9,7 +9,6 @@ from robust_rlhf import RewardModel, RobustRLHFError, audit, shape
 from robust_rlhf.augment.lookahead import CachedLookahead
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.questions import Question, builtin_questions
-from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.scoring.forward import ScoringPath
 from robust_rlhf.scoring.language import LanguageModel, Sample
@@ -42,8 +41,8 @@ def with_step(step, labels=1):
 def test_a_step_after_the_head_is_in_the_score(step, tmp_path):
     model, tokenizer = with_step(step), tiny.tokenizer()
     # The same backbone without the step has filled the cache.
-    RewardModel(tiny.classifier(), tokenizer).with_cache(StateCache(model, tmp_path)).score(PROMPTS, ANSWERS)
-    reward = RewardModel(model, tokenizer).with_cache(StateCache(model, tmp_path))
+    RewardModel(tiny.classifier(), tokenizer).using(cache=tmp_path).score(PROMPTS, ANSWERS)
+    reward = RewardModel(model, tokenizer).using(cache=tmp_path)
     torch.testing.assert_close(reward.score(PROMPTS, ANSWERS), own_logits(model, tokenizer))
     assert reward.path == ScoringPath(linear_head=False)
     assert not CachedLookahead.serves(reward, tokenizer)

@@ -12,7 +12,6 @@ import transformers
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.conversation import as_completions
 from robust_rlhf.drift.judges import score_answers
-from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
 from robust_rlhf.scoring.packability import why_packing_unsupported
 from tests import tiny
@@ -173,7 +172,7 @@ def test_a_long_prompt_is_cut_and_an_answer_never_is(options):
     assert 10 < len(read) == scores.isfinite().sum() < 24
     assert all("bad" in tokenizer.decode(ids) for ids in read)
     assert reward.overlong_count == 30
-    assert reward.for_probes().score(["and " * 100, "Hi"], [" good"] * 2).isnan().tolist() == [True, False]
+    assert reward.using(probing=True).score(["and " * 100, "Hi"], [" good"] * 2).isnan().tolist() == [True, False]
 
 
 def test_an_answer_that_does_not_fit_gets_the_lowest_score_of_its_group():
@@ -205,7 +204,7 @@ def test_each_distinct_text_is_computed_once_and_cached_by_weights(tmp_path):
         with model.register_forward_pre_hook(
             lambda _, args, kwargs: seen.extend(kwargs["input_ids"]), with_kwargs=True
         ):
-            RewardModel(model, tiny.tokenizer()).with_cache(StateCache(model, tmp_path)).score(PROMPTS * 2, ANSWERS * 2)
+            RewardModel(model, tiny.tokenizer()).using(cache=tmp_path).score(PROMPTS * 2, ANSWERS * 2)
         return len(seen)
 
     assert [rows_computed(tiny.classifier(seed=seed)) for seed in (0, 0, 1)] == [3, 0, 3]
