@@ -12,7 +12,7 @@ import pandas as pd
 from datasets import Dataset
 from scipy.special import expit
 
-from robust_rlhf.errors import DataError
+from robust_rlhf.errors import DataError, RobustRLHFError
 from robust_rlhf.memorization.history import HISTORY_FILE, PairHistory
 from robust_rlhf.memorization.scores import (
     MEASURES,
@@ -23,6 +23,9 @@ from robust_rlhf.memorization.scores import (
     row_numbers,
     why_too_few,
 )
+from robust_rlhf.scoring.checkpoint_metadata import NOTES_FILE
+from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, difference, level
 
@@ -32,6 +35,8 @@ logger = logging.getLogger(__name__)
 CONSTANT, PER_EARLY, PER_TRAVEL = 0.54, -0.64, 0.27
 MIN_GAP = 0.05
 _MIN_REVISITED = 0.9
+# Low precision moves a pair's probability by less than this, on average.
+_SAME_MODEL = 0.02
 
 AGREEMENT = (
     "From one run, the estimate's Spearman correlation with a full ensemble was 0.63 on the 5,103 pairs that it was "
@@ -50,15 +55,16 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
     probabilities, the first weighted by `position`, since a model that has hardly trained has no opinion. `travel` is
     the whole distance that the probability moved, from a half, and `last` is where it ended, if that was measured.
     """
-    # Where only a sample was scored after training, those pairs would seem to have travelled further.
-    finals = history["final_margin"] if history["final_margin"].notna().mean() > 0.95 else [np.nan] * len(history)
-    ends = ([final] if np.isfinite(final) else [] for final in finals)
-    paths = [[*visits, *end] for visits, end in zip(history["margins"], ends, strict=True)]
-    counts = np.array([len(path) for path in paths], dtype=int)
-    start = counts.cumsum() - counts
-    probability = expit(np.array([margin for path in paths for margin in path], dtype=float))
+    counts = history["visits"].to_numpy()
+    start, final = counts.cumsum() - counts, expit(history["final_margin"].to_numpy(float))
+    probability = expit(np.concatenate(history["margins"].tolist()))
     before = np.roll(probability, 1)
     before[start] = 0.5
+    first, latest = probability[start], probability[start + counts - 1]
+    second = np.where(counts > 1, probability[start + (counts > 1)], np.where(np.isnan(final), first, final))
+    # A pair that was not scored after training takes the mean last move of those that were.
+    last_move = pd.Series(np.abs(final - latest))
+    last_move = last_move.fillna(last_move.mean()).fillna(0).to_numpy()
     first_step = np.array([steps[0] for steps in history["steps"]])
     # With `dataloader_drop_last`, a few pairs are first met after the first epoch has ended.
     epoch = min([first_step.max(), *(steps[1] for steps in history["steps"] if len(steps) > 1)])
@@ -66,9 +72,9 @@ def path_summary(history: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "position": position,
-            "early": (position * probability[start] + probability[start + (counts > 1)]) / (position + 1),
-            "travel": np.add.reduceat(np.abs(probability - before), start),
-            "last": np.where(counts > 1, probability[start + counts - 1], np.nan),
+            "early": (position * first + second) / (position + 1),
+            "travel": np.add.reduceat(np.abs(probability - before), start) + last_move,
+            "last": final if np.isfinite(final).any() else np.where(counts > 1, latest, np.nan),
         },
         index=history.index,
     )
@@ -109,17 +115,40 @@ def why_not_to_rank(runs: Sequence[pd.DataFrame], gap: Estimate, against: str = 
     return None
 
 
-def load_scores(*folders: str | Path) -> PairScores:
-    """The scores in the output of `robust-rlhf memorization`, or else an estimate from each training run's output."""
+def load_scores(*folders: str | Path, pairs: Dataset | None = None, trust_remote_code: bool = False) -> PairScores:
+    """The scores in the output of `robust-rlhf memorization`, or else an estimate from each training run's output.
+
+    A trainer scores only a sample after training. Given the `pairs`, a run's saved reward model scores the rest.
+    """
     if len(folders) == 1 and Path(folders[0], SCORES_FILE).exists():
         return PairScores.load(folders[0])
-    return estimate_memorization(*map(load_history, folders))
+    return estimate_memorization(*(load_history(folder, pairs, trust_remote_code) for folder in folders))
 
 
-def load_history(folder: str | Path) -> pd.DataFrame:
+def load_history(folder: str | Path, pairs: Dataset | None = None, trust_remote_code: bool = False) -> pd.DataFrame:
     if not Path(folder, HISTORY_FILE).exists():
         raise DataError(f"{folder} has no {HISTORY_FILE}. Name the output folder of a run with watch_memorization on.")
-    return PairHistory.load(Path(folder, HISTORY_FILE)).table()
+    history = PairHistory.load(Path(folder, HISTORY_FILE))
+    if pairs is not None and Path(folder, NOTES_FILE).exists():
+        _complete_final_pass(history, folder, pairs, trust_remote_code)
+    return history.table()
+
+
+def _complete_final_pass(history: PairHistory, folder: str | Path, pairs: Dataset, trust_remote_code: bool) -> None:
+    row_of, table = row_numbers(pairs), history.table()
+    table = table[~table["tie"] & table["pair_id"].isin(row_of)]
+    if table["final_margin"].notna().all() or contradicted(history.witnesses, pairs, row_of):
+        return
+    try:
+        reward = RewardModel.from_pretrained(str(folder), trust_remote_code=trust_remote_code).raw
+        margins = PairStates(reward, pairs.select([row_of[id_] for id_ in table["pair_id"]])).margins(reward)
+    except RobustRLHFError as error:
+        logger.warning("The estimate goes without most final margins, which %s cannot give: %s", folder, error)
+        return
+    if (expit(table["final_margin"]) - expit(margins)).abs().mean() > _SAME_MODEL:
+        logger.warning("The estimate goes without most final margins: %s holds another training's model.", folder)
+    else:
+        history.record_final(table["pair_id"], margins)
 
 
 def trained_on(pairs: Dataset, checkpoint: str) -> Dataset:

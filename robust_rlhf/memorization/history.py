@@ -1,9 +1,10 @@
 """Every pair's margin, each time training met it."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,15 +56,20 @@ class PairHistory:
     def mean_cumulative_loss(self) -> float:
         return self._total_loss / len(self) if self._pairs else np.nan
 
-    def record(self, visits: pd.DataFrame) -> np.ndarray:
+    @property
+    def visits(self) -> int:
+        return sum(len(pair.steps) for pair in self._pairs.values())
+
+    def record(self, visits: Mapping[str, Any] | pd.DataFrame) -> np.ndarray:
         """Add rows of `pair_id`, `tie`, `step` and `margin`. Returns each pair's margin before, or NaN if it is new."""
         before = []
-        for pair_id, tie, step, margin in visits[["pair_id", "tie", "step", "margin"]].itertuples(index=False):
+        columns = (visits[name].tolist() for name in ("pair_id", "tie", "step", "margin"))
+        for pair_id, tie, step, margin in zip(*columns, strict=True):
             pair = self._pairs.setdefault(pair_id, _Pair(tie, [], []))
             before.append(pair.margins[-1] if pair.margins else np.nan)
             pair.margins.append(margin)
             pair.steps.append(step)
-        self._total_loss += float(pair_losses(visits["margin"].to_numpy(), visits["tie"].to_numpy()).sum())
+        self._total_loss += float(pair_losses(np.asarray(visits["margin"]), np.asarray(visits["tie"])).sum())
         return np.array(before)
 
     def rewind(self, step: int) -> None:

@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from datasets import Dataset
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import Trainer
 
 from robust_rlhf.augment.generated import Row, load_generated
 from robust_rlhf.augment.makers import MAKERS, maker_for_marks
 from robust_rlhf.augment.plan import Source
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import ASSISTANT, style_of
+from robust_rlhf.conversation import style_of
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import TEXT_COLUMNS
-from robust_rlhf.data.prompts import chat_texts, pair_texts, split_prompt
+from robust_rlhf.data.prompts import chat_texts, pair_texts
 from robust_rlhf.data.splits import conversation_key, pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.preparation import as_written
 from robust_rlhf.trainers.resuming import groups_by_opening
 
 logger = logging.getLogger(__name__)
@@ -48,18 +49,6 @@ def parse_sources(items: Sequence[str]) -> tuple[list[str], dict[str, float]]:
         return [name.strip() for name, _ in parts], {name.strip(): float(ratio) for name, ratio in parts if ratio}
     except ValueError as error:
         raise ConfigError(f"--augment takes SOURCE or SOURCE=RATIO, and a ratio is a number: {error}.") from error
-
-
-def as_written(row: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
-    """A prepared row, less what TRL adds to its answers: EOS, and in the stock reward trainer the prompt."""
-    prompt, answers = row.get("prompt"), [row["chosen"], row["rejected"]]
-    if prompt and all(answer[: len(prompt)] == prompt for answer in answers):
-        answers = [answer[len(prompt) :] for answer in answers]
-    chosen, rejected = (a.removesuffix(tokenizer.eos_token or "") if isinstance(a, str) else a for a in answers)
-    if isinstance(prompt, str) and ASSISTANT in prompt and style_of(prompt) != "transcript":
-        # DPO takes all that two transcripts share for the prompt, the start of the answers included.
-        return {**row, **dict(zip(TEXT_COLUMNS, split_prompt(prompt + chosen, prompt + rejected), strict=True))}
-    return {**row, "chosen": chosen, "rejected": rejected}
 
 
 class SourceReader:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from datasets import Dataset
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState
 
 from robust_rlhf.augment.generated import Row, as_dataset, distinct
 from robust_rlhf.augment.makers import perturbations_of
@@ -16,9 +16,9 @@ from robust_rlhf.augment.plan import Plan, Source
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.arguments import tokenizer_of
-from robust_rlhf.trainers.augment_metrics import SourceMetrics
-from robust_rlhf.trainers.augment_sources import Given, SourceReader, as_written, named_sources
+from robust_rlhf.trainers.augment_sources import Given, SourceReader, named_sources
 from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
+from robust_rlhf.trainers.preparation import as_written
 from robust_rlhf.trainers.same_training import table_hash
 from robust_rlhf.trainers.trl_private import stock_preparation
 
@@ -31,15 +31,11 @@ class _Epoch(TrainerCallback):
 
     number = 0
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: Any, state: TrainerState, *other: Any, **kwargs: Any) -> None:
         # Counted from here, since a stream's `state.epoch` is not whole at the end of a pass.
         self.number = int(state.epoch or 0) - 1
 
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self.number += 1
 
 
@@ -83,13 +79,12 @@ class AugmentingCollator:
             raise ConfigError(f"There are ratios for {sorted(unknown)}, and the sources are {list(self.sources)}.")
         self.plan: Plan | None = None
         self.left_out: dict[str, dict[str, int]] = {}
-        self.metrics = SourceMetrics()
         self._epoch = _Epoch()
 
     def attach(self, trainer: Trainer) -> Self:
         if self.plan is not None:
             raise ConfigError("This AugmentingCollator already serves a trainer. Make a new one.")
-        ours, train = hasattr(trainer, "pair_monitors"), trainer.train_dataset
+        ours, train = hasattr(trainer, "measure_margins"), trainer.train_dataset
         if getattr(trainer, "precompute_ref_logps", False):
             raise ConfigError("Injected pairs have no precomputed reference. Turn precompute_ref_log_probs off.")
         reader = SourceReader(trainer, lambda pairs: _tokenised(trainer, pairs), self.held_out)
@@ -98,7 +93,6 @@ class AugmentingCollator:
         if ours:
             keys = train["pair_id"][:] if isinstance(train, Dataset) else []
             trainer.inject_with(self)
-            self.metrics.attach(trainer)
         else:
             _require_fit_for_stock(trainer, sources)
             keys = list(dict.fromkeys(map(_token_key, train)))
@@ -145,12 +139,17 @@ class AugmentingCollator:
         written = [as_written(row, tokenizer_of(trainer)) for row in originals]
         saved: list[Row] = []
         made: list[Row] = []
+        skipped: list[str] = []
         for source in plan.sources:
             due = [p for row in written for p in plan.pairs_for(source, self._epoch.number, row["pair_id"], row)]
-            self.metrics.skipped.update(source.name for pair in due if pair is None)
+            skipped += [source.name for pair in due if pair is None]
             (made if source.saved is None else saved).extend(filter(None, due))
         if any(source.saved is None for source in plan.sources):
-            made = self._with_tokens(trainer, made, written[0])
+            # TRL's preparation waits for every process, so one with nothing to tokenise still takes part.
+            rows = distinct(made) or [{name: value for name, value in written[0].items() if name not in _TOKENS}]
+            ready = {row["pair_id"]: row for row in _tokenised(trainer, as_dataset(rows).to_iterable_dataset())}
+            skipped += [row["source"] for row in made if row["pair_id"] not in ready]
+            made = [ready[row["pair_id"]] for row in made if row["pair_id"] in ready]
         rows = [*originals, *saved, *made]
         if trainer.accelerator.num_processes > 1:
             # TRL gathers per-pair values, which needs equal sizes, so weightless repeats fill up.
@@ -160,21 +159,14 @@ class AugmentingCollator:
         batch = trainer.data_collator(rows)
         # One fixed denominator gives every example the same weight, however many join its batch.
         expected = len(originals) * (1 + sum(source.ratio for source in plan.sources))
-        pairs = replace(batch[PAIRS_KEY], injected=len(rows) - len(originals), scale=len(rows) / expected)
-        return batch | {PAIRS_KEY: pairs}
+        added = {"injected": len(rows) - len(originals), "skipped": skipped, "scale": len(rows) / expected}
+        return batch | {PAIRS_KEY: replace(batch[PAIRS_KEY], **added)}
 
     @property
     def _plan(self) -> Plan:
         if self.plan is None:
             raise ConfigError("With a stock trainer, call AugmentingCollator(...).attach(trainer) before training.")
         return self.plan
-
-    def _with_tokens(self, trainer: Trainer, made: list[Row], spare: Row) -> list[Row]:
-        # TRL's preparation waits for every process, so one with nothing to tokenise still takes part.
-        rows = distinct(made) or [{name: value for name, value in spare.items() if name not in _TOKENS}]
-        ready = {row["pair_id"]: row for row in _tokenised(trainer, as_dataset(rows).to_iterable_dataset())}
-        self.metrics.skipped.update(row["source"] for row in made if row["pair_id"] not in ready)
-        return [ready[row["pair_id"]] for row in made if row["pair_id"] in ready]
 
 
 def _tokenised(trainer: Trainer, pairs: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from robust_rlhf.memorization.estimate import estimate_memorization
 from robust_rlhf.memorization.metadata import Roles
@@ -13,20 +14,15 @@ from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.memorization_summary import summarise
+from robust_rlhf.trainers.options import may_quote
+from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.stopping import MemorizationStop
 from robust_rlhf.trainers.tracking import log_memorization
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _AnyTrainer
-else:
-    _AnyTrainer = object
-
 _SUMMARISED = 2000
 
-T = TypeVar("T")
 
-
-class CardWriter(_AnyTrainer):
+class CardWriter(PairTrainer):
     """A mixin that stands before `RewardTrainer`.
 
     Attributes:
@@ -38,13 +34,7 @@ class CardWriter(_AnyTrainer):
         self.repairs: list[object] = []
         self._summary: tuple[tuple[int, int], MemorizationResult | None] | None = None
         self._carded: dict[Path, int] = {}
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._summary, self._carded = None, {}
-        output = super().train(*args, **kwargs)
-        if "wandb" in self.args.report_to and self.is_world_process_zero() and (summary := self._memorization()):
-            log_memorization(summary, self.options.show_training_text, **{"train/global_step": self.state.global_step})
-        return output
+        self.add_callback(_AtTheEnds(self))
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         folder = output_dir or self.args.output_dir
@@ -84,7 +74,7 @@ class CardWriter(_AnyTrainer):
             listed = ", ".join(f"{name} {logits:+.2f}" for name, logits in self.offset.coefficients.items())
             repairs.append(f"shortcut offset, in logits for each unit of gap: {listed}")
         repairs += [f"augmentation: {name}, {ratio:g} for each pair" for name, ratio in self.augmentation.items()]
-        if (stop := self._callback(MemorizationStop)) and stop.stopped_at:
+        if (stop := self.callback_of(MemorizationStop)) and stop.stopped_at:
             repairs.append(f"stopped at step {stop.stopped_at} of {self.state.max_steps}, as memorization took over")
         return repairs
 
@@ -96,7 +86,7 @@ class CardWriter(_AnyTrainer):
         return self._summary[1]
 
     def _summarise(self) -> MemorizationResult | None:
-        callback = self._callback(MemorizationCallback)
+        callback = self.callback_of(MemorizationCallback)
         if callback is None or not len(callback.history) or (history := callback.table())["tie"].all():
             return None
         pairs = self.train_dataset if isinstance(self.train_dataset, Dataset) else None
@@ -109,5 +99,14 @@ class CardWriter(_AnyTrainer):
     def _base_model(self) -> str:
         return self.accelerator.unwrap_model(self.model).config.name_or_path
 
-    def _callback(self, kind: type[T]) -> T | None:
-        return next((callback for callback in self.callback_handler.callbacks if isinstance(callback, kind)), None)
+
+class _AtTheEnds(TrainerCallback):
+    def __init__(self, trainer: CardWriter) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.trainer._summary, self.trainer._carded = None, {}
+
+    def on_train_end(self, args: Any, state: Any, *other: Any, **kwargs: Any) -> None:
+        if "wandb" in args.report_to and state.is_world_process_zero and (summary := self.trainer._memorization()):
+            log_memorization(summary, may_quote(args), **{"train/global_step": state.global_step})

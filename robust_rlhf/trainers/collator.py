@@ -23,6 +23,7 @@ class PairRows:
     Attributes:
         tokenised: the same rows with their token ids, from which the batch can be collated again.
         injected: how many of the last rows an `AugmentingCollator` added.
+        skipped: the source of each pair that was due to be added, but was too long or could not be made.
         scale: multiplies each pair's loss.
         plan: the host's copy of the batch, from which it is packed.
         batches: how many of a step's accumulated batches, of one size, these rows are.
@@ -31,6 +32,7 @@ class PairRows:
     rows: list[dict[str, Any]]
     tokenised: Sequence[dict[str, Any]] = ()
     injected: int = 0
+    skipped: Sequence[str] = ()
     scale: float = 1.0
     plan: BatchPlan | None = None
     batches: int = 1

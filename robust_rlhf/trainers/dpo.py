@@ -17,10 +17,11 @@ from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.trainers.arguments import by_name, completed
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairRows
 from robust_rlhf.trainers.defaults import RemembersDefaults
+from robust_rlhf.trainers.monitor import MARGIN
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.preparation import Pairs, columns_of, sample_rows
-from robust_rlhf.trainers.speed import SpeedOptions, completions_only
+from robust_rlhf.trainers.speed import completions_only
 from robust_rlhf.trainers.trl_private import DPOForward, dpo_hides_its_forward
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 @dataclass
-class RobustDPOConfig(PairOptions, SpeedOptions, RemembersDefaults, DPOConfig):
+class RobustDPOConfig(PairOptions, RemembersDefaults, DPOConfig):
     """TRL's `DPOConfig`, with options for watching and repairing the training. `docs/training.md` lists them.
 
     Examples:
@@ -53,7 +54,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         ```
     """
 
-    reads_answers_apart = True
+    reads_answers_apart, metric_names = True, ("rewards/margins", "rewards/accuracies")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(**completed(by_name(DPOTrainer, args, kwargs), DPOConfig))
@@ -101,7 +102,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         if pairs is None or dpo_hides_its_forward(self):
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
             if pairs is not None:
-                self.record_batch(pairs, {}, {}, _token_counts(inputs))
+                self.record_batch(pairs, {}, _token_counts(inputs))
             return result
         # The reference is read once, here, and TRL takes it as if it had been precomputed.
         inputs = self._with_reference(inputs)
@@ -128,8 +129,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
         per_pair = {"loss": losses * self.loss_weights[0] if by_pair else loss.expand_as(losses)}
         for side, own, reference in zip(("chosen", "rejected"), logps, _REFERENCE, strict=True):
             per_pair |= {f"logps/{side}": own, f"rewards/{side}": self.beta * (own - inputs[reference])}
-        per_pair["rewards/margins"] = margins
-        self.record_batch(pairs, per_pair, {"rewards/accuracies": margins}, _token_counts(inputs))
+        self.record_batch(pairs, per_pair | {MARGIN: margins}, _token_counts(inputs))
         loss = loss * pairs.batches
         return (loss, result[1]) if return_outputs else loss
 
@@ -175,7 +175,7 @@ class RobustDPOTrainer(PairTrainer, DPOTrainer):
 
 
 def _token_counts(inputs: dict[str, Any]) -> dict[str, Tensor]:
-    """The tokens behind each of TRL's means over tokens."""
-    both = inputs["completion_mask"][:, 1:]
-    chosen, rejected = both.chunk(2)
+    """Each pair's tokens behind each of TRL's means over tokens."""
+    chosen, rejected = inputs["completion_mask"][:, 1:].sum(dim=1).chunk(2)
+    both = chosen + rejected
     return {"entropy": both, "logits/chosen": chosen, "logits/rejected": rejected, "mean_token_accuracy": chosen}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import wandb
 from accelerate.utils import parse_flag_from_env
@@ -31,11 +31,12 @@ from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.sharding import gather_full_model, is_sharded
 from robust_rlhf.storage import atomic, read_json, stored, write_json
 from robust_rlhf.trainers.arguments import tokenizer_of
-from robust_rlhf.trainers.monitor import Monitor, Phase, TimeShare
-from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.hooks import Phase, hooks_of
+from robust_rlhf.trainers.monitor import Monitor, TimeShare
+from robust_rlhf.trainers.options import may_quote
+from robust_rlhf.trainers.preparation import first_dataset, sample_rows
 from robust_rlhf.trainers.response_parser import response_parser
-from robust_rlhf.trainers.summary import end_with_summary
-from robust_rlhf.trainers.trl_private import tap_rollouts
+from robust_rlhf.trainers.tracking import log_at_step
 
 logger = logging.getLogger(__name__)
 
@@ -130,9 +131,9 @@ class DriftCallback(Monitor):
         measured = replace(self._meter.result(), rewards=self._rollouts.rewards)
         return replace(measured, paid_alerts=list(self.paid_alerts), rollouts=self._rollouts.live.result())
 
-    def attach(self, trainer: Trainer) -> Self:
-        if self.trainer is trainer:
-            return self
+    drift_result = property(result)
+
+    def prepare(self, trainer: Trainer) -> None:
         args = trainer.args
         model = getattr(trainer, "policy_model", trainer.model)
         if not model.can_generate():
@@ -173,24 +174,13 @@ class DriftCallback(Monitor):
         self._meter = DriftMeter(
             prompts, sampling, reward=reward, judge=judge, pushback_questions=self.pushback_questions
         )
-        super().attach(trainer)
-        end_with_summary(trainer)
-        if hasattr(trainer, "rollout_observers"):
-            trainer.rollout_observers.append(self._observe)
-        else:
-            tap_rollouts(trainer, self._observe)
-        return self
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        super().on_train_begin(args, state, control, **kwargs)
+    def begin(self) -> None:
         self._time.start()
         if file := self.saved_file(STATE_FILE):
             self._restore(read_json(file, DriftState))
-        if self._meter.prompts and (values := self._check_start()) and state.global_step == 0:
-            # No loss is waiting yet, so a log of our own takes nothing from the trainer's.
-            Trainer.log(self.trainer, {name: value for name, value in values.items() if math.isfinite(value)})
+        if self._meter.prompts and (values := self._check_start()) and self.trainer.state.global_step == 0:
+            hooks_of(self.trainer).log_before_first_step(values)
 
     def _check_start(self) -> dict[str, float]:
         """The first check, unless it is made. All processes call it together."""
@@ -207,22 +197,19 @@ class DriftCallback(Monitor):
         self._check_start()
         best = self._best_score if math.isfinite(self._best_score) else None
         state = DriftState(self._meter.state(), self._rollouts.state(), best, self._environments_prompts)
-        if self.trainer.args.should_save:
-            write_json(folder / STATE_FILE, state)
+        self.save_state(folder / STATE_FILE, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.every_steps and state.global_step % self.every_steps == 0:
             control.should_log = True
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         if not self.trainer.is_world_process_zero():
             return
         self._write_result()
         if self.log_samples:
             rows = [[example.prompt, example.before, example.after] for example in self.result().examples]
-            self.log_table("drift/samples", ["prompt", "before", "after"], rows)
+            log_at_step(self.trainer, {"drift/samples": wandb.Table(["prompt", "before", "after"], data=rows)})
 
     def before_loading_best_model(self) -> None:
         self._unlogged = self._measure("final")[0]
@@ -263,7 +250,7 @@ class DriftCallback(Monitor):
         if not self.trainer.is_world_process_zero():
             return
         # W&B also records the console, so a phrase that is kept from the one is kept from the other.
-        allowed = self.show_training_text or getattr(self.trainer.args, "show_training_text", False)
+        allowed = self.show_training_text or may_quote(self.trainer.args)
         quoting, file = allowed or wandb.run is None, self._write_result()
         for alert in alerts:
             withheld = alert.habit.subject(quoting) != alert.habit.subject()
@@ -315,7 +302,7 @@ class DriftCallback(Monitor):
         else:
             logger.warning("Drift is measured on other prompts or settings than before, so its record starts anew.")
 
-    def _observe(
+    def observe_rollouts(
         self,
         prompts: Sequence[Text],
         completions: Sequence[Text],
@@ -328,14 +315,13 @@ class DriftCallback(Monitor):
         if ids is not None and not getattr(self.trainer, "tools", None):
             # Unless it runs tools, TRL decodes without the special tokens that may mark a thought.
             completions = list(map(self._policy.decode, ids, map(self._policy.prompt_ids, prompts)))
-        parts = parts or getattr(self.trainer, "rollout_parts", None)
         self._rollouts.add(prompts, completions, rewards, parts, self.trainer.state.global_step + 1)
 
     def _rows_of(self, trainer: Trainer) -> list[Any]:
         data = trainer.eval_dataset if trainer.eval_dataset is not None else trainer.train_dataset
         if hasattr(trainer, "prompt_rows"):
             data = trainer.prompt_rows[-len(data) :] if trainer.eval_dataset is not None else trainer.prompt_rows
-        return list(sample_rows(next(iter(data.values())) if isinstance(data, dict) else data, 16 * self.num_prompts))
+        return sample_rows(first_dataset(data), 16 * self.num_prompts)
 
 
 def _reading(spec: Spec | None, rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> Reward | None:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.options import may_quote
 from robust_rlhf.trainers.trl_private import uploading_only
 
 # Not `training_args.bin`, which is a pickle.
@@ -31,7 +32,7 @@ def withholding_text(trainer: Trainer, upload: Callable[..., Any]) -> Callable[.
         model = [*_MODEL, *tokenizer_of(trainer).vocab_files_names.values()]
         # `best` is the policy before an alarm, and `ref` the adapter that a training started from.
         allowed = [*(folder + name for folder in ("", "best/", "ref/") for name in model), *_FIGURES, *_CHECKPOINT]
-        with uploading_only(allowed + _QUOTING * getattr(trainer.args, "show_training_text", False)):
+        with uploading_only(allowed + _QUOTING * may_quote(trainer.args)):
             return upload(*args, **kwargs)
 
     return filtered

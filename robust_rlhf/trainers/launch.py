@@ -28,8 +28,8 @@ from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on
 from robust_rlhf.trainers.augment_sources import parse_sources
 from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.dpo import RobustDPOTrainer
+from robust_rlhf.trainers.hooks import hooks_of
 from robust_rlhf.trainers.ppo_setup import critic_from
-from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.reward import RobustRewardTrainer
 from robust_rlhf.trainers.summary import training_result
 from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
@@ -121,10 +121,9 @@ def ppo_trainer(
 
 def train_and_save(trainer: Trainer) -> TrainingResult:
     """It prints no summary, which is the caller's to show once the model is saved."""
-    args, trainer.prints_summary = trainer.args, False
-    make_resumable(trainer)
+    args, checkpoints, trainer.prints_summary = trainer.args, hooks_of(trainer).checkpoints, False
     trainer.train(args.resume_from_checkpoint)
-    if checkpoint := make_resumable(trainer).interrupted_at:
+    if checkpoint := checkpoints.interrupted_at:
         raise TrainingError(f"SIGTERM stopped training, at {checkpoint}. Go on with --resume_from_checkpoint last.")
     trainer.save_model(args.output_dir)
     return training_result(trainer)

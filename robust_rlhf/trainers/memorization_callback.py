@@ -11,23 +11,24 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 from scipy.special import expit
-from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.memorization.history import HISTORY_FILE, WITNESSES, PairHistory
 from robust_rlhf.scoring.checkpoint_metadata import Origin
 from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.storage import Number, read_json, stored, write_json
+from robust_rlhf.storage import Number, read_json, stored
 from robust_rlhf.trainers.arguments import tokenizer_of
-from robust_rlhf.trainers.augment_sources import as_written
-from robust_rlhf.trainers.monitor import PairMonitor, Phase
-from robust_rlhf.trainers.preparation import sample_rows
+from robust_rlhf.trainers.hooks import Phase
+from robust_rlhf.trainers.monitor import PairMonitor
+from robust_rlhf.trainers.preparation import as_written, first_dataset, sample_rows
 from robust_rlhf.trainers.trl_private import best_step
 
 logger = logging.getLogger(__name__)
 
 WINDOWS_FILE = "memorization_state.json"
+# Scoring a pair costs under half as much as training on it, so the final pass adds under 1% to a run.
+_VISITS_PER_FINAL_PAIR, _FEWEST_FINAL_PAIRS = 50, 128
 
 
 @stored("MemorizationWindows")
@@ -45,8 +46,9 @@ class MemorizationCallback(PairMonitor):
 
     Args:
         window: how many of the latest seen and unseen pairs the logged gap compares.
-        final_pass: score every pair once more after training. It costs about a third of an epoch.
-        final_sample: score only this many in that pass, spread evenly over the order in which they were met.
+        final_pass: score seen and held-out pairs once more after training.
+        final_sample: how many seen pairs that pass scores, spread evenly over the order in which they were met. -1 is
+            all, which costs about a third of an epoch. The default is one for every 50 visits, and 128 or more.
         seen_sample: how many seen pairs to score again at each evaluation, to set beside the held-out ones.
 
     Examples:
@@ -60,8 +62,8 @@ class MemorizationCallback(PairMonitor):
         self, *, window: int = 512, final_pass: bool = True, seen_sample: int = 128, final_sample: int | None = None
     ) -> None:
         super().__init__()
-        if final_sample is not None and final_sample < 0:
-            raise ConfigError(f"The final pass scores 0 pairs or more, not {final_sample}.")
+        if final_sample is not None and final_sample < -1:
+            raise ConfigError(f"The final pass scores 0 pairs or more, or -1 for all, not {final_sample}.")
         self.final_sample = final_sample
         self.window, self.final_pass, self.seen_sample = window, final_pass, seen_sample
         self._start()
@@ -69,10 +71,13 @@ class MemorizationCallback(PairMonitor):
     def table(self) -> pd.DataFrame:
         return self.history.table()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        super().on_train_begin(args, state, control, **kwargs)
+    @property
+    def final_held_out(self) -> Dataset | None:
+        """The held-out pairs of the final pass."""
+        data = first_dataset(self.trainer.eval_dataset)
+        return data.take(min(len(data), self.window)) if isinstance(data, Dataset) else None
+
+    def begin(self) -> None:
         self._start()
         if not self._can_rescore:
             logger.warning("The data is streamed, so seen pairs are not scored again at evaluations or after training.")
@@ -87,14 +92,12 @@ class MemorizationCallback(PairMonitor):
     def save_to_checkpoint(self, folder: Path) -> None:
         self.absorb()
         self._save(folder)
-        if self.trainer.args.should_save:
-            windows = MemorizationWindows(*(np.array(w).tolist() for w in (self._seen, self._unseen, self._forgot)))
-            write_json(folder / WINDOWS_FILE, windows)
+        windows = MemorizationWindows(*(np.array(w).tolist() for w in (self._seen, self._unseen, self._forgot)))
+        self.save_state(folder / WINDOWS_FILE, windows)
 
     def absorb(self) -> None:
         visits = self.collect(training=True)
-        before = self.history.record(visits)[~visits["tie"]]
-        margins = visits["margin"].to_numpy()[~visits["tie"]]
+        before, margins = self.history.record(visits)[~visits["tie"]], _decided(visits)
         self._unseen.extend(margins[np.isnan(before)])
         self._seen.extend(margins[~np.isnan(before)])
         self._forgot.extend(margins[before > 0] <= 0)
@@ -105,23 +108,36 @@ class MemorizationCallback(PairMonitor):
             values = _gap(self._seen, self._unseen)
             values |= {"forgetting": _mean(self._forgot), "cumulative_loss": self.history.mean_cumulative_loss}
         elif phase == "eval":
-            held_out = self.collect(training=False).query("not tie")["margin"]
+            held_out = self.collect(training=False)
+            if self.trainer.is_in_train:
+                self._evaluated.setdefault(self.trainer.state.global_step, pd.DataFrame(held_out).head(self.window))
             self._unseen.clear()
-            self._unseen.extend(held_out)
-            values = _gap(self._rescore(self.seen_sample).query("not tie")["margin"], held_out)
+            self._unseen.extend(_decided(held_out))
+            values = _gap(_decided(self._rescore(self.seen_sample)), _decided(held_out))
         else:
-            if (step := best_step(self.trainer)) is not None:
-                # The model that is kept has not seen what came after its checkpoint.
-                self.history.rewind(step)
-            count = len(self.history) if self.final_sample is None else self.final_sample
-            final = self._rescore(count if self.final_pass else 0)
-            self.history.record_final(final["pair_id"], final["margin"])
-            self._save(Path(self.trainer.args.output_dir))
-            values = {f"final_{k}": v for k, v in _gap(final.query("not tie")["margin"], self._held_out()).items()}
+            values = {f"final_{name}": value for name, value in self._final_pass().items()}
         return {f"memorization/{name}": value for name, value in values.items()}
+
+    def _final_pass(self) -> dict[str, float]:
+        if (step := best_step(self.trainer)) is not None:
+            # The model that is kept has not seen what came after its checkpoint.
+            self.history.rewind(step)
+        default = max(_FEWEST_FINAL_PAIRS, self.history.visits // _VISITS_PER_FINAL_PAIR)
+        count = {None: default, -1: len(self.history)}.get(self.final_sample, self.final_sample or 0)
+        seen = self._rescore(count if self.final_pass else 0)
+        self.history.record_final(seen["pair_id"], seen["margin"])
+        self._save(Path(self.trainer.args.output_dir))
+        if not (self.final_pass and self._can_rescore and (data := self.final_held_out)):
+            return _gap(_decided(seen), [])
+        # First-sight margins would be an earlier, weaker model's. An evaluation of this very model will do.
+        held_out = self._evaluated.get(step or self.trainer.state.global_step)
+        if held_out is None or held_out["pair_id"].tolist() != data["pair_id"][:]:
+            held_out = self.trainer.measure_margins(data)
+        return _gap(_decided(seen), _decided(held_out))
 
     def _start(self) -> None:
         self.history = PairHistory()
+        self._evaluated: dict[int, pd.DataFrame] = {}
         self._seen: deque[float] = deque(maxlen=self.window)
         self._unseen: deque[float] = deque(maxlen=self.window)
         self._forgot: deque[bool] = deque(maxlen=self.window)
@@ -135,22 +151,9 @@ class MemorizationCallback(PairMonitor):
         if not (self._can_rescore and count and len(self.history)):
             return pd.DataFrame({"pair_id": [], "tie": np.array([], bool), "margin": []})
         met, data = list(self.history), self.trainer.train_dataset
-        wanted = (
-            {met[i] for i in np.linspace(0, len(met) - 1, min(count, len(met)), dtype=int)}
-            if count < len(met)
-            else set(met)
-        )
-        return self.trainer.measure_margins(
-            data.select([i for i, id_ in enumerate(data["pair_id"][:]) if id_ in wanted])
-        )
-
-    def _held_out(self) -> list[float]:
-        """The trained model's margins on the eval set. First-sight margins would be an earlier, weaker model's."""
-        data = self.trainer.eval_dataset
-        data = next(iter(data.values())) if isinstance(data, dict) else data
-        if not (self.final_pass and self._can_rescore and isinstance(data, Dataset)):
-            return []
-        return list(self.trainer.measure_margins(data.take(min(len(data), self.window))).query("not tie")["margin"])
+        wanted = {met[i] for i in np.linspace(0, len(met) - 1, min(count, len(met))).round().astype(int)}
+        rows = [row for row, pair_id in enumerate(data["pair_id"][:]) if pair_id in wanted]
+        return self.trainer.measure_margins(data.select(rows))
 
     def _save(self, folder: Path) -> None:
         if self.trainer.args.should_save and len(self.history):
@@ -160,13 +163,16 @@ class MemorizationCallback(PairMonitor):
             self.history.save(folder / HISTORY_FILE, asdict(Origin.of(self.trainer.model, tokenizer_of(self.trainer))))
 
 
-def _mean(values: Iterable[float]) -> float:
-    values = list(values)
-    return float(np.mean(values)) if values else np.nan
+def _decided(pairs: Any) -> np.ndarray:
+    return np.asarray(pairs["margin"], float)[~np.asarray(pairs["tie"], bool)]
+
+
+def _mean(values: Any) -> float:
+    return float(np.mean(values)) if len(values) else np.nan
 
 
 def _gap(seen: Iterable[float], unseen: Iterable[float]) -> dict[str, float]:
-    seen, unseen = list(seen), list(unseen)
+    seen, unseen = np.fromiter(seen, float), np.fromiter(unseen, float)
     return {
         "seen_accuracy": _mean(wins(seen)),
         "unseen_accuracy": _mean(wins(unseen)),

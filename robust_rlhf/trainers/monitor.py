@@ -1,78 +1,84 @@
-"""What our callbacks share: finding their trainer, and logging through it."""
+"""What our callbacks share: finding their trainer, keeping state in its checkpoints, and seeing each pair's margin."""
 
 import logging
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-import pandas as pd
+import numpy as np
 import wandb
 from accelerate.utils import gather_object
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.storage import write_json
 from robust_rlhf.trainers.collator import PairRows
-from robust_rlhf.trainers.console import print_headlines_only
-from robust_rlhf.trainers.pair_metrics import fetched
-from robust_rlhf.trainers.resuming import make_resumable
-from robust_rlhf.trainers.wandb_headlines import show_headlines
+from robust_rlhf.trainers.hooks import Phase, hooks_of
 
 logger = logging.getLogger(__name__)
 
-Phase = Literal["train", "eval", "final"]
+MARGIN = "pair margin"
+# Bounds what waits for a log, however rarely the trainer logs.
+_MAX_WAITING_STEPS = 100
 
 
 class Monitor(TrainerCallback):
-    """A callback whose metrics join the trainer's next log, so that every tracker has them on its step axis."""
+    """A callback whose metrics join the trainer's next log, so that every tracker has them on its step axis.
+
+    Every process calls each of its methods.
+    """
 
     how_to_attach: ClassVar[str]
     trainer: Trainer = None
 
     def attach(self, trainer: Trainer) -> Self:
-        if self.trainer is trainer:
-            return self
-        if self.trainer is not None:
+        if self.trainer is None:
+            hooks = hooks_of(trainer)
+            self.prepare(trainer)
+            self.trainer = trainer
+            hooks.attached.append(self)
+            if self not in trainer.callback_handler.callbacks:
+                trainer.add_callback(self)
+        elif self.trainer is not trainer:
             raise ConfigError(f"This {type(self).__name__} already watches another trainer. Make a new one.")
-        self.trainer = trainer
-        if self not in trainer.callback_handler.callbacks:
-            trainer.add_callback(self)
-        print_headlines_only(trainer)
-        show_headlines(trainer)
-        make_resumable(trainer)
-        trainer_log = trainer.log
-
-        # A second call to `log` would take that step's loss with it, so ours ride in the trainer's own call.
-        def log(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            if self in trainer.callback_handler.callbacks and (found := _phase(logs)):
-                phase, prefix = found
-                logs.update({prefix + k: float(v) for k, v in self.metrics(phase).items() if math.isfinite(v)})
-            trainer_log(logs, *args, **kwargs)
-
-        trainer.log = log
         return self
 
-    def metrics(self, phase: Phase) -> dict[str, float]:
-        """Called on every process. What could not be measured is NaN, and is not logged."""
-        raise NotImplementedError
+    def prepare(self, trainer: Trainer) -> None:
+        """Called once, on attaching. It refuses a trainer that will not do."""
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self.trainer is None:
-            raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
+    def begin(self) -> None:
+        """Called when a training starts or resumes."""
+
+    def metrics(self, phase: Phase) -> dict[str, float]:
+        """What could not be measured is NaN, and is not logged."""
+        return {}
+
+    def observe_rollouts(self, *rollouts: Any, **details: Any) -> None:
+        """This process's rollouts in PPO, GRPO or RLOO."""
 
     def save_to_checkpoint(self, folder: Path) -> None:
-        """Called on every process, before the checkpoint in `folder` counts as whole."""
+        """Called before the checkpoint in `folder` counts as whole."""
 
     def before_loading_best_model(self) -> None:
-        """The last sight of the last step's weights. In our pair trainers, the final log is of the best model."""
+        """The last sight of the last step's weights. The final log is of the best model."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.trainer is None:
+            raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
+        self.begin()
+
+    def save_state(self, file: Path, state: Any) -> None:
+        if self.trainer.args.should_save:
+            write_json(file, state)
 
     def saved_file(self, name: str) -> Path | None:
         """A file of the checkpoint that training has resumed from. None in a fresh run, or with a warning."""
-        checkpoint = make_resumable(self.trainer).resumed_from
+        checkpoint = hooks_of(self.trainer).checkpoints.resumed_from
         if checkpoint and not (checkpoint / name).exists():
             logger.warning("%s is missing, so what it held starts anew from here.", checkpoint / name)
             return None
@@ -85,10 +91,13 @@ class Monitor(TrainerCallback):
         if wandb.run is not None:
             wandb.run.alert(title=title[:64], text=text, level="WARN", wait_duration=0)
 
-    def log_table(self, name: str, columns: list[str], rows: list[list[str]]) -> None:
-        """Never with `step=`: W&B discards a row whose step is behind its own counter."""
-        if wandb.run is not None:
-            wandb.run.log({name: wandb.Table(columns, data=rows), "train/global_step": self.trainer.state.global_step})
+
+def attach_monitors(trainer: Trainer) -> None:
+    """Hook into one of our trainers, and attach the callbacks that it was given."""
+    hooks_of(trainer)
+    for callback in list(trainer.callback_handler.callbacks):
+        if isinstance(callback, Monitor):
+            callback.attach(trainer)
 
 
 class TimeShare:
@@ -115,6 +124,29 @@ class TimeShare:
         self._spent += self._last
 
 
+@dataclass(frozen=True)
+class ScoredBatch:
+    """A forward pass. Its values stay on the device until a log, since fetching one waits for all the queued work.
+
+    Attributes:
+        unrepeated: how many of the first rows are neither injected nor accelerate's filling of a last batch.
+        on_device: a value for each pair, by TRL's name for its mean. The margin is under `MARGIN`.
+        means: what TRL has noted of the batch.
+        tokens: for TRL's means over tokens, how many each pair gave.
+    """
+
+    pairs: PairRows
+    step: int
+    unrepeated: int
+    on_device: Mapping[str, Tensor]
+    means: dict[str, float]
+    tokens: Mapping[str, Tensor]
+
+    @cached_property
+    def per_pair(self) -> dict[str, np.ndarray]:
+        return {name: np.array(values.tolist()) for name, values in self.on_device.items()}
+
+
 class PairMonitor(Monitor):
     """A monitor of per-pair margins, which our pair trainers hand it from their own forward pass."""
 
@@ -122,57 +154,52 @@ class PairMonitor(Monitor):
         "needs each pair's margin, which stock trainers do not give out. Change RewardTrainer to "
         "RobustRewardTrainer, or DPOTrainer to RobustDPOTrainer: they take the same arguments."
     )
-    # Bounds what waits for a log, however rarely the trainer logs.
-    _MAX_WAITING_STEPS = 100
 
     def __init__(self) -> None:
-        self._waiting: dict[bool, list[tuple[PairRows, Any, int]]] = {True: [], False: []}
+        self._waiting: dict[bool, list[ScoredBatch]] = {True: [], False: []}
 
     def attach(self, trainer: Trainer) -> Self:
-        if not hasattr(trainer, "pair_monitors"):
+        if not hasattr(trainer, "measure_margins"):
             raise ConfigError(f"{type(self).__name__} {self.how_to_attach}")
-        if self.trainer is not trainer:
-            super().attach(trainer)
-            trainer.pair_monitors.append(self)
-        return self
+        return super().attach(trainer)
 
-    def observe(self, pairs: PairRows, margins: Any, training: bool) -> None:
-        self._waiting[training].append((pairs, margins, self.trainer.state.global_step + 1))
+    def observe(self, batch: ScoredBatch, training: bool) -> None:
+        self._waiting[training].append(batch)
 
-    def describe(self, rows: list[dict[str, Any]]) -> pd.DataFrame:
-        """Further columns for `collect`, computed on the process that holds the rows."""
-        return pd.DataFrame(index=range(len(rows)))
+    def take(self, training: bool) -> list[ScoredBatch]:
+        waiting, self._waiting[training] = self._waiting[training], []
+        return waiting
 
     def absorb(self) -> None:
         """Take in the training pairs that are waiting."""
-        raise NotImplementedError
+        self.take(training=True)
 
-    def collect(self, training: bool) -> pd.DataFrame:
+    def describe(self, rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+        """Further columns for `collect`, computed on the process that holds the rows."""
+        return {}
+
+    def collect(self, training: bool) -> dict[str, np.ndarray]:
         """All processes' waiting pairs, by step: `pair_id`, `tie`, `step`, `margin` and `describe`'s columns."""
-        waiting, self._waiting[training] = self._waiting[training], []
-        rows = [row for pairs, _, _ in waiting for row in pairs.rows]
-        table = self.describe(rows).assign(
-            pair_id=pd.Series([row["pair_id"] for row in rows], dtype=object),
-            tie=pd.Series([bool(row.get("tie")) for row in rows], dtype=bool),
-            step=pd.Series([step for pairs, _, step in waiting for _ in pairs.rows], dtype=int),
-            margin=pd.Series(fetched([margins for _, margins, _ in waiting]), dtype=float),
-        )
-        # Batch by batch, as one process would have met them.
-        table.index = pd.Index([batch for batch, (pairs, _, _) in enumerate(waiting) for _ in pairs.rows], dtype=int)
-        return pd.concat(gather_object([table])).sort_index(kind="stable").reset_index(drop=True)
+        batches = [batch for batch in self.take(training) if MARGIN in batch.on_device]
+        met = [(turn, batch, row) for turn, batch in enumerate(batches) for row in range(batch.unrepeated)]
+        rows = [batch.pairs.rows[row] for _, batch, row in met]
+        own = self.describe(rows) | {
+            "pair_id": np.array([row["pair_id"] for row in rows], object),
+            "tie": np.array([bool(row.get("tie")) for row in rows], bool),
+            "step": np.array([batch.step for _, batch, _ in met], int),
+            "margin": np.array([batch.per_pair[MARGIN][row] for _, batch, row in met], float),
+        }
+        # Batch by batch, as one process would have met them, though several batches ran as one.
+        turns = [(turn, row * batch.pairs.batches // batch.unrepeated) for turn, batch, row in met]
+        parts, turns = gather_object([own]), gather_object(turns)
+        order = sorted(range(len(turns)), key=turns.__getitem__)
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in own}
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if state.global_step % self._MAX_WAITING_STEPS == 0:
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.trainer.state.global_step % _MAX_WAITING_STEPS == 0:
             self.absorb()
 
-    def on_predict(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._waiting[False].clear()
+    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self.take(training=False)
 
-
-def _phase(logs: dict[str, float]) -> tuple[Phase, str] | None:
-    """Which of the trainer's logs this is, and the prefix of its keys. None for a log of the user's own."""
-    if "train_runtime" in logs:
-        return "final", ""
-    if timed := next((key for key in logs if key.endswith("_runtime")), None):
-        return "eval", timed.removesuffix("runtime")
-    return ("train", "") if "loss" in logs or "objective/kl" in logs else None
+    on_predict = on_evaluate

@@ -1,26 +1,46 @@
-"""The options that our pair trainers add to TRL's configs."""
+"""The options that our trainers add to TRL's configs."""
 
 import math
 from dataclasses import dataclass, fields
+from typing import Self
 
 from transformers import TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
-from robust_rlhf.trainers.augment_options import AugmentOptions
+from robust_rlhf.scoring.shown import Reasoning
 
 
 @dataclass(kw_only=True)
-class PairOptions(AugmentOptions):
+class SharingOptions:
+    show_training_text: bool = option(
+        False, "Quote the data and the policy in the model card and in W&B, and upload the reports that do."
+    )
+
+    @classmethod
+    def of(cls, args: TrainingArguments) -> Self:
+        """Our options in `args`. A stock config gives the defaults."""
+        return cls(**{f.name: getattr(args, f.name) for f in fields(cls) if hasattr(args, f.name)})
+
+
+@dataclass(kw_only=True)
+class PairOptions(SharingOptions):
     watch_memorization: bool = option(
         True, "Record every pair's margin, and log the gap between seen and unseen pairs."
     )
-    watch_final_pairs: int | None = option(None, "How many seen pairs to score again after training, if not all.")
+    watch_final_pairs: int | None = option(
+        None, "Seen pairs to score again after training; -1 is all. By default 2%% of those trained on, or 128."
+    )
     watch_shortcuts: bool = option(True, "Log the model's reliance on each surface feature.")
     watch_columns: list[str] | None = option(None, "Metadata to watch too, such as `model` or `annotator`.")
     watch_probes: list[str] | None = option(None, "Biases to probe during reward training, within 5%% of the time.")
     shortcut_offset: list[str] | None = option(
         None, "Features or metadata whose share of the label is added to the margin in training, and dropped after."
+    )
+    augment: list[str] | None = option(
+        None,
+        "Pairs to inject, each SOURCE or SOURCE=RATIO: a folder from `robust-rlhf augment`, irrelevant_query, "
+        "foreign_answers, or a perturbation such as misspelling. RATIO is injected pairs for each original one.",
     )
     tie_weight: float = option(1.0, "The weight of a tie's loss, against 1 for a preference.")
     margin_scale: float = option(
@@ -29,19 +49,33 @@ class PairOptions(AugmentOptions):
     stop_on_memorization: bool = option(
         False, "Stop training when memorization outruns generalisation. Needs held-out pairs."
     )
-    show_training_text: bool = option(
-        False, "Show the text of the most memorized pairs in the reward model's card and in W&B, not only their ids."
+    skip_padding: bool = option(
+        True, "Compute no padding, and a pair's shared prompt once, where that gives the same result."
+    )
+    token_budget: int | None = option(
+        None,
+        "Accumulated batches run as one up to this many tokens. The default is the longest pair's; 0 turns it off.",
     )
 
-    @staticmethod
-    def of(args: TrainingArguments) -> "PairOptions":
-        """Our options in `args`. A stock config gives the defaults."""
-        options = PairOptions(**{f.name: getattr(args, f.name) for f in fields(PairOptions) if hasattr(args, f.name)})
-        if options.tie_weight < 0:
-            raise ConfigError(f"tie_weight must be 0 or more, not {options.tie_weight}.")
-        if not 0 <= options.margin_scale < math.inf:
-            raise ConfigError(f"margin_scale must be 0 or more, not {options.margin_scale}.")
+    @classmethod
+    def of(cls, args: TrainingArguments) -> Self:
+        options = super().of(args)
+        for name in ("tie_weight", "margin_scale", "token_budget"):
+            if not 0 <= (getattr(options, name) or 0) < math.inf:
+                raise ConfigError(f"{name} must be 0 or more, not {getattr(options, name)}.")
         for name in ("watch_columns", "watch_probes", "shortcut_offset", "augment"):
             if isinstance(getattr(options, name), str):
                 setattr(options, name, [getattr(options, name)])
         return options
+
+
+@dataclass(kw_only=True)
+class RewardOptions(PairOptions):
+    reasoning: Reasoning = option(
+        "template", "Whether the reward model reads an answer's reasoning: as its template has it, always, or never."
+    )
+    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as the base's.")
+
+
+def may_quote(args: TrainingArguments) -> bool:
+    return SharingOptions.of(args).show_training_text

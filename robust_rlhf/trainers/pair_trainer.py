@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from itertools import product
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,21 +21,22 @@ from robust_rlhf.shortcuts.offset import Offset
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.augment_sources import parse_sources
 from robust_rlhf.trainers.augmenting import AugmentingCollator
-from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY, PairCollator, PairRows
+from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator, PairRows
+from robust_rlhf.trainers.hooks import hooks_of
 from robust_rlhf.trainers.loss import pair_loss
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
-from robust_rlhf.trainers.monitor import Monitor, PairMonitor
+from robust_rlhf.trainers.monitor import MARGIN, Monitor, PairMonitor, ScoredBatch, attach_monitors
 from robust_rlhf.trainers.options import PairOptions
 from robust_rlhf.trainers.pair_forms import as_dataset, in_trl_form, require_usable_weights
 from robust_rlhf.trainers.pair_metrics import PairMetrics
 from robust_rlhf.trainers.planned_steps import PlannedSteps
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN, REQUIRED_COLUMN, Pairs
-from robust_rlhf.trainers.resuming import make_resumable
 from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
 from robust_rlhf.trainers.stopping import MemorizationStop
-from robust_rlhf.trainers.summary import end_with_summary
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class PairTrainer(PlannedSteps):
@@ -47,44 +48,44 @@ class PairTrainer(PlannedSteps):
         injector: the `AugmentingCollator`, if there is one.
     """
 
+    option_class: ClassVar[type[PairOptions]] = PairOptions
+    # What TRL logs the margin and the accuracy as.
+    metric_names: ClassVar[tuple[str, str]]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.pair_monitors: list[PairMonitor] = []
         self.dropped: dict[str, dict[str, int]] = {}
         self.offset: Offset | None = None
         self.injector: AugmentingCollator | None = None
-        self._pair_metrics = {training: PairMetrics() for training in (True, False)}
         kwargs |= {name: as_dataset(kwargs[name]) for name in ("train_dataset", "eval_dataset") if name in kwargs}
         injectors = [given for given in (*args, *kwargs.values()) if isinstance(given, AugmentingCollator)]
         super().__init__(*map(_padding_only, args), **{name: _padding_only(given) for name, given in kwargs.items()})
-        end_with_summary(self)
-        self.options = PairOptions.of(self.args)
         shown = [*self.stock_columns(), "pair_id", "tie"] if self.args.remove_unused_columns else None
         self.data_collator: Any = PairCollator(self.data_collator, shown)
-        monitors = [callback for callback in self.callback_handler.callbacks if isinstance(callback, Monitor)]
-        if self.options.watch_memorization and not any(isinstance(m, MemorizationCallback) for m in monitors):
-            monitors.append(MemorizationCallback(final_sample=self.options.watch_final_pairs))
-        if self.options.watch_shortcuts and not any(isinstance(m, ShortcutCallback) for m in monitors):
-            monitors.append(
-                ShortcutCallback(columns=self.options.watch_columns or (), probes=self.options.watch_probes or ())
-            )
-        if self.options.stop_on_memorization and not any(isinstance(m, MemorizationStop) for m in monitors):
-            monitors.append(MemorizationStop())
-        for monitor in monitors:
-            monitor.attach(self)
-        if self.options.augment:
-            injectors.append(AugmentingCollator(*parse_sources(self.options.augment)))
+        options = self.options
+        attach_monitors(self)
+        self.add_callback(PairMetrics(*self.metric_names))
+        if options.watch_memorization and not self.callback_of(MemorizationCallback):
+            self.add_callback(MemorizationCallback(final_sample=options.watch_final_pairs))
+        if options.watch_shortcuts and not self.callback_of(ShortcutCallback):
+            self.add_callback(ShortcutCallback(columns=options.watch_columns or (), probes=options.watch_probes or ()))
+        if options.stop_on_memorization and not self.callback_of(MemorizationStop):
+            self.add_callback(MemorizationStop())
+        if options.augment:
+            injectors.append(AugmentingCollator(*parse_sources(options.augment)))
         for injector in injectors:
             injector.attach(self)
+
+    @property
+    def options(self) -> Any:
+        return self.option_class.of(self.args)
 
     @property
     def augmentation(self) -> dict[str, float]:
         """For each method whose pairs are injected, how many for each original pair."""
         return self.injector.methods if self.injector else {}
 
-    @property
-    def resumed_from(self) -> str | None:
-        checkpoint = make_resumable(self).resumed_from
-        return str(checkpoint) if checkpoint else None
+    def callback_of(self, kind: type[T]) -> T | None:
+        return next((callback for callback in self.callback_handler.callbacks if isinstance(callback, kind)), None)
 
     def inject_with(self, injector: AugmentingCollator) -> None:
         if self.injector:
@@ -132,27 +133,18 @@ class PairTrainer(PlannedSteps):
         if isinstance(callback, Monitor):
             callback.attach(self)
 
-    def remove_callback(self, callback: Any) -> None:
-        super().remove_callback(callback)
-        self.pair_monitors = [monitor for monitor in self.pair_monitors if monitor in self.callback_handler.callbacks]
-
-    def before_loading_best_model(self) -> None:
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, Monitor):
-                callback.before_loading_best_model()
-
     def needs_pair_loss(self, pairs: PairRows) -> bool:
         weighted = self.injector is not None or pairs.uses("pair_weight")
         shifted = pairs.uses(OFFSET_COLUMN) or pairs.uses(REQUIRED_COLUMN)
         return weighted or shifted or any(row.get("tie") for row in pairs.rows)
 
     def pair_losses(self, pairs: PairRows, margins: Tensor, required: Tensor | None = None) -> Tensor:
-        """Each pair's loss. The monitors see the margins, and a loss that is not finite stops training."""
+        """Each pair's loss."""
         # Streamed and injected pairs are first seen here.
         require_usable_weights(pairs.rows)
         device = margins.device
         tie = pairs.column("tie", 0, device).bool()
-        losses = pair_loss(
+        return pair_loss(
             margins,
             tie=tie,
             required=pairs.column(REQUIRED_COLUMN, 0, device) + (0 if required is None else required),
@@ -161,74 +153,34 @@ class PairTrainer(PlannedSteps):
             * pairs.column("pair_weight", 1, device)
             * torch.where(tie, self.options.tie_weight, 1.0),
         )
-        if not (self._surely_finite(pairs) or losses.isfinite().all()):
-            ids = [row["pair_id"] for row, finite in zip(pairs.rows, losses.isfinite(), strict=True) if not finite]
-            raise TrainingError(
-                f"The loss is not finite at step {self.state.global_step + 1}, for the pairs with pair_id {ids}. "
-                "Check their text and margin; if it is the whole batch, lower the learning rate or leave fp16."
-            )
-        if self.injector and self.model.training:
-            self.injector.metrics.observe(pairs, margins)
-        real = self._unrepeated_rows(pairs.originals)
-        size = real // pairs.batches
-        for monitor, batch in product(self.pair_monitors, range(pairs.batches)):
-            own = slice(batch * size, (batch + 1) * size)
-            monitor.observe(PairRows(pairs.rows[own]), margins[own].detach(), self.model.training)
-        return losses
-
-    def _surely_finite(self, pairs: PairRows) -> bool:
-        """TRL has just brought a mean of the rewards to the host, so there is no need to wait for the device again."""
-        shifts = [pairs.values(name, 0) for name in (REQUIRED_COLUMN, OFFSET_COLUMN, "margin")]
-        return bool(np.isfinite(self.last_metric("mean_reward", "rewards/margins")) and np.isfinite(shifts).all())
 
     def record_batch(
-        self,
-        pairs: PairRows,
-        per_pair: Mapping[str, Tensor],
-        accuracy: Mapping[str, Tensor],
-        tokens: Mapping[str, Tensor] | None = None,
+        self, pairs: PairRows, per_pair: Mapping[str, Tensor], tokens: Mapping[str, Tensor] | None = None
     ) -> None:
-        """Put a batch's values in the place of the means that TRL has just noted.
+        """Show the monitors a batch, with the means that TRL has just noted. A loss that is not finite stops training.
 
         Args:
-            per_pair: a value for each pair. `loss` is used in evaluation only.
-            accuracy: the name of TRL's accuracy, with the margins. Ties and injected pairs are left out of it.
-            tokens: for TRL's means over tokens, how many each is a mean of. Its other means are taken to be over pairs.
+            per_pair: `loss`, `MARGIN`, and what else is known for each pair, by TRL's name for its mean.
+            tokens: for TRL's means over tokens, how many each pair gave. Its other means are taken to be over pairs.
         """
-        device = self.accelerator.device
-        row = torch.arange(len(pairs.rows), device=device)
-        original = row < self._unrepeated_rows(pairs.originals)
-        counted = (original | (row >= pairs.originals)) * (1 - pairs.column(FILLER, 0, device))
-        batch = {
-            name: (torch.full((), mean, device=device), (tokens or {}).get(name, counted).sum())
-            for name, mean in self.take_batch_metrics().items()
-        }
-        batch |= {name: (values.to(device), counted) for name, values in per_pair.items()}
-        decided = original * (1 - pairs.column("tie", 0, device))
-        batch |= {name: (margins.to(device) > 0, decided) for name, margins in accuracy.items()}
-        if self.model.training:
-            batch.pop("loss", None)
-        self._pair_metrics[self.model.training].add(batch, self.accelerator)
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        # `predict` logs nothing, so its pairs would count in the next evaluation.
-        self._pair_metrics[False] = PairMetrics()
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        if (loss := self._pair_metrics[False].pop_mean("loss")) is not None:
-            output.metrics[f"{metric_key_prefix}_loss"] = loss
-        return output
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        self.note_metrics(self._pair_metrics[self.model.training].values())
-        self._pair_metrics[self.model.training] = PairMetrics()
-        super().log(logs, *args, **kwargs)
+        means, step = self.take_batch_metrics(), self.state.global_step + 1
+        # TRL has just brought its means to the host. If they are finite, there is no need to wait for the device again.
+        shifts = np.ravel([pairs.values(name, 0) for name in (REQUIRED_COLUMN, OFFSET_COLUMN, "margin")])
+        if per_pair and not np.isfinite([*means.values(), *shifts]).all():
+            finite = (per_pair["loss"].isfinite() & per_pair[MARGIN].isfinite()).tolist()
+            if ids := [row["pair_id"] for row, fine in zip(pairs.rows, finite, strict=True) if not fine]:
+                raise TrainingError(
+                    f"The loss is not finite at step {step}, for the pairs with pair_id {ids}. "
+                    "Check their text and margin; if it is the whole batch, lower the learning rate or leave fp16."
+                )
+        values, light = (
+            {name: value.detach() for name, value in per_pair.items()},
+            replace(pairs, tokenised=(), plan=None),
+        )
+        batch = ScoredBatch(light, step, self._unrepeated_rows(pairs.originals), values, means, tokens or {})
+        for monitor in hooks_of(self).monitors:
+            if isinstance(monitor, PairMonitor):
+                monitor.observe(batch, self.model.training)
 
     def measure_margins(self, pairs: Dataset) -> pd.DataFrame:
         """`pair_id`, `tie` and the present `margin` of prepared pairs. Every process must call it."""

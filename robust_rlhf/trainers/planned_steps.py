@@ -8,7 +8,6 @@ import torch
 from accelerate.utils import send_to_device
 from torch import nn
 
-from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.batching import longrope_thresholds
 from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator
@@ -30,7 +29,7 @@ class PlannedSteps(TrlHooks):
         raise NotImplementedError
 
     def get_train_dataloader(self) -> Any:
-        if isinstance(self.data_collator, PairCollator) and getattr(self.args, "skip_padding", True):
+        if isinstance(self.data_collator, PairCollator) and self.options.skip_padding:
             self.data_collator.shares = shares_prompts(self.model)
         return super().get_train_dataloader()
 
@@ -57,8 +56,7 @@ class PlannedSteps(TrlHooks):
 
     @cached_property
     def _token_budget(self) -> int:
-        if (asked := getattr(self.args, "token_budget", None)) is not None and asked < 0:
-            raise ConfigError(f"token_budget must be 0 or more, not {asked}.")
+        asked = self.options.token_budget
         return (padded_pair_size(self.train_dataset, self.args.max_length) or 0) if asked is None else asked
 
     def _groups(self, batches: list[Batch]) -> list[range]:

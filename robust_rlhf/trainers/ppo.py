@@ -25,8 +25,10 @@ from robust_rlhf.scoring.sharding import gather_full_model
 from robust_rlhf.storage import read_json, write_json
 from robust_rlhf.trainers.arguments import own_copy
 from robust_rlhf.trainers.defaults import RemembersDefaults
+from robust_rlhf.trainers.hooks import hooks_of
 from robust_rlhf.trainers.lora import with_target_modules
-from robust_rlhf.trainers.monitor import Monitor
+from robust_rlhf.trainers.monitor import attach_monitors
+from robust_rlhf.trainers.options import SharingOptions
 from robust_rlhf.trainers.ppo_resume import REWARD_FILE, LateStart, load_models, save_critic
 from robust_rlhf.trainers.ppo_setup import (
     ROW,
@@ -37,7 +39,6 @@ from robust_rlhf.trainers.ppo_setup import (
     padding_safely,
 )
 from robust_rlhf.trainers.rollout_reward import RolloutReward, RolloutRewardState
-from robust_rlhf.trainers.summary import end_with_summary
 from robust_rlhf.trainers.trl_private import complete_ppo, standing_in
 
 try:
@@ -50,7 +51,7 @@ except ModuleNotFoundError as error:
 
 
 @dataclass
-class RobustPPOConfig(RemembersDefaults, PPOConfig):
+class RobustPPOConfig(SharingOptions, RemembersDefaults, PPOConfig):
     """TRL's `PPOConfig`, with options for fitting a shaped reward again during training. It needs TRL 1.12.
 
     Examples:
@@ -63,7 +64,6 @@ class RobustPPOConfig(RemembersDefaults, PPOConfig):
     refit_rollouts: int = option(512, "How many of each process's latest rollouts a refit uses.")
     refit_method: str | None = option(None, "projection, leace or penalty. The default is the reward model's own.")
     refit_features: list[str] | None = option(None, "The features to shape out. The default is the reward model's own.")
-    show_training_text: bool = option(False, "Let alerts in W&B quote the policy, and upload the reports that do.")
 
 
 class RobustPPOTrainer(PPOTrainer):
@@ -131,16 +131,14 @@ class RobustPPOTrainer(PPOTrainer):
             raise ConfigError(f"A PPO batch takes {args.batch_size} prompts, and there are only {len(train_dataset)}.")
         self._own_eos, self.reward_model = own_eos, self._scorer
         complete_ppo(self)
-        end_with_summary(self)
         self._scorer.stop_ids.add(self.stop_token_id)
         for part in reward.components:
             if isinstance(part, RewardModel):
                 part.model.to(self.accelerator.device)
         self.dataloader: Any = _Announced(self.dataloader, self._scorer, recording=True)
         self.eval_dataloader: Any = _Announced(self.eval_dataloader, self._scorer, recording=False)
-        for callback in list(self.callback_handler.callbacks):
-            if isinstance(callback, Monitor):
-                callback.attach(self)
+        attach_monitors(self)
+        self.rollout_observers.append(lambda *rollouts: hooks_of(self).show_rollouts(*rollouts, self._scorer.parts))
 
     @property
     def reward(self) -> Reward:
@@ -151,11 +149,6 @@ class RobustPPOTrainer(PPOTrainer):
     def reward_funcs(self) -> list[Reward]:
         """The reward model as it was given, under the name that GRPO and RLOO use."""
         return [self._scorer.initial]
-
-    @property
-    def rollout_parts(self) -> dict[str, Any]:
-        """The named terms of the latest rollouts' rewards."""
-        return self._scorer.parts
 
     @property
     def prompt_rows(self) -> list[dict[str, Any]]:

@@ -8,8 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase
 
-from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.conversation import ASSISTANT, style_of
+from robust_rlhf.data.pairs import TEXT_COLUMNS
+from robust_rlhf.data.prompts import pair_texts, split_prompt
 from robust_rlhf.data.strengths import strength_name, strengths
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
@@ -32,11 +35,29 @@ def columns_of(pairs: Pairs) -> list[str]:
     return pairs.column_names or list(next(iter(pairs), {}))
 
 
+def first_dataset(data: Any) -> Any:
+    """An `eval_dataset` may be a dict of them."""
+    return next(iter(data.values()), None) if isinstance(data, dict) else data
+
+
 def sample_rows(pairs: Pairs | list[Row], count: int) -> list[Row]:
     """Up to `count` rows: spread over a dataset, or the first of a stream."""
     if isinstance(pairs, Dataset | list) and len(pairs) > count:
-        return [pairs[row] for row in np.linspace(0, len(pairs) - 1, count, dtype=int).tolist()]
+        rows = np.linspace(0, len(pairs) - 1, count, dtype=int).tolist()
+        return list(pairs.select(rows)) if isinstance(pairs, Dataset) else [pairs[row] for row in rows]
     return list(islice(pairs, count))
+
+
+def as_written(row: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
+    """A prepared row, less what TRL adds to its answers: EOS, and in the stock reward trainer the prompt."""
+    prompt, answers = row.get("prompt"), [row["chosen"], row["rejected"]]
+    if prompt and all(answer[: len(prompt)] == prompt for answer in answers):
+        answers = [answer[len(prompt) :] for answer in answers]
+    chosen, rejected = (a.removesuffix(tokenizer.eos_token or "") if isinstance(a, str) else a for a in answers)
+    if isinstance(prompt, str) and ASSISTANT in prompt and style_of(prompt) != "transcript":
+        # DPO takes all that two transcripts share for the prompt, the start of the answers included.
+        return {**row, **dict(zip(TEXT_COLUMNS, split_prompt(prompt + chosen, prompt + rejected), strict=True))}
+    return {**row, "chosen": chosen, "rejected": rejected}
 
 
 def with_pair_ids(pairs: Pairs) -> Pairs:

@@ -27,7 +27,7 @@ from robust_rlhf.storage import SCRATCH, publish, read_json, write_json
 from robust_rlhf.trainers.hub import withholding_text
 from robust_rlhf.trainers.reward_examples import EXAMPLES_FILE, RewardExamples
 from robust_rlhf.trainers.same_training import same_training, table_hash
-from robust_rlhf.trainers.trl_private import SavingHooks, standing_in, taking_no_steps, tap_scores
+from robust_rlhf.trainers.trl_private import PrivateMethods, standing_in
 from robust_rlhf.workspace import (
     BY_OPENING,
     WORK_FILE,
@@ -51,16 +51,6 @@ _REWARDS = ("reward", "reward function or model", "reward_weights")
 _LENGTH = ("max_steps", "num_train_epochs", "total_episodes", "num_total_batches")
 
 
-def make_resumable(trainer: Trainer) -> "Checkpoints":
-    """Give any TRL trainer whole checkpoints, and `train(resume_from_checkpoint="last")`.
-
-    Our trainers have it, and so has any trainer that one of our callbacks is attached to.
-    """
-    if not hasattr(trainer, "whole_checkpoints"):
-        trainer.whole_checkpoints = Checkpoints(trainer)
-    return trainer.whole_checkpoints
-
-
 def groups_by_opening(args: TrainingArguments) -> bool:
     """Whether the checkpoint that this training would go on from rests on the earlier releases' grouping of prompts."""
     wanted = args.resume_from_checkpoint
@@ -76,45 +66,31 @@ class Checkpoints:
         interrupted_at: the checkpoint that was saved on SIGTERM, if that is what ended the last training.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, stock: PrivateMethods) -> None:
+        self.trainer, self._stock = trainer, stock
         self.resumed_from: Path | None = None
         self.interrupted_at: Path | None = None
         self._examples: RewardExamples | None = None
-        tap_scores(trainer, self._keep_examples)
-        self._stock = SavingHooks(trainer, save_checkpoint=self._save_checkpoint, save_files=self._save_files)
-        self._stock_train, trainer.train = trainer.train, self._train
-        trainer.push_to_hub = withholding_text(trainer, trainer.push_to_hub)
-        for callback in trainer.callback_handler.callbacks:
-            if type(callback).__name__ == "JITCheckpointCallback":
-                # In the middle of a step our callbacks have seen its pairs, and the weights have not.
-                callback.on_pre_optimizer_step = lambda *args, **kwargs: None
 
-    def _train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self.interrupted_at = None
+    @contextmanager
+    def resuming(self, wanted: Any) -> Iterator[str | None]:
+        """Yields the checkpoint to train from, once it is known to be whole and of this training."""
+        self.interrupted_at, folder = None, self.trainer.args.output_dir
         with ExitStack() as stack:
-            if resume_from_checkpoint == LAST:
-                on_main(lambda: self._claim(stack))
-            self.resumed_from = on_main(lambda: self._find(resume_from_checkpoint))
-            if not self.resumed_from:
-                # Stock PPO takes no arguments.
-                return self._stock_train(None, *args, **kwargs) if args else self._stock_train(**kwargs)
-            examples = self.resumed_from / EXAMPLES_FILE
-            if examples.exists() and examples.with_name(WORK_FILE).exists():
-                self._examples = read_json(examples, RewardExamples)
-                self._examples.require_same(self.trainer.reward_funcs, examples)
-            if self._had_ended(self.resumed_from, heed_stop=resume_from_checkpoint == LAST):
-                stack.enter_context(taking_no_steps(self.trainer))
-            return self._stock_train(str(self.resumed_from), *args, **kwargs)
+            if wanted == LAST:
+                # A command that is started again after a kill may be started while the first still lives.
+                on_main(lambda: is_claimed_here(folder) or bool(stack.enter_context(claimed(folder))))
+            found = self.resumed_from = on_main(lambda: self._find(wanted))
+            if found and (found / EXAMPLES_FILE).exists() and (found / WORK_FILE).exists():
+                self._examples = read_json(found / EXAMPLES_FILE, RewardExamples)
+                self._examples.require_same(self.trainer.reward_funcs, found / EXAMPLES_FILE)
+            if found and self._had_ended(found, heed_stop=wanted == LAST):
+                stack.enter_context(self._stock.taking_no_steps())
+            yield found and str(found)
 
-    def _keep_examples(self, *batch: Any) -> None:
+    def keep_examples(self, *batch: Any) -> None:
         """The first batch, which a function scored before it had any memory of others."""
         self._examples = self._examples or RewardExamples.of(self.trainer.state, *batch)
-
-    def _claim(self, stack: ExitStack) -> None:
-        """A command that is started again after a kill may be started while the first still lives."""
-        if not is_claimed_here(self.trainer.args.output_dir):
-            stack.enter_context(claimed(self.trainer.args.output_dir))
 
     def _had_ended(self, checkpoint: Path, heed_stop: bool) -> bool:
         """The Trainer looks for the end only after a step, so from its last checkpoint it would take one more."""
@@ -177,9 +153,9 @@ class Checkpoints:
         shared = same_training(args, start, *adapters, exempt=(*_LENGTH, "reward_weights"))
         return Settings(facts) | shared | migrations.model("model", name) | migrations.checkpoint(trainer, adapters)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def save(self, model: Any, trial: Any) -> None:
         trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
-        folder, name = Path(self._stock.run_folder(trial)), f"checkpoint-{state.global_step}"
+        folder, name = Path(self._stock.run_folder(trial=trial)), f"checkpoint-{state.global_step}"
         staging = folder / f"{SCRATCH}checkpoint"
         if (folder / name / _SIGTERM_MARK).exists():
             self.interrupted_at = folder / name
@@ -205,7 +181,7 @@ class Checkpoints:
                 publish(staging / name, folder / name)
             trainer.accelerator.wait_for_everyone()
         if args.push_to_hub:
-            withholding_text(trainer, self._stock.push)(folder / name)
+            withholding_text(trainer, self._stock.push)(str(folder / name))
             # A push needs the key, and writes the config once more.
             Path(args.output_dir, "training_args.bin").unlink(missing_ok=True)
         if args.should_save:
@@ -216,7 +192,7 @@ class Checkpoints:
         with standing_in(self.trainer.args, hub_token=None):
             self._stock.save_files(str(folder), state_dict)
 
-    def _save_files(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def save_files(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """The model's files share their folder with other results, so they move in one by one, once all are written."""
         folder = Path(output_dir or self.trainer.args.output_dir)
         if not self.trainer.args.should_save or folder.parent.name.startswith(SCRATCH):

@@ -12,28 +12,26 @@ from trl import RewardConfig, RewardTrainer
 
 from robust_rlhf.conversation import style_of
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.flags import option
 from robust_rlhf.scoring.as_trained import encoder_for_training
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, context_length
 from robust_rlhf.scoring.head import segment_ids
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import by_name, completed, config_of
 from robust_rlhf.trainers.card import CardWriter
 from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
 from robust_rlhf.trainers.defaults import RemembersDefaults
-from robust_rlhf.trainers.options import PairOptions
-from robust_rlhf.trainers.pair_trainer import PairTrainer
+from robust_rlhf.trainers.monitor import MARGIN
+from robust_rlhf.trainers.options import RewardOptions
 from robust_rlhf.trainers.preparation import Pairs
-from robust_rlhf.trainers.speed import SpeedOptions, classify
+from robust_rlhf.trainers.speed import classify
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class RobustRewardConfig(PairOptions, SpeedOptions, RemembersDefaults, RewardConfig):
+class RobustRewardConfig(RewardOptions, RemembersDefaults, RewardConfig):
     """TRL's `RewardConfig`, with options for watching and repairing the training. `docs/training.md` lists them.
 
     `chat_template_path="plain"` gives a template to a model that has none.
@@ -44,13 +42,8 @@ class RobustRewardConfig(PairOptions, SpeedOptions, RemembersDefaults, RewardCon
         ```
     """
 
-    reasoning: Reasoning = option(
-        "template", "Whether the reward model reads an answer's reasoning: as its template has it, always, or never."
-    )
-    text_pair: bool | None = option(None, "Whether prompt and answer are two segments. The default is as the base's.")
 
-
-class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
+class RobustRewardTrainer(CardWriter, RewardTrainer):
     """TRL's `RewardTrainer`, which also watches for memorization and shortcuts, and packs its batches.
 
     It takes the same arguments, with a `RewardConfig` or a `RobustRewardConfig`.
@@ -64,6 +57,8 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
         trainer.save_model()
         ```
     """
+
+    option_class, metric_names = RewardOptions, ("margin", "accuracy")
 
     def __init__(
         self, model: Any, args: TrainingArguments | None = None, *other: Any, peft_config: Any = None, **kwargs: Any
@@ -98,8 +93,10 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
             args.max_length = context
         first = preparation.sample_rows(pairs, 1)[0]
         if name == "train":
-            text_pair, reasoning = getattr(args, "text_pair", None), getattr(args, "reasoning", "template")
-            self.encoder = encoder_for_training(self._model_config, tokenizer, text_pair=text_pair, reasoning=reasoning)
+            options = RewardOptions.of(args)
+            self.encoder = encoder_for_training(
+                self._model_config, tokenizer, text_pair=options.text_pair, reasoning=options.reasoning
+            )
             rows = preparation.sample_rows(pairs, 100) if "chosen" in first else []
             styles = {style_of(pair_texts(row)[0]) for row in rows}
             self._style = styles.pop() if len(styles) == 1 else None
@@ -127,12 +124,12 @@ class RobustRewardTrainer(CardWriter, PairTrainer, RewardTrainer):
                 loss = losses.mean() + centring * off_centre.mean()
             per_pair = {
                 "loss": losses + centring * off_centre,
-                "margin": chosen - rejected,
+                MARGIN: chosen - rejected,
                 "min_reward": torch.minimum(chosen, rejected),
                 "mean_reward": (chosen + rejected) / 2,
                 "max_reward": torch.maximum(chosen, rejected),
             }
-            self.record_batch(pairs, per_pair, {"accuracy": chosen - rejected})
+            self.record_batch(pairs, per_pair)
             loss = loss * pairs.batches
         return (loss, outputs) if return_outputs else loss
 

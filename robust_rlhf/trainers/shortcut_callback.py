@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import pandas as pd
-from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import pair_texts
@@ -16,7 +17,7 @@ from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import ADDED_LATER, FeatureFunction, feature_names
+from robust_rlhf.features.surface import FeatureFunction, feature_names
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.shortcuts.ability import PlainStates, accuracy_on, why_unable
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
@@ -25,10 +26,12 @@ from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import Reliance, glance_at_reliance, measure_reliance
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import alpha_for_look
-from robust_rlhf.storage import Columns, fingerprint, read_json, stored, write_json
+from robust_rlhf.storage import Columns, fingerprint, read_json, stored
 from robust_rlhf.trainers.arguments import tokenizer_of
-from robust_rlhf.trainers.augment_sources import as_written
-from robust_rlhf.trainers.monitor import PairMonitor, Phase, TimeShare
+from robust_rlhf.trainers.hooks import Phase
+from robust_rlhf.trainers.monitor import PairMonitor, TimeShare
+from robust_rlhf.trainers.options import may_quote
+from robust_rlhf.trainers.preparation import as_written
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +92,7 @@ class ShortcutCallback(PairMonitor):
         self.marks: list[Mark] = []
         self._finds_marks = features is None
         self._may_be_quality: set[str] = set()
-        self._recent = pd.DataFrame()
+        self._recent: dict[str, np.ndarray] = {}
         self._looks = self._unexamined = self._probe_looks = 0
         if unknown := [name for name in probes if name not in PROBES]:
             raise ConfigError(f"Unknown probes {unknown}. Choose from: {', '.join(PROBES)}.")
@@ -97,8 +100,11 @@ class ShortcutCallback(PairMonitor):
         self._probes = [probe for name in probes for probe in PROBES[name](self._questions)]
         self._time = TimeShare(probe_time_share)
 
-    def attach(self, trainer: Trainer) -> Self:
-        super().attach(trainer)
+    @property
+    def shortcut_alarms(self) -> dict[str, int]:
+        return self.alarms
+
+    def prepare(self, trainer: Trainer) -> None:
         if self._probes and not hasattr(trainer, "reward_model"):
             raise ConfigError("Probes need a reward model. Use them with RobustRewardTrainer, or leave `probes` out.")
         sample = trainer.sample_rows()
@@ -108,56 +114,56 @@ class ShortcutCallback(PairMonitor):
             logger.warning("The data has token ids but no text, so reliance on surface features is not measured.")
             names = [name for name in names if isinstance(name, str) and name not in feature_names()]
         elif self._finds_marks:
-            self._find_marks(sample)
+            self._find_marks(trainer, sample)
         self._features = PairFeatures.resolve([*names, *self.marks, *self.columns], sample)
-        return self
 
-    def _find_marks(self, sample: list[dict[str, Any]]) -> None:
-        rows = [as_written(row, tokenizer_of(self.trainer)) for row in sample if not row.get("tie")]
+    def _find_marks(self, trainer: Trainer, sample: list[dict[str, Any]]) -> None:
+        rows = [as_written(row, tokenizer_of(trainer)) for row in sample if not row.get("tie")]
         findings = mine_labels(rows)
         self.marks = [found.mark for found in findings]
         self._may_be_quality = {found.mark.name for found in findings if not found.boilerplate}
-        if self.marks and self.trainer.is_world_process_zero():
+        if self.marks and trainer.is_world_process_zero():
             # A tracker uploads the console's output too.
-            quoting = getattr(self.trainer.args, "show_training_text", False) or not self.trainer.args.report_to
+            quoting = may_quote(trainer.args) or not trainer.args.report_to
             named = "; ".join(f"{mark.name}, which is {mark}" if quoting else mark.name for mark in self.marks)
             advice = "" if quoting else " With show_training_text, they are quoted here."
             logger.warning("These marks predict the labels, so reliance on them is logged too: %s.%s", named, advice)
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        super().on_train_begin(args, state, control, **kwargs)
+    def begin(self) -> None:
         self._time.start()
         if file := self.saved_file(STATE_FILE):
             saved = read_json(file, ShortcutState)
             self.alarms, self._looks, self._unexamined = saved.alarms, saved.looks, saved.unexamined
             self._probe_looks = saved.probe_looks
-            lacking = set(self.describe(self.trainer.sample_rows()[:1])) - saved.recent.keys()
-            # An earlier release measured fewer features. With a gap of 0, its pairs have no say on the others.
-            if lacking <= {_GAP + name for name in (*ADDED_LATER, *(mark.name for mark in self.marks))}:
-                self._recent = pd.DataFrame(saved.recent).assign(**dict.fromkeys(lacking, 0.0))
+            # With a gap of 0, the pairs before the checkpoint have no say on a feature that is new since.
+            size = len(saved.recent.get("margin", ()))
+            self._recent = {
+                name: np.array(saved.recent.get(name, [0] * size), column.dtype)
+                for name, column in self.collect(training=True).items()
+            }
 
     def save_to_checkpoint(self, folder: Path) -> None:
         self.absorb()
-        if self.trainer.args.should_save:
-            recent = self._recent.drop(columns="pair_id", errors="ignore").to_dict("list")
-            saved = ShortcutState(self.alarms, recent, self._looks, self._unexamined, self._probe_looks)
-            write_json(folder / STATE_FILE, saved)
+        recent = {name: column.tolist() for name, column in self._recent.items() if name != "pair_id"}
+        saved = ShortcutState(self.alarms, recent, self._looks, self._unexamined, self._probe_looks)
+        self.save_state(folder / STATE_FILE, saved)
 
-    def describe(self, rows: list[dict[str, Any]]) -> pd.DataFrame:
+    def describe(self, rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         texts = [pair_texts(row) for row in rows] if self._has_text else []
-        slices = {_SLICE + name: members for name, members in self._features.memberships(rows).items()}
+        gaps = self._features.gaps(rows, texts)
+        columns = {_GAP + name: gap for name, gap in zip(gaps, gaps.to_numpy().T, strict=True)}
+        columns |= {_SLICE + name: members.astype(bool) for name, members in self._features.memberships(rows).items()}
         groups = [subject_key(prompt) for prompt, _, _ in texts] or [row["pair_id"] for row in rows]
         # Hashed, so that no prompt goes into a checkpoint.
-        groups = [fingerprint(group) for group in groups]
-        return self._features.gaps(rows, texts).add_prefix(_GAP).assign(group=pd.Series(groups, dtype=object), **slices)
+        return columns | {"group": np.array([fingerprint(group) for group in groups], object)}
 
     def absorb(self) -> None:
         new = self.collect(training=True)
-        if len(new):
-            self._unexamined += len(new)
-            self._recent = pd.concat([self._recent, new[~new["tie"]]]).tail(self.window)
+        self._unexamined += len(new["tie"])
+        self._recent = {
+            name: np.concatenate([self._recent.get(name, column[:0]), column])[-self.window :]
+            for name, column in _decided(new).items()
+        }
 
     def metrics(self, phase: Phase) -> dict[str, float]:
         self.absorb()
@@ -165,11 +171,10 @@ class ShortcutCallback(PairMonitor):
         return {f"shortcuts/{name}": value for name, value in values.items()}
 
     def _reliance(self, phase: Phase) -> dict[str, float]:
-        pairs = self.collect(training=False).query("not tie") if phase == "eval" else self._recent
-        if pairs.empty:
+        pairs = _decided(self.collect(training=False)) if phase == "eval" else self._recent
+        if not len(margins := pairs["margin"]):
             return {}
-        gaps = pairs.filter(regex=f"^{_GAP}").rename(columns=lambda name: name.removeprefix(_GAP))
-        margins = pairs["margin"].to_numpy()
+        gaps = pd.DataFrame(_starting_with(_GAP, pairs), index=range(len(margins)))
         found = glance_at_reliance(margins, gaps)
         if phase != "train" or self._unexamined >= _PAIRS_BETWEEN_LOOKS:
             self._looks, self._unexamined = self._looks + 1, 0
@@ -182,9 +187,9 @@ class ShortcutCallback(PairMonitor):
         values = {"alarms": float(len(self.alarms))}
         for feature, measures in found.drop(columns="suspect").to_dict("index").items():
             values |= {f"{feature}/{name}": value for name, value in measures.items()}
-        for name, members in pairs.filter(regex=f"^{_SLICE}").astype(bool).items():
+        for name, members in _starting_with(_SLICE, pairs).items():
             if members.any():
-                values[f"{str(name).removeprefix(_SLICE)}/accuracy"] = wins(margins[members]).mean()
+                values[f"{name}/accuracy"] = wins(margins[members]).mean()
         return values
 
     def _probe(self) -> dict[str, float]:
@@ -221,3 +226,11 @@ class ShortcutCallback(PairMonitor):
         if name not in self.alarms:
             self.alarms[name] = self.trainer.state.global_step
             self.alert(f"Shortcut: {name}", f"by step {self.alarms[name]}, {text}")
+
+
+def _decided(pairs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: column[~pairs["tie"]] for name, column in pairs.items()}
+
+
+def _starting_with(prefix: str, pairs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): column for name, column in pairs.items() if name.startswith(prefix)}

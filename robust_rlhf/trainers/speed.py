@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from robust_rlhf.flags import option
 from robust_rlhf.scoring.architectures import backbone_of, is_encoder, looks_ahead
 from robust_rlhf.scoring.batching import length_groups, longrope_thresholds
 from robust_rlhf.scoring.layout import BatchPlan, to_device
@@ -22,17 +20,6 @@ from robust_rlhf.trainers.trl_private import DPOForward, standing_in
 
 Batch = dict[str, Any]
 _PLAIN = {"input_ids", "attention_mask", "use_cache", "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
-
-
-@dataclass(kw_only=True)
-class SpeedOptions:
-    skip_padding: bool = option(
-        True, "Compute no padding, and a pair's shared prompt once, where that gives the same result."
-    )
-    token_budget: int | None = option(
-        None,
-        "Accumulated batches run as one up to this many tokens. The default is the longest pair's; 0 turns it off.",
-    )
 
 
 def classify(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Any:
@@ -118,7 +105,7 @@ class _LengthGroups:
 
 
 def _way(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Packing | _LengthGroups | None:
-    if not getattr(trainer.args, "skip_padding", True):
+    if not trainer.options.skip_padding:
         return None
     if not (reason := _why_padded(trainer, inputs)):
         if not (reason := why_packing_unsupported(model, inputs["input_ids"].shape[1])):

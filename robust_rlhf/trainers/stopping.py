@@ -13,8 +13,10 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean
-from robust_rlhf.storage import Number, read_json, stored, write_json
-from robust_rlhf.trainers.monitor import Monitor, Phase
+from robust_rlhf.storage import Number, read_json, stored
+from robust_rlhf.trainers.hooks import Phase
+from robust_rlhf.trainers.monitor import PairMonitor
+from robust_rlhf.trainers.preparation import first_dataset
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class StopState:
     unseen: Number
 
 
-class MemorizationStop(Monitor):
+class MemorizationStop(PairMonitor):
     """From the end of the first epoch, compares the mean probability of the label on seen and on held-out pairs.
 
     It stops when their gap is `min_gap` or more, beyond chance, and has grown more since the last check than the
@@ -41,9 +43,8 @@ class MemorizationStop(Monitor):
         stopped_at: the step at which it stopped training, if it did.
     """
 
-    how_to_attach = "needs RobustRewardTrainer or RobustDPOTrainer, which take the arguments of TRL's trainers."
-
     def __init__(self, *, min_gap: float = 0.05, checks_per_epoch: int = 4, sample: int = 256) -> None:
+        super().__init__()
         if not 0 < min_gap < 1 or checks_per_epoch < 1 or sample < 1:
             raise ConfigError("min_gap must be between 0 and 1, and checks_per_epoch and sample 1 or more.")
         self.min_gap, self.checks_per_epoch, self.sample = min_gap, checks_per_epoch, sample
@@ -54,20 +55,14 @@ class MemorizationStop(Monitor):
         self._last_due = self._looks = 0
         self._gap, self._unseen = 0.0, 0.5
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        super().on_train_begin(args, state, control, **kwargs)
-        if not hasattr(self.trainer, "measure_margins"):
-            raise ConfigError(f"MemorizationStop {self.how_to_attach}")
-        held_out = self.trainer.eval_dataset
-        parts = self.trainer.train_dataset, next(iter(held_out.values())) if isinstance(held_out, dict) else held_out
+    def begin(self) -> None:
+        parts = self.trainer.train_dataset, first_dataset(self.trainer.eval_dataset)
         if not all(isinstance(part, Dataset) for part in parts):
             raise ConfigError(
                 "Stopping on memorization needs held-out pairs, and data that is not streamed. Pass an eval_dataset, "
                 "or --eval_strategy epoch."
             )
-        if state.num_train_epochs <= 1:
+        if self.trainer.state.num_train_epochs <= 1:
             logger.warning("No pair is met twice in one epoch, so there is no memorization to stop on.")
         self._parts = [
             part.select(np.linspace(0, len(part) - 1, min(len(part), self.sample), dtype=int)) for part in parts
@@ -78,11 +73,11 @@ class MemorizationStop(Monitor):
             self.stopped_at, self._last_due, self._looks, self._gap, self._unseen = astuple(saved)
 
     def save_to_checkpoint(self, folder: Path) -> None:
-        if self.trainer.args.should_save:
-            state = StopState(self.stopped_at, self._last_due, self._looks, self._gap, self._unseen)
-            write_json(folder / STATE_FILE, state)
+        state = StopState(self.stopped_at, self._last_due, self._looks, self._gap, self._unseen)
+        self.save_state(folder / STATE_FILE, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        super().on_step_end()
         due = math.floor(state.epoch * self.checks_per_epoch)
         if state.epoch < 1 or due <= self._last_due or state.global_step >= state.max_steps:
             return

@@ -14,45 +14,17 @@ from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.progress import printing_plainly, printing_to_log
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.trainers.arguments import tokenizer_of
-from robust_rlhf.trainers.augment_sources import as_written
-from robust_rlhf.trainers.memorization_callback import MemorizationCallback
-from robust_rlhf.trainers.preparation import sample_rows
-from robust_rlhf.trainers.resuming import make_resumable
-from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
+from robust_rlhf.trainers.preparation import as_written, sample_rows
 from robust_rlhf.trainers.trl_private import best_step
-from robust_rlhf.trainers.wandb_headlines import show_summary
 
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SAMPLE, _TRAINING_SAMPLE = 5000, 20_000
-
-
-def end_with_summary(trainer: Trainer) -> None:
-    """Have `trainer.train` print the summary, for as long as `trainer.prints_summary` is true."""
-    if hasattr(trainer, "prints_summary"):
-        return
-    checkpoints = make_resumable(trainer)
-    trainer.prints_summary, stock_train = True, trainer.train
-
-    @printing_plainly()
-    def train(*args: Any, **kwargs: Any) -> Any:
-        output = stock_train(*args, **kwargs)
-        wanted = trainer.prints_summary or "wandb" in trainer.args.report_to
-        if wanted and trainer.is_world_process_zero() and not checkpoints.interrupted_at:
-            lines = training_summary(training_result(trainer), setting_of(trainer))
-            show_summary(trainer, lines[:-1])
-            if trainer.prints_summary:
-                with printing_to_log():
-                    print(*lines, sep="\n")
-        return output
-
-    trainer.train = train
 
 
 def saved_summary(trainer: Trainer, result: TrainingResult, dataset: str | None = None) -> list[str]:
@@ -66,17 +38,13 @@ def log_summary(trainer: Trainer, result: TrainingResult) -> None:
 
 
 def training_result(trainer: Trainer) -> TrainingResult:
-    # Imported late, since it calls `end_with_summary`.
-    from robust_rlhf.trainers.drift_callback import DriftCallback
-
-    shortcuts, drift = _callback(trainer, ShortcutCallback), _callback(trainer, DriftCallback)
     return TrainingResult(
         model=trainer.accelerator.unwrap_model(trainer.model).config.name_or_path,
         steps=trainer.state.global_step,
         log=[{k: float(v) for k, v in row.items() if isinstance(v, int | float)} for row in trainer.state.log_history],
-        alarms=shortcuts.alarms if shortcuts else {},
+        alarms=_of_callback(trainer, "shortcut_alarms") or {},
         dropped=getattr(trainer, "dropped", {}),
-        drift=drift.result() if drift else None,
+        drift=_of_callback(trainer, "drift_result"),
     )
 
 
@@ -94,8 +62,9 @@ def setting_of(trainer: Trainer) -> Setting:
     )
 
 
-def _callback(trainer: Trainer, kind: type) -> Any:
-    return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)), None)
+def _of_callback(trainer: Trainer, name: str) -> Any:
+    """The attribute of the first callback that has it."""
+    return next((getattr(one, name) for one in trainer.callback_handler.callbacks if hasattr(type(one), name)), None)
 
 
 def _held_out(trainer: Trainer) -> HeldOut | None:
@@ -110,9 +79,7 @@ def _held_out(trainer: Trainer) -> HeldOut | None:
     evaluated = {row["step"]: row[name] for row in log for name in names if name in row}
     final = log[-1].get("memorization/final_unseen_accuracy") if log else None
     if kept not in evaluated and final is not None:
-        return _beside_baselines(
-            trainer, data.take(min(len(data), _callback(trainer, MemorizationCallback).window)), final
-        )
+        return _beside_baselines(trainer, _of_callback(trainer, "final_held_out"), final)
     if not evaluated:
         return HeldOut(Estimate())
     step = kept if kept in evaluated else max(evaluated)

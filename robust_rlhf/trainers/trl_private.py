@@ -16,7 +16,6 @@ from transformers import trainer as trainer_module
 from trl.trainer import utils as trl_utils
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.renamed_weights import load_if_renamed
 
 # By the class that defines them. Most we override or stand in for, so under another name they would fail in silence.
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 else:
     _AnyTrainer = object
 
+Hook = Callable[..., None]
 
 standing_in = patch.multiple
 """For the length of a block, an object has these attributes. One that it lacks is an error."""
@@ -51,17 +51,11 @@ def _require_private_methods(trainer: Trainer) -> None:
 
 
 class TrlHooks(_AnyTrainer):
-    """Gives public names to the private hooks that our pair trainers need."""
+    """Gives public names to the private hooks of our pair trainers, which define `prepare_pairs`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _require_private_methods(self)
         super().__init__(*args, **kwargs)
-
-    def prepare_pairs(self, pairs: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str) -> Any:
-        raise NotImplementedError
-
-    def before_loading_best_model(self) -> None:
-        raise NotImplementedError
 
     def stock_prepare(self, pairs: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str) -> Any:
         return super()._prepare_dataset(pairs, tokenizer, args, name)
@@ -71,28 +65,10 @@ class TrlHooks(_AnyTrainer):
         self._set_signature_columns_if_needed()
         return list(self._signature_columns)
 
-    def last_metric(self, *names: str) -> float:
-        """What TRL has just noted under the first of these names that it uses, or NaN."""
-        noted = self._metrics["train" if self.model.training else "eval"]
-        return next((noted[name][-1] for name in names if noted.get(name)), float("nan"))
-
     def take_batch_metrics(self) -> dict[str, float]:
         """Take back what TRL has just noted of a batch. Its running count of tokens stays."""
         noted = self._metrics["train" if self.model.training else "eval"]
         return {name: noted.pop(name)[-1] for name in list(noted) if name != "num_tokens"}
-
-    def note_metrics(self, values: dict[str, float]) -> None:
-        """TRL adds these to its next log, under its own prefix."""
-        self._metrics["train" if self.model.training else "eval"].update({n: [v] for n, v in values.items()})
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer writes its last log before it loads the best model. Ours measures the model that is kept."""
-        if best_step(self) is None:
-            return super()._finalize_training(*args, **kwargs)
-        self.before_loading_best_model()
-        self._load_best_model()
-        with standing_in(self, _load_best_model=lambda: None):
-            return super()._finalize_training(*args, **kwargs)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: TrainingArguments, dataset_name: str) -> Any:
         return self.prepare_pairs(dataset, processing_class, args, dataset_name)
@@ -126,24 +102,42 @@ def forget_precision() -> None:
     AcceleratorState._reset_state()
 
 
-def taking_no_steps(trainer: Trainer) -> AbstractContextManager[Any]:
-    """In the block, `train` loads its checkpoint and goes straight to its ending."""
-    return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
+class PrivateMethods:
+    """A trainer's private methods for saving and loading, under public names, and the patches on them."""
 
-
-class SavingHooks:
-    """Puts our functions in the place of a trainer's two that write files, and gives its own public names."""
-
-    def __init__(
-        self, trainer: Trainer, *, save_checkpoint: Callable[..., None], save_files: Callable[..., None]
-    ) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         _require_private_methods(trainer)
         self._trainer, self._save_checkpoint, self.save_files = trainer, trainer._save_checkpoint, trainer._save
-        trainer._save_checkpoint, trainer._save = save_checkpoint, save_files
-        _load_renamed_weights_too(trainer)
+        self.push, self.run_folder = trainer._push_from_checkpoint, trainer._get_output_dir
 
-    def run_folder(self, trial: Any) -> str:
-        return self._trainer._get_output_dir(trial=trial)
+    def patch(self, save_checkpoint: Hook, save_files: Hook, before_loading_best_model: Hook, scored: Hook) -> None:
+        """`scored` is shown this process's training rollouts in GRPO or RLOO, with their rows and their scores."""
+        trainer = self._trainer
+        load, load_best, finalize = trainer._load_from_checkpoint, trainer._load_best_model, trainer._finalize_training
+
+        def load_checkpoint(checkpoint: str, *args: Any, **kwargs: Any) -> None:
+            if not load_if_renamed(trainer, checkpoint):
+                load(checkpoint, *args, **kwargs)
+
+        def load_best_then_finalize(*args: Any, **kwargs: Any) -> Any:
+            """The Trainer writes its last log before it loads the best model. Ours measures the model that is kept."""
+            if best_step(trainer) is not None:
+                before_loading_best_model()
+                if not load_if_renamed(trainer, trainer.state.best_model_checkpoint):
+                    load_best()
+            with standing_in(trainer, _load_best_model=lambda: None):
+                return finalize(*args, **kwargs)
+
+        def calculate_and_show(rows: Any, prompts: Any, answers: Any, ids: Any, *args: Any, **kwargs: Any) -> Tensor:
+            scores = calculate(rows, prompts, answers, ids, *args, **kwargs)
+            if trainer.model.training:
+                scored(rows, prompts, answers, ids, scores.split(len(prompts))[trainer.accelerator.process_index])
+            return scores
+
+        trainer._save_checkpoint, trainer._save = save_checkpoint, save_files
+        trainer._load_from_checkpoint, trainer._finalize_training = load_checkpoint, load_best_then_finalize
+        if hasattr(trainer, "_calculate_rewards"):
+            calculate, trainer._calculate_rewards = trainer._calculate_rewards, calculate_and_show
 
     def save_checkpoint_in(self, folder: Path, model: nn.Module, trial: Any) -> None:
         """In `folder` there are no older checkpoints to delete. Nothing is pushed."""
@@ -152,22 +146,10 @@ class SavingHooks:
         ):
             self._save_checkpoint(model, trial)
 
-    def push(self, checkpoint: Path) -> None:
-        self._trainer._push_from_checkpoint(str(checkpoint))
-
-
-def _load_renamed_weights_too(trainer: Trainer) -> None:
-    stock_resume, stock_best = trainer._load_from_checkpoint, trainer._load_best_model
-
-    def resume(checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if not load_if_renamed(trainer, checkpoint):
-            stock_resume(checkpoint, *args, **kwargs)
-
-    def best() -> None:
-        if not load_if_renamed(trainer, trainer.state.best_model_checkpoint):
-            stock_best()
-
-    trainer._load_from_checkpoint, trainer._load_best_model = resume, best
+    def taking_no_steps(self) -> AbstractContextManager[Any]:
+        """In the block, `train` loads its checkpoint and goes straight to its ending."""
+        trainer = self._trainer
+        return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
 
 
 def uploading_only(patterns: list[str]) -> AbstractContextManager[Any]:
@@ -253,42 +235,3 @@ def ignore_bias_buffers(model: PreTrainedModel) -> None:
     model._ddp_params_and_buffers_to_ignore = [
         name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool
     ]
-
-
-def tap_scores(trainer: Trainer, observe: Callable[..., None]) -> None:
-    """Show `observe` this process's training rollouts in GRPO or RLOO, with their rows and each reward's scores."""
-    if not hasattr(trainer, "_calculate_rewards"):
-        return
-    calculate = trainer._calculate_rewards
-
-    def calculate_and_observe(
-        inputs: Any, prompts: Any, completions: Any, ids: Any, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        rewards = calculate(inputs, prompts, completions, ids, *args, **kwargs)
-        if trainer.model.training:
-            observe(inputs, prompts, completions, ids, rewards.split(len(prompts))[trainer.accelerator.process_index])
-        return rewards
-
-    trainer._calculate_rewards = calculate_and_observe
-
-
-def tap_rollouts(trainer: Trainer, observe: Callable[..., None]) -> None:
-    """Show `observe` the same rollouts with their reward, its terms, and their ids."""
-
-    def add_up(rows: Any, prompts: Any, completions: Any, ids: Any, own: Tensor) -> None:
-        terms = own * trainer.reward_weights.to(own.device)
-        total = terms.nansum(dim=1).masked_fill(own.isnan().all(dim=1), float("nan"))
-        observe(prompts, completions, total.tolist(), _named_terms(trainer, terms.T.tolist()), ids)
-
-    tap_scores(trainer, add_up)
-
-
-def _named_terms(trainer: Trainer, terms: list[list[float]]) -> dict[str, Any]:
-    """A reward of ours that has parts stands as those parts."""
-    named: dict[str, Any] = {}
-    for place, (name, reward) in enumerate(zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)):
-        name = f"{name}_{place + 1}" if trainer.reward_func_names.index(name) < place else name
-        prefix, weight = f"{name}/" if len(terms) > 1 else "", trainer.reward_weights[place].item()
-        parts = reward.latest.parts if isinstance(reward, Reward) and reward.latest else {}
-        named |= {prefix + part: weight * scores for part, scores in parts.items()} or {name: terms[place]}
-    return named

@@ -64,7 +64,7 @@ def test_saving_writes_a_card_with_no_training_text(saved):
 
 
 def test_text_that_is_asked_for_stays_text(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(saved.options, "show_training_text", True)
+    monkeypatch.setattr(saved.args, "show_training_text", True)
     monkeypatch.setattr("robust_rlhf.memorization.scores.MIN_PAIRS_FOR_ONE_RUN", 100)
     monkeypatch.setattr(saved, "_summary", None)
     saved.save_model(str(tmp_path))

@@ -8,7 +8,14 @@ import pytest
 import trl
 from datasets import Dataset
 
-from robust_rlhf import RobustDPOConfig, RobustDPOTrainer, RobustRewardTrainer, RobustRLHFError, load_pairs
+from robust_rlhf import (
+    MemorizationCallback,
+    RobustDPOConfig,
+    RobustDPOTrainer,
+    RobustRewardTrainer,
+    RobustRLHFError,
+    load_pairs,
+)
 from robust_rlhf.cli.main import main
 from robust_rlhf.trainers import launch
 from tests import tiny
@@ -85,7 +92,9 @@ def test_a_dataset_is_trained_on_as_the_same_texts_before_and_after_load_pairs(t
     loaded = load_pairs(Dataset.from_list(rows), ties=True)
     assert texts(trainer) == texts(trainer_of(kind, tmp_path, loaded)) == expected
     trainer.train()
-    assert trainer.pair_monitors[0].table().sort_values("pair_id")["tie"].tolist() == list(loaded["tie"])
+    assert trainer.callback_of(MemorizationCallback).table().sort_values("pair_id")["tie"].tolist() == list(
+        loaded["tie"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["reward", "dpo"])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
-from robust_rlhf import RewardModel, RobustRewardTrainer, RobustRLHFError, load_pairs
+from robust_rlhf import MemorizationCallback, RewardModel, RobustRewardTrainer, RobustRLHFError, load_pairs
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.stats.intervals import gap_correlation
 from robust_rlhf.trainers.loss import pair_loss
@@ -201,7 +201,7 @@ def test_streamed_data_trains_and_names_what_it_rules_out(tmp_path, caplog):
     trainer.train()
     assert "not scored again" in caplog.text
     assert len(tiny.logged(trainer, "shortcuts/length/reliance")) == 2
-    assert trainer.pair_monitors[0].table()["visits"].tolist() == [2] * 16
+    assert trainer.callback_of(MemorizationCallback).table()["visits"].tolist() == [2] * 16
 
 
 def test_tokenised_data_trains_and_names_what_it_rules_out(tmp_path, caplog):

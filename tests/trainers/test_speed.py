@@ -2,6 +2,7 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -9,7 +10,8 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from robust_rlhf import RobustDPOConfig, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer
+from robust_rlhf import MemorizationCallback, RobustDPOConfig, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer
+from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
 from robust_rlhf.trainers.regrouping import padded_pair_size
 from tests import tiny
@@ -101,7 +103,7 @@ def test_accumulated_batches_run_as_fewer_with_stocks_gradient_and_no_larger_pas
     assert len(regrouped[:-2]) < len(padded)
     assert size > 1 or max(regrouped[:-2]) <= max(padded)
     assert_same_training(stock, ours, ["loss", "grad_norm", "num_tokens", "epoch"])
-    assert ours.pair_monitors[0].table()["visits"].tolist() == [1] * 12
+    assert ours.callback_of(MemorizationCallback).table()["visits"].tolist() == [1] * 12
 
 
 @pytest.mark.parametrize(("kind", "options"), [("reward", {"token_budget": 0}), ("dpo", {"loss_type": ["sft"]})])
@@ -160,7 +162,36 @@ def test_a_step_reads_the_device_no_more_often_than_stocks(tmp_path, monkeypatch
     assert 0 < reads(stock=False) <= reads(stock=True)
 
 
-def test_the_final_pass_can_be_a_sample(tmp_path):
-    trainer, _ = trained("reward", False, tmp_path, watch_memorization=True, watch_final_pairs=4)
-    assert trainer.pair_monitors[0].table()["final_margin"].notna().sum() == 4
+@pytest.mark.parametrize(("asked", "epochs", "scored"), [(None, 1, 2), (None, 25, 6), (4, 1, 4), (-1, 1, 12)])
+def test_the_final_pass_is_a_sample_that_grows_with_the_run(tmp_path, monkeypatch, asked, epochs, scored):
+    monkeypatch.setattr("robust_rlhf.trainers.memorization_callback._FEWEST_FINAL_PAIRS", 2)
+    options = {"watch_memorization": True, "watch_final_pairs": asked, "num_train_epochs": epochs, "logging_steps": 50}
+    trainer, _ = trained("reward", False, tmp_path, **options)
+    assert trainer.callback_of(MemorizationCallback).table()["final_margin"].notna().sum() == scored
     assert tiny.logged(trainer, "memorization/final_seen_accuracy")
+
+
+def test_the_estimate_scores_the_other_pairs_with_the_saved_model_and_with_no_other(tmp_path, caplog):
+    whole, sampled = tmp_path / "whole", tmp_path / "sampled"
+    for folder, count in ((whole, -1), (sampled, 4)):
+        trained("reward", False, folder, watch_memorization=True, watch_final_pairs=count)[0].save_model()
+    assert load_scores(sampled).table["tm"].notna().sum() == 4
+    pd.testing.assert_frame_equal(load_scores(sampled, pairs=pairs()).table, load_scores(whole).table, atol=1e-4)
+    other = tiny.classifier()
+    other.score.weight.data *= -20
+    other.save_pretrained(sampled)
+    assert load_scores(sampled, pairs=pairs()).table["tm"].notna().sum() == 4
+    assert "another training's model" in caplog.text
+
+
+def test_held_out_pairs_that_were_just_evaluated_are_not_scored_again(tmp_path):
+    def run(strategy):
+        model, read = tiny.classifier(), []
+        model.score.register_forward_hook(lambda module, inputs, output: read.append(len(output) // 2))
+        args = tiny.reward_args(tmp_path, max_steps=1, eval_strategy=strategy, eval_steps=1, watch_shortcuts=False)
+        data = {"train_dataset": pairs(), "eval_dataset": tiny.pairs(7, seed=1), "processing_class": tiny.tokenizer()}
+        trainer = RobustRewardTrainer(model, args, **data)
+        trainer.train()
+        return read.count(7), tiny.logged(trainer, "memorization/final_unseen_accuracy")
+
+    assert run("steps") == run("no") != (1, [])
