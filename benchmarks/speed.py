@@ -5,21 +5,24 @@
 
 Each arm has a process of its own, with one thread. The arms take turns, a step at a time and on the same batches, so
 that a busy machine slows them alike. Training is `trainer.train()` with TRL's defaults, in float32 on a CPU and bf16
-on a GPU. The first step, which warms up the kernels, is left out of the times.
+on a GPU. The first step, which warms up the kernels, is left out of the time of a step. The figure for a whole run
+is worked out from the measured parts: building the trainer on all the pairs, the steps, and the ending with its save.
 """
 
 import argparse
+import io
 import json
 import multiprocessing
 import random
 import resource
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 
 import datasets
+import numpy as np
 import peft
 import torch
 import transformers
@@ -31,6 +34,7 @@ from robust_rlhf import RewardModel, RobustDPOTrainer, RobustRewardConfig, Robus
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.scoring.layout import BatchPlan
+from robust_rlhf.trainers.memorization_callback import final_pairs
 
 GPU = torch.accelerator.is_available()
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -73,17 +77,13 @@ class Turns(transformers.TrainerCallback):
         self.give()
 
     def on_step_begin(self, args, state, control, **kwargs):
-        if self.began:
-            self.give()
+        self.give()
         self.take()
 
     def on_epoch_end(self, args, state, control, **kwargs):
-        # What follows the last step, which for our trainers is the final pass over all seen pairs, is a turn too.
+        # What follows the last step, which for our trainers is the final pass, the summary and the card, is a turn too.
         self.give()
         self.take()
-
-    def on_train_end(self, args, state, control, **kwargs):
-        self.give()
 
 
 def side_by_side(arms):
@@ -119,19 +119,29 @@ def run_arm(name, arm, turns, results):
     results.put((name, (turns.times, peak / 1e9)))
 
 
-def show(title, results, steps=None):
-    """With `steps`, the turns after that many are shown apart."""
-    print(f"\n{title}\n{'':22}{'CPU s':>9}{'wall s':>9}{'CPU ratio':>11}{'wall ratio':>12}{'peak GB':>9}")
-    rows = {name: (times[1:steps], peak) for name, (times, peak) in results.items()}
-    for name, (times, peak) in list(results.items())[1:] if steps else ():
-        # The first step's pairs are left out of the final pass too.
-        final = [(cpu * (1 - 1 / steps), wall * (1 - 1 / steps)) for cpu, wall in times[steps:]]
-        rows[f"{name} + final pass"] = times[1:steps] + final, peak
-    base = None
-    for name, (times, peak) in rows.items():
-        cpu, wall = map(sum, zip(*times, strict=True))
-        base = base or (cpu, wall)
-        print(f"{name:22}{cpu:9.2f}{wall:9.2f}{base[0] / cpu:11.2f}{base[1] / wall:12.2f}{peak:9.2f}", flush=True)
+def show(title, results, weights):
+    """`weights` has, for each row of the table, how many times each turn counts."""
+    print(f"\n{title}\n{'':30}{'CPU s':>9}{'wall s':>9}{'CPU ratio':>11}{'wall ratio':>12}{'peak GB':>9}")
+    for part, counts in weights.items():
+        base = None
+        for name, (times, peak) in results.items():
+            cpu, wall = np.dot(counts, times)
+            base = base or (cpu, wall)
+            row = f"{cpu:9.2f}{wall:9.2f}{base[0] / cpu:11.2f}{base[1] / wall:12.2f}{peak:9.2f}"
+            print(f"{f'{part}: {name}':30}{row}", flush=True)
+
+
+def parts_of_a_run(steps, pairs):
+    """The turns are: building, the first step, the other steps, and the ending. TRL's default is three epochs."""
+    others, visits = [1] * (steps - 1), 3 * pairs
+    # The ending scored the pairs of these few steps, and that of the whole run would score more.
+    ending = final_pairs(visits) / min(8 * steps, final_pairs(8 * steps))
+    return {
+        "building": [1, 0, *[0] * (steps - 1), 0],
+        f"{steps - 1} steps": [0, 0, *others, 0],
+        "ending": [0, 0, *[0] * (steps - 1), 1],
+        f"3 epochs of {pairs}": [1, 1, *np.multiply(others, (visits / 8 - 1) / (steps - 1)), ending],
+    }
 
 
 def load(flags, auto_class, small=False):
@@ -148,7 +158,7 @@ def load(flags, auto_class, small=False):
     return auto_class.from_pretrained(flags.model, config=config, dtype=dtype), tokenizer
 
 
-def train(flags, kind, pairs, options, turns, small=False):
+def train(flags, kind, pairs, options, turns, small=False, prepare=None):
     dpo, extra = issubclass(kind, trl.DPOTrainer), {}
     model, tokenizer = load(flags, AutoModelForCausalLM if dpo else AutoModelForSequenceClassification, small)
     if flags.size == "8b":
@@ -157,12 +167,17 @@ def train(flags, kind, pairs, options, turns, small=False):
         extra["ref_model"] = load(flags, AutoModelForCausalLM)[0]
     config = RobustRewardConfig if kind is RobustRewardTrainer else trl.DPOConfig if dpo else trl.RewardConfig
     with tempfile.TemporaryDirectory() as folder:
-        fixed = {"use_cpu": not GPU, "bf16": GPU, "num_train_epochs": 1, "save_strategy": "no", "report_to": "none"}
+        fixed = {"use_cpu": not GPU, "bf16": GPU, "max_steps": flags.steps, "save_strategy": "no", "report_to": "none"}
         args = config(folder, seed=flags.seed, disable_tqdm=True, **fixed | flags.config | options)
+        turns.take()
         trainer = kind(model, args=args, train_dataset=pairs, processing_class=tokenizer, callbacks=[turns], **extra)
         trainer.remove_callback(transformers.PrinterCallback)
-        trainer.prints_summary = False
-        trainer.train()
+        if prepare:
+            prepare(trainer)
+        with redirect_stdout(io.StringIO()):
+            trainer.train()
+        trainer.save_model()
+        turns.give()
 
 
 def hh_pairs(flags, count, batches="hh"):
@@ -185,7 +200,8 @@ def equal_pairs(flags, count):
     """Each of these words is one token. The two sides differ from their first answer token on."""
     rng, words = random.Random(flags.seed), "the and house water good with time work".split()
     rows = [
-        {"prompt": "A"} | {side: " ".join(["", first, *rng.choices(words, k=253)]) for side, first in SIDES.items()}
+        {"prompt": "A"}
+        | {side: " ".join(["", first, *rng.choices(words, k=flags.length - 3)]) for side, first in SIDES.items()}
         for _ in range(count)
     ]
     return datasets.Dataset.from_list(rows)
@@ -195,7 +211,7 @@ def waste(flags, pairs, size):
     """The limit of what packing can gain in the linear layers, on batches like the trainer's."""
     encoder, padded, distinct = TextEncoder(AutoTokenizer.from_pretrained(flags.model)), 0, 0
     order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(flags.seed))
-    for rows in order.split(size)[8 // size :]:
+    for rows in order.split(size)[8 // size : flags.steps * 8 // size]:
         chosen, rejected = encoder.encode_pairs(list(pairs.select(rows.tolist())))
         plan = BatchPlan(pad(chosen + rejected, 0, torch.device("cpu")))
         padded, distinct = padded + plan.ids.size, distinct + len(plan.layout(share=True).sources)
@@ -204,29 +220,45 @@ def waste(flags, pairs, size):
 
 def training(flags, stock, ours):
     for batches in flags.batches:
-        count, size = 8 * flags.steps, 1 if batches == "single" else 8
+        count, size = flags.pairs, 1 if batches == "single" else 8
         pairs = equal_pairs(flags, count) if batches == "equal" else hh_pairs(flags, count, batches)
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
         arms = {
             "stock": partial(train, flags, stock, pairs, options | flags.stock_config),
             "ours": partial(train, flags, ours, pairs, options),
         }
-        show(f"{stock.__name__}, callbacks on: {BATCHES[batches]}", side_by_side(arms), flags.steps)
+        show(
+            f"{stock.__name__}, callbacks on: {BATCHES[batches]}",
+            side_by_side(arms),
+            parts_of_a_run(flags.steps, len(pairs)),
+        )
         print(f"These batches have {waste(flags, pairs, size):.2f} padded tokens for each distinct one.")
 
 
 def callbacks(flags):
-    """What the callbacks cost does not depend on the model, and a small one lets the difference be seen."""
-    steps = 150
-    pairs, options = hh_pairs(flags, 8 * steps), {"per_device_train_batch_size": 8}
-    arms = {
-        "stock": partial(train, flags, trl.RewardTrainer, pairs, options, small=True),
-        "watched": partial(train, flags, RobustRewardTrainer, pairs, options | {"skip_padding": False}, small=True),
-    }
-    results = side_by_side(arms)
-    show(f"Callbacks alone: {steps} padded steps of a 2-layer model of width 64, with a log every 10", results, steps)
-    stock, watched = (sum(cpu for cpu, _ in times[1:steps]) / (steps - 1) for times, _ in results.values())
-    print(f"They add {1000 * (watched - stock):.1f} ms to a step of {1000 * stock:.0f} ms.")
+    """The host's time in our callbacks and in the trainer's logging. It does not depend on the model."""
+    steps, spent = 150, []
+
+    def timed(method):
+        def call(*args, **kwargs):
+            began, output = time.process_time(), method(*args, **kwargs)
+            spent.append(time.process_time() - began)
+            return output
+
+        return call
+
+    def time_callbacks(trainer):
+        trainer.record_batch, trainer.log = timed(trainer.record_batch), timed(trainer.log)
+        trainer.callback_handler.on_step_end = timed(trainer.callback_handler.on_step_end)
+
+    torch.set_num_threads(1)
+    pairs, alone = hh_pairs(flags, 8 * steps), multiprocessing.Semaphore()
+    for interval in (10, 1):
+        spent.clear()
+        options = {"per_device_train_batch_size": 8, "max_steps": steps, "logging_steps": interval}
+        train(flags, RobustRewardTrainer, pairs, options, Turns(alone, alone), small=True, prepare=time_callbacks)
+        # The last log holds the final pass, which is no part of a step.
+        print(f"With a log every {interval}: {1000 * sum(spent[:-1]) / steps:.1f} ms for each step of 8 HH pairs.")
 
 
 def long(flags):
@@ -241,7 +273,8 @@ def long(flags):
             name: partial(train, flags, kind, datasets.Dataset.from_list(rows), options, small=True)
             for name, kind in (("stock", trl.RewardTrainer), ("ours", RobustRewardTrainer))
         }
-        show(f"A prompt of 30 tokens, in texts of 8000 and {rejected}", side_by_side(arms), flags.steps)
+        steps = {"steps": [0, 0, *[1] * (flags.steps - 1), 0]}
+        show(f"A prompt of 30 tokens, in texts of 8000 and {rejected}", side_by_side(arms), steps)
 
 
 def tokens(rng, count):
@@ -266,7 +299,11 @@ def scoring(flags):
     pairs = hh_pairs(flags, 16 * flags.steps)
     groups = [(part["prompt"][0], part["chosen"]) for part in pairs.iter(16)]
     arms = {how: partial(score, flags, how, groups) for how in ("padded", "sorted by length", "ours")}
-    show(f"Scoring 16 answers to each of {flags.steps - 1} prompts", side_by_side(arms))
+    show(
+        f"Scoring 16 answers to each of {flags.steps - 1} prompts",
+        side_by_side(arms),
+        {"scoring": [0, *[1] * (flags.steps - 1)]},
+    )
 
 
 WORK = {
@@ -288,6 +325,8 @@ if __name__ == "__main__":
     parser.add_argument("--config", type=json.loads, default={}, help="TRL's settings for both arms, as JSON")
     parser.add_argument("--stock_config", type=json.loads, default={}, help="and those for the stock arm alone")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=2000, help="the size of the dataset, for reward and dpo")
+    parser.add_argument("--length", type=int, default=256, help="the tokens in each text of equal length")
     parser.add_argument("--seed", type=int, default=0, help="picks the pairs")
     flags = parser.parse_args()
     print(f"{robust_rlhf.__name__} against TRL {trl.__version__}, {flags}")

@@ -142,7 +142,8 @@ def _estimate(argv: Sequence[str]) -> None:
     _prepare_own_folder(required(flags, "output_dir"), outputs.ESTIMATE, source, flags)
     pairs = layout.read_source(source)[0]
     roles, columns = naming.find(pairs), _checked_columns(flags.watch_columns, pairs)
-    scores = _of_these_pairs(estimate_memorization(*map(load_history, runs)), pairs)
+    histories = [load_history(run, pairs, flags.trust_remote_code) for run in runs]
+    scores = _of_these_pairs(estimate_memorization(*histories), pairs)
     reward = None
     if (roles.generator or roles.annotator) and holds_model(runs[0]):
         reward = RewardModel.from_pretrained(runs[0], trust_remote_code=flags.trust_remote_code)
@@ -157,7 +158,7 @@ def _repair(argv: Sequence[str]) -> None:
     remedies.require_remedies(names, remedies.DATA_REMEDIES)
     _prepare_own_folder(flags.output_dir, outputs.REPAIRED, source, flags)
     pairs = layout.read_source(source)[0]
-    scores = _of_these_pairs(load_scores(*flags.scores), pairs) if flags.scores else None
+    scores = _of_these_pairs(load_scores(*flags.scores, pairs=pairs), pairs) if flags.scores else None
     pairs, done = remedies.apply_remedies(pairs, names, scores, options)
     with atomic(path) as draft:
         pairs.to_parquet(draft)

@@ -187,7 +187,7 @@ def _selected(reward: Reward, rows: list[Row], options: ReformOptions, seed: int
 
 
 def _memorization(reward: Reward, rows: list[Row]) -> np.ndarray:
-    ranked = load_scores(reward.origin.model).most_memorized()
+    ranked = load_scores(reward.origin.model, pairs=as_dataset(rows)).most_memorized()
     return ranked.set_index("pair_id")["cm"].reindex([row.get("pair_id", n) for n, row in enumerate(rows)]).to_numpy()
 
 

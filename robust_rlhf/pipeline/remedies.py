@@ -175,7 +175,7 @@ def _test(
             counts = remedy.counts
         logger.info("Training %s, remedy: %s.", fold.name, arm)
         held_out = split.parts["validation"] if arm == STOP else None
-        changes = {"output_dir": str(path.parent), "watch_memorization": arm == UNTREATED}
+        changes = {"output_dir": str(path.parent), "watch_memorization": arm == UNTREATED, "watch_final_pairs": -1}
         trainer = unobserved_trainer(model, args, train, held_out, split.parts["test"], **changes)
         stop = MemorizationStop().attach(trainer) if arm == STOP else None
         trainer.train()

@@ -208,7 +208,7 @@ def _why_no_identity(result: MemorizationResult) -> str:
 def _example(pair: ListedPair) -> Block:
     error = f" ± {pair.cm_error:.2f}" if math.isfinite(pair.cm_error) else ""
     prompt, chosen, rejected = pair.texts or ("", "", "")
-    scores = f"pair_id {pair.pair_id}: TM {pair.tm:.2f}, TG {pair.tg:.2f}, CM {_number(pair.cm)}{error}"
+    scores = f"pair_id {pair.pair_id}: TM {_number(pair.tm)}, TG {pair.tg:.2f}, CM {_number(pair.cm)}{error}"
     return SideBySide(f"{scores}\n{prompt}", [("chosen", chosen), ("rejected", rejected)])
 
 

@@ -27,8 +27,12 @@ from robust_rlhf.trainers.trl_private import best_step
 logger = logging.getLogger(__name__)
 
 WINDOWS_FILE = "memorization_state.json"
-# Scoring a pair costs under half as much as training on it, so the final pass adds under 1% to a run.
-_VISITS_PER_FINAL_PAIR, _FEWEST_FINAL_PAIRS = 50, 128
+_FEWEST_FINAL_PAIRS = 128
+
+
+def final_pairs(visits: int) -> int:
+    """Scoring a pair costs under half as much as training on it, so one in 50 adds under 1% to a run."""
+    return max(_FEWEST_FINAL_PAIRS, visits // 50)
 
 
 @stored("MemorizationWindows")
@@ -122,7 +126,7 @@ class MemorizationCallback(PairMonitor):
         if (step := best_step(self.trainer)) is not None:
             # The model that is kept has not seen what came after its checkpoint.
             self.history.rewind(step)
-        default = max(_FEWEST_FINAL_PAIRS, self.history.visits // _VISITS_PER_FINAL_PAIR)
+        default = final_pairs(self.history.visits)
         count = {None: default, -1: len(self.history)}.get(self.final_sample, self.final_sample or 0)
         seen = self._rescore(count if self.final_pass else 0)
         self.history.record_final(seen["pair_id"], seen["margin"])

@@ -10,7 +10,7 @@ class _DataRemedy(Repair):
     reads_history = True
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        scores = load_scores(context.folder / "raw") if self.reads_history else None
+        scores = load_scores(context.folder / "raw", pairs=context.parts["train"]) if self.reads_history else None
         pairs, (remedy,) = apply_remedies(candidate.pairs, [self.name], scores, context.options)
         return candidate.after(str(remedy), pairs=pairs, remedies=(*candidate.remedies, remedy))
 
