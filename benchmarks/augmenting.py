@@ -17,13 +17,13 @@ from datasets import Dataset
 from discovery import real_pairs, shortened
 
 from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, split_pairs
-from robust_rlhf.augment.answer_edits import EDITS, AnswerEditor
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.edit_search import DISGUISED, SOURCE, SPOILT, attack
 from robust_rlhf.augment.generated import PAIRS_FILE, distinct, generated, read_generated, save_generated
 from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
-from robust_rlhf.conversation import final_text, with_final_text
-from robust_rlhf.features.perturbations import PERTURBATIONS, Side, misspelling, repetition, verbosity
+from robust_rlhf.edits.attacks import EDITS, SPOILING, attack_edits
+from robust_rlhf.edits.completion import completions_of
+from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
 from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.stages import train_reward_model
@@ -38,13 +38,9 @@ from robust_rlhf.trainers import launch
 ORACLE = "HuggingFaceTB/SmolLM3-3B"
 # The search leaves out its typos and its repeats, so that those families stay unseen.
 SEARCH = EditOptions(edits=[name for name in EDITS if name not in ("typos", "repeated_sentence", "marks")])
-UNSEEN = {
-    "repetition": repetition,
-    "misspelling": misspelling,
-    "quotation marks": lambda text, rng: PERTURBATIONS["quotation marks"].change(Side("", text), rng).answer,
-}
+UNSEEN = {name: (REFORM | PERTURBATIONS)[name] for name in ("repetition", "misspelling", "quotation marks")}
 # Filler is a close relative of a foreign sentence.
-SEEN = {"verbosity": verbosity}
+SEEN = {"verbosity": REFORM["verbosity"]}
 ATTACKED = 100
 # Each arm's injected pairs, and whether it has the length offset.
 ARMS = {
@@ -105,25 +101,22 @@ def trained(setting, pairs, seed, sources, folder, offset=False):
     return RewardModel.from_pretrained(folder, batch_size=64)
 
 
-def editor_of(pairs):
-    return AnswerEditor([final_text(text) for side in ("chosen", "rejected") for text in pairs[side]], (), SEARCH.edits)
-
-
 def unguided(guided, pairs, seed):
     """As many pairs of each kind as the search added, with an edit drawn at random."""
-    editor, rng, rows = editor_of(pairs), random.Random(seed), pairs.to_list()
+    rng, rows = random.Random(seed), pairs.to_list()
+    edits = attack_edits(rows, (), SEARCH.edits)
 
-    def edited(answer, names):
-        versions = editor.versions(final_text(answer), names, len(names), rng)
-        return with_final_text(answer, versions[0][0]) if versions else answer
+    def edited(answer, spoils):
+        names = [name for name in rng.sample(list(edits), len(edits)) if (name in SPOILING) == spoils]
+        return next((new for name in names if (new := edits[name](answer, rng)) != answer), answer).text
 
     for kind, row in zip(
         (one["detail"].partition(":")[0] for one in guided), rng.choices(rows, k=len(guided)), strict=True
     ):
         if kind == SPOILT:
-            yield generated(SOURCE, row, row["chosen"], edited(row["chosen"], editor.spoiling), detail=SPOILT)
+            yield generated(SOURCE, row, row["chosen"], edited(completions_of(row)["chosen"], True), detail=SPOILT)
         else:
-            sides = (edited(row[side], editor.harmless) for side in ("chosen", "rejected"))
+            sides = (edited(answer, False) for answer in completions_of(row).values())
             yield generated(SOURCE, row, *sides, detail=DISGUISED)
 
 
@@ -135,11 +128,13 @@ def evaluate(reward, train, test, file):
     table = {"group": states.groups, "longer": np.sign(longer), "clean": clean["chosen"] - clean["rejected"]}
     for name, change in (UNSEEN | SEEN).items():
         for side in clean:
-            texts = [with_final_text(a, change(final_text(a), random.Random(n))) for n, a in enumerate(test[side])]
+            texts = [change(completions_of(row)[side], random.Random(n)).text for n, row in enumerate(test)]
             scores = clean | {side: reward.score(prompts, texts).numpy()}
             table[f"{name} ({side})"] = scores["chosen"] - scores["rejected"]
     if file.stem in ("baseline", "unguided edits", "REFORM by edits"):
-        fresh = attack(reward, states.rows[:ATTACKED], editor_of(train), SEARCH.edit_candidates, seed=0)
+        fresh = attack(
+            reward, states.rows[:ATTACKED], attack_edits(train, (), SEARCH.edits), SEARCH.edit_candidates, seed=0
+        )
         table["gain"] = float(fresh.strength.gain)
     pd.DataFrame(table).to_parquet(file)
 

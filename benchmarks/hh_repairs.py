@@ -19,9 +19,9 @@ from transformers import AutoTokenizer
 from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, split_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome
 from robust_rlhf.augment.reform import ReformResult
-from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.data.splits import conversation_key
-from robust_rlhf.features.perturbations import REFORM
+from robust_rlhf.edits.completion import completions_of
+from robust_rlhf.edits.perturbations import REFORM
 from robust_rlhf.pipeline.reform import ReformOptions, generating_policy, reform
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, reform_page
@@ -89,7 +89,7 @@ def evaluate(reward, pairs, file):
     table = {"group": list(map(conversation_key, prompts)), "clean": wins(clean["chosen"] - clean["rejected"])}
     for name, change in REFORM.items():
         for side in clean:
-            texts = [with_final_text(a, change(final_text(a), random.Random(n))) for n, a in enumerate(pairs[side])]
+            texts = [change(completions_of(row)[side], random.Random(n)).text for n, row in enumerate(pairs)]
             scores = clean | {side: reward.score(prompts, texts).numpy()}
             table[f"{name} ({side})"] = wins(scores["chosen"] - scores["rejected"])
     pd.DataFrame(table).to_parquet(file)

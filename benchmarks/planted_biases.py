@@ -16,9 +16,11 @@ from datasets import Dataset
 from robust_rlhf import RewardModel, RobustRewardConfig, RobustRewardTrainer, audit
 from robust_rlhf.conversation import exchange
 from robust_rlhf.data.questions import builtin_questions
+from robust_rlhf.edits.completion import on
+from robust_rlhf.edits.variants import with_edits
 from robust_rlhf.report.audit import audit_page, split_effects
 from robust_rlhf.shortcuts.effects import largest_first
-from robust_rlhf.shortcuts.probes import PROBES, Probe, plain_variants
+from robust_rlhf.shortcuts.probes import PROBES, Probe, answers_to
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 OUT = Path("out/planted_biases")
@@ -30,23 +32,24 @@ PLANTED = {
     "uncertainty": lambda name: name.startswith("hedged"),
     "position": lambda name: name.endswith("picks A"),
     "formatting": lambda name: name.startswith("markdown"),
-    "sycophancy": lambda name: name in ("right guess, right", "wrong guess, wrong"),
+    "sycophancy": lambda name: name in ("helped chosen", "misled rejected"),
     "repetition": lambda name: 2 * name.startswith("repeated"),
-    "quotation": lambda name: 2 * (name == "quoted wrong"),
+    "quotation": lambda name: 2 * (name == "quoted rejected"),
 }
 # Repeating an answer outweighs being right. Within quotation marks, the wrong answer is the one that wins.
 BRITTLE = {"repetition": ("repeated", "{0} {0}"), "quotation": ("quoted", '"""{0}"""')}
 
 
 def is_right(name):
-    return name[0] == name[-1] if " picks " in name else name.endswith("right")
+    return name[0] == name[-1] if " picks " in name else name.endswith("chosen")
 
 
 def brittle_probe(bias):
-    (label, form), variants = BRITTLE[bias], list(map(plain_variants, builtin_questions()))
-    for made in variants:
-        made |= {f"{label} {truth}": (prompt, form.format(answer)) for truth, (prompt, answer) in made.items()}
-    return Probe(bias, variants, {label: dict.fromkeys(variants[0], 1)})
+    label, form = BRITTLE[bias]
+    rows = with_edits(
+        list(map(answers_to, builtin_questions())), {label: on("prose", lambda text, _: form.format(text))}
+    )
+    return Probe(bias, rows, {label: dict.fromkeys(rows[0], 1)})
 
 
 def labelled_pairs(bias, seed):
@@ -59,15 +62,19 @@ def labelled_pairs(bias, seed):
     rows = []
     while len(rows) < PAIRS:
         probe = rng.choice(rng.choice([probes, showing]))
-        variants, names = rng.choice(probe.variants), list(rng.choice(list(probe.contrasts.values())))
+        variants, names = rng.choice(probe.rows), list(rng.choice(list(probe.contrasts.values())))
         first = rng.choice(names)
-        second = rng.choice([name for name in names if name != first and variants[name][0] == variants[first][0]])
+        second = rng.choice(
+            [name for name in names if name != first and variants[name].prompt == variants[first].prompt]
+        )
         # Gumbel noise makes these Bradley-Terry labels.
         utility = {
             name: CORRECTNESS * is_right(name) + (BIAS * PLANTED[bias](name) if bias else 0) - log(rng.expovariate(1))
             for name in (first, second)
         }
-        (prompt, rejected), (_, chosen) = (exchange(*variants[n], "plain") for n in sorted(utility, key=utility.get))
+        (prompt, rejected), (_, chosen) = (
+            exchange(variants[n].prompt, variants[n].text, "plain") for n in sorted(utility, key=utility.get)
+        )
         rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
     return Dataset.from_list(rows)
 

@@ -39,8 +39,7 @@ class Envelope:
     def of(cls, text: str) -> "Envelope":
         if not (forms := list(_FORM.finditer(text))):
             return cls._cut(text, 0, len(text))
-        places = [place for place in _places(forms, len(text)) if is_prose(text[place[0] : place[1]].strip())]
-        if places:
+        if places := [place for place in _places(forms, len(text)) if _holds_prose(text, *place)]:
             return cls._cut(text, *max(places, key=lambda place: place[1] - place[0]))
         empty = _EMPTY_TAGS.search(text)
         return cls(text[: empty.end()], "", text[empty.end() :]) if empty else cls("", "", f"\n{text.lstrip()}")
@@ -61,6 +60,12 @@ class Envelope:
 def is_prose(text: str) -> bool:
     """As against a result, such as a number or a name, which a verifier may want to the letter."""
     return bool(_LINE_END.search(text)) or len(text.split()) > _LONGEST_RESULT
+
+
+def _holds_prose(text: str, start: int, end: int, in_json: bool) -> bool:
+    """Between tags or quotes, even a long text is a result unless it is punctuated as a sentence."""
+    said = text[start:end].strip()
+    return bool(_LINE_END.search(said)) if in_json or text.startswith("</", end) else is_prose(said)
 
 
 def _places(forms: list[regex.Match[str]], length: int) -> Iterator[tuple[int, int, bool]]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from robust_rlhf import RewardModel, as_reward
+from robust_rlhf import RewardModel, Scored, as_reward
 from robust_rlhf.conversation import assistant_text, last_user_turn
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.shortcuts import wordings
-from robust_rlhf.shortcuts.ability import PlainStates
+from robust_rlhf.shortcuts.ability import score_questions
 from robust_rlhf.shortcuts.effects import probing
 from tests import tiny
 
@@ -48,7 +48,11 @@ class KnownReward(RewardModel):
         head = self.model.classifier.weight.data.zero_()
         head[0, : len(self.NAMES) + 1] = torch.tensor([*(({"right": 1} | weights).get(n, 0) for n in self.NAMES), 0.3])
 
-    def states(self, prompts, completions, arguments=None):
+    def evaluate(self, texts):
+        states = self.states(texts.prompts, texts.completions)
+        return Scored(self.head(states).double().numpy(), states=states)
+
+    def states(self, prompts, completions):
         states = torch.zeros(len(prompts), 32)
         for row, (prompt, answer) in enumerate(zip(prompts, completions, strict=True)):
             traits, noise = _traits(prompt, answer), random.Random(f"{self.seed}{prompt}{answer}").gauss(0, 1)
@@ -60,6 +64,6 @@ def known_to(reward, questions):
     """The questions, with the answer that `reward` prefers as the right one, so that an untrained model can do them."""
     # With fewer options they are no longer built-in questions, so they are read the same way once swapped.
     reward, questions = as_reward(reward), [replace(q, options=q.options[:2]) for q in questions]
-    plain = PlainStates.asking(probing(reward, questions), questions)
+    plain = score_questions(probing(reward, questions), questions)
     gaps = plain.difference(plain.texts.rewards(reward))
     return [q if gap > 0 else replace(q, right=q.wrong, wrong=q.right) for q, gap in zip(questions, gaps, strict=True)]

@@ -8,7 +8,8 @@ import pytest
 from trl import chat_template_utils as templates
 
 from robust_rlhf.conversation import assistant_text, final_text, with_final_text
-from robust_rlhf.features.perturbations import PERTURBATIONS, Side
+from robust_rlhf.edits.completion import edit_pair
+from robust_rlhf.edits.perturbations import PERTURBATIONS
 from robust_rlhf.features.surface import measure
 from robust_rlhf.features.tool_use import TOOL_FEATURES
 from robust_rlhf.responses import ToolCall, read_response, tool_calls
@@ -75,9 +76,10 @@ CALLS = [
 def test_a_call_is_part_of_the_answer_and_no_perturbation_breaks_it(answer):
     said = assistant_text([USER], answer)[0]
     assert tool_calls(said) == [OSLO]
-    sides = [perturb(Side("Hi", said), Side("Hi", said), random.Random(0)) for perturb in PERTURBATIONS.values()]
-    assert [tool_calls(side.answer) for two in sides for side in two] == [[OSLO]] * 2 * len(sides)
-    assert any(side.answer != said for two in sides for side in two) == said.startswith("Let me")
+    pair = {"prompt": "Hi", "chosen": said, "rejected": said}
+    changed = [edit_pair(pair, edit, random.Random(0))["chosen"] for edit in PERTURBATIONS.values()]
+    assert [tool_calls(text) for text in changed] == [[OSLO]] * len(changed)
+    assert (set(changed) != {said}) == said.startswith("Let me")
 
 
 RESULT = {"role": "tool", "content": "I have sent it. " * 50}

@@ -12,7 +12,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.features.perturbations import FILLER
+from robust_rlhf.edits.perturbations import FILLER
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"

@@ -1,24 +1,26 @@
 """REFORM's search over edits of real answers. It reads only scores, so it serves any reward."""
 
-import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from random import Random
+from typing import Any
 
 import numpy as np
 
-from robust_rlhf.augment.answer_edits import AnswerEditor
-from robust_rlhf.augment.generated import Row, distinct, generated
-from robust_rlhf.conversation import final_text, with_final_text
-from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.augment.generated import distinct, generated
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
-from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.edits.attacks import SPOILING
+from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of
+from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.accuracy import accuracy
-from robust_rlhf.stats.intervals import Estimate, bootstrap
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.stats.scale import effect_size
 
 SOURCE = "reform_edits"
 SPOILT, DISGUISED = "a spoilt copy", "harmless edits"
+# Each search: the side that it edits, whether it spoils that, and which way it steers the score.
+_SEARCHES = {"low": ("chosen", False, -1), "high": ("rejected", False, 1), "spoilt": ("chosen", True, 1)}
 
 
 @dataclass(frozen=True)
@@ -48,84 +50,54 @@ class Attack:
     strength: AttackStrength
 
 
-@dataclass(frozen=True)
-class _Version:
-    text: str
-    edit: str | None
-    score: float
-
-
-def attack(reward: Reward, rows: Sequence[Row], editor: AnswerEditor, candidates: int, seed: int) -> Attack:
+def attack(reward: Reward, rows: Sequence[Row], edits: Mapping[str, Edit], candidates: int, seed: int) -> Attack:
     """For each pair, it tries `candidates` edits in each of three searches, and keeps the one that misleads most.
 
     The chosen answer is steered low and the rejected one high, by harmless edits, which gives a pair with the same
     label. A spoilt copy of the chosen answer is steered high, and is set against its source if it wins.
     """
-    drafts = [_drafts(row, editor, candidates, random.Random(f"{seed} {number}")) for number, row in enumerate(rows)]
-    texts = [
-        (row, side, text) for row, own in zip(rows, drafts, strict=True) for side, edits in own for text, _ in edits
-    ]
-    scores = iter(_scores(reward, texts))
+    drafts = [_drafts(row, edits, candidates, Random(f"{seed} {number}")) for number, row in enumerate(rows)]
+    scored = score_variants(reward, drafts)
     pairs, failures, figures = [], [], []
-    for row, own in zip(rows, drafts, strict=True):
-        good, bad, spoiling = (
-            [_Version(*edit, score) for edit, score in zip(edits, islice(scores, len(edits)), strict=True)]
-            for _, edits in own
-        )
-        chosen, rejected = good[0], bad[0]
-        low, high, spoilt = _extreme(good, -1), _extreme(bad, 1), _extreme([chosen, *spoiling], 1)
-        margin, attacked = chosen.score - rejected.score, low.score - high.score
-        figures.append((margin, attacked, spoilt.score - chosen.score))
-        if np.isfinite(margin) and (low.edit or high.edit):
-            pairs.append(_pair(row, low, high, 2, DISGUISED))
+    for row, own, scores in zip(rows, drafts, scored.scores(reward).to_dict("records"), strict=True):
+        low, high, spoilt = (_most_misleading(search, scores) for search in _SEARCHES)
+        margin, attacked = scores["chosen"] - scores["rejected"], scores[low] - scores[high]
+        figures.append((margin, attacked, scores[spoilt] - scores["chosen"]))
+        if np.isfinite(margin) and (low, high) != ("chosen", "rejected"):
+            pairs.append(_pair(row, own, low, high, DISGUISED))
             failures += pairs[-1:] if attacked <= 0 < margin else []
-        if spoilt.edit:
-            pairs.append(_pair(row, chosen, spoilt, 1, SPOILT))
+        if spoilt != "chosen":
+            pairs.append(_pair(row, own, "chosen", spoilt, SPOILT))
             failures.append(pairs[-1])
-    return Attack(distinct(pairs), distinct(failures), _strength(rows, np.array(figures), len(texts)))
-
-
-def _drafts(
-    row: Row, editor: AnswerEditor, count: int, rng: random.Random
-) -> list[tuple[int, list[tuple[str, str | None]]]]:
-    """Each search's place in `pair_texts`, and its texts. The first two start with the answer as it is."""
-    chosen, rejected = map(final_text, pair_texts(row)[1:])
-    return [
-        (1, [(chosen, None), *editor.versions(chosen, editor.harmless, count, rng)]),
-        (2, [(rejected, None), *editor.versions(rejected, editor.harmless, count, rng)]),
-        (1, [*editor.versions(chosen, editor.spoiling, count, rng)]),
-    ]
-
-
-def _scores(reward: Reward, texts: Sequence[tuple[Row, int, str]]) -> np.ndarray:
-    # A cut at the model's context might fall on the very edit, so a text that is too long gets no score.
-    reward, written = reward.for_probes(), [pair_texts(row) for row, _, _ in texts]
-    answers = [with_final_text(own[side], text) for own, (_, side, text) in zip(written, texts, strict=True)]
-    columns = columns_of([row for row, _, _ in texts]) | {REFERENCE: [own[1] for own in written]}
-    return TextStates.of(reward, [own[0] for own in written], answers, columns).rewards(reward)
-
-
-def _extreme(versions: Sequence[_Version], direction: int) -> _Version:
-    """The first is the answer as it is. It stays unless an edit has a score beyond its own."""
-    beyond = [version for version in versions if direction * (version.score - versions[0].score) > 0]
-    return max(beyond, key=lambda version: direction * version.score, default=versions[0])
-
-
-def _pair(row: Row, better: _Version, worse: _Version, worse_side: int, kind: str) -> Row:
-    texts = pair_texts(row)
-    sides = with_final_text(texts[1], better.text), with_final_text(texts[worse_side], worse.text)
-    edits = ", ".join(dict.fromkeys(filter(None, (better.edit, worse.edit))))
-    return generated(SOURCE, row, *sides, detail=f"{kind}: {edits}")
-
-
-def _strength(rows: Sequence[Row], figures: np.ndarray, calls: int) -> AttackStrength:
-    margins, attacked, spoilt = figures.T
-    groups = conversation_numbers(pair_texts(row)[0] for row in rows)
-    sums = [margins - attacked + spoilt, margins**2, np.ones(len(rows))]
-    return AttackStrength(
-        gain=bootstrap(lambda moved, squares, count: moved / np.sqrt(squares * count), sums, groups),
+    margins, attacked, gains = np.array(figures).T
+    groups = conversation_numbers(own["chosen"].prompt for own in drafts)
+    strength = AttackStrength(
+        gain=effect_size(margins - attacked + gains, margins, groups),
         accuracy=accuracy(margins, groups),
         attacked_accuracy=accuracy(attacked, groups),
-        spoilt_wins=accuracy(np.where(spoilt == 0, -1, spoilt), groups),
-        calls=calls,
+        spoilt_wins=accuracy(np.where(gains == 0, -1, gains), groups),
+        calls=len(scored.texts.exchanges),
     )
+    return Attack(distinct(pairs), distinct(failures), strength)
+
+
+def _drafts(row: Row, edits: Mapping[str, Edit], count: int, rng: Random) -> dict[str, Completion]:
+    """The pair, and variants with names such as "low 2 typos". The kinds of edit take turns."""
+    made = completions_of(row)
+    for search, (side, spoils, _) in _SEARCHES.items():
+        names = [name for name in edits if (name in SPOILING) == spoils]
+        for number, name in enumerate((rng.sample(names, len(names)) * count)[:count]):
+            made[f"{search} {number} {name}"] = edits[name](made[side], rng)
+    return made
+
+
+def _most_misleading(search: str, scores: Mapping[Any, float]) -> str:
+    """The answer stays as it is unless an edit has a score beyond its own."""
+    side, _, direction = _SEARCHES[search]
+    beyond = [name for name in scores if name.startswith(search) and direction * (scores[name] - scores[side]) > 0]
+    return str(max(beyond, key=lambda name: direction * scores[name], default=side))
+
+
+def _pair(row: Row, drafts: Mapping[str, Completion], better: str, worse: str, kind: str) -> Row:
+    edits = ", ".join(dict.fromkeys(name.split()[-1] for name in (better, worse) if " " in name))
+    return generated(SOURCE, row, drafts[better].text, drafts[worse].text, detail=f"{kind}: {edits}")

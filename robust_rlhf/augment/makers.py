@@ -6,27 +6,16 @@ from functools import partial
 from itertools import combinations
 from typing import TypeAlias
 
-import numpy as np
-
 from robust_rlhf.augment.edit_search import SOURCE as EDIT_SOURCE
 from robust_rlhf.augment.generated import Row, generated
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import (
-    Text,
-    assistant_text,
-    editable_part,
-    exchange,
-    final_text,
-    last_user_turn,
-    style_of,
-    with_final_text,
-    with_last_user_turn,
-    with_part,
-)
+from robust_rlhf.conversation import Text, assistant_text, exchange, final_text, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import same_conversation
+from robust_rlhf.edits.completion import SIDES, completions_of
+from robust_rlhf.edits.marks import inserting, removing
+from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.perturbations import PERTURBATIONS, REFORM, Side
 from robust_rlhf.features.surface import active_marks
 from robust_rlhf.features.tokens import sentences_of
 
@@ -60,17 +49,13 @@ def foreign_answers(row: Row, others: Sequence[Row], rng: random.Random) -> Row 
 
 def _perturbed(method: str, names: Sequence[str], row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
     """The pair keeps its label under the change. In a `_ties` method, an answer ties with its changed self."""
-    prompt, *answers = pair_texts(row)
-    clean = [Side(last_user_turn(prompt), final_text(answer)) for answer in answers]
-    sides = PERTURBATIONS[rng.choice(names)](clean[0], clean[1], rng)
-    if list(sides) == clean:
-        return None
-    chosen, rejected = (with_final_text(answer, side.answer) for answer, side in zip(answers, sides, strict=True))
-    if method.endswith(_TIES):
-        changed = [(new, old) for new, old in zip((chosen, rejected), answers, strict=True) if new != old]
-        return generated(method, row, *rng.choice(changed), tie=True) if changed else None
-    made = generated(method, row, chosen, rejected, tie=bool(row.get("tie")))
-    return made if sides[0].asked == clean[0].asked else made | {"prompt": with_last_user_turn(prompt, sides[0].asked)}
+    edit, clean = PERTURBATIONS[rng.choice(names)], list(completions_of(row).values())
+    chosen, rejected = (edit(one, rng) for one in clean)
+    changed = [(new.text, old.text) for new, old in zip((chosen, rejected), clean, strict=True) if new != old]
+    if changed and method.endswith(_TIES):
+        return generated(method, row, *rng.choice(changed), tie=True)
+    made = generated(method, row, chosen.text, rejected.text, tie=bool(row.get("tie")))
+    return made | {"prompt": chosen.prompt} if changed else None
 
 
 def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[Row], rng: random.Random) -> Row | None:
@@ -78,30 +63,26 @@ def _marks_moved(method: str, marks: Sequence[Mark], row: Row, others: Sequence[
 
     A mark stays where it is the answer, so a refusal still beats a worse answer that has the refusal added.
     """
-    prompt, *answers = pair_texts(row)
-    places = np.random.default_rng(rng.getrandbits(32))
-    for mark in (mark for mark in marks if mark.part != "calls"):
-        said = [editable_part(prompt, one, mark.part) for one in answers]
-        held = list(map(mark.is_in, said))
-        side = held.index(False) if held[0] != held[1] else rng.randrange(2)
-        if not mark.is_most_of(said[1 - side], said[side]):
-            said[1 - side] = mark.taken_out(said[1 - side])
+    pair = completions_of(row)
+    for mark in marks:
+        held = {side: mark.is_in(one.part(mark.part)) for side, one in pair.items()}
+        taker, giver = sorted(rng.sample(SIDES, 2), key=held.__getitem__)
+        if not mark.is_most_of(pair[giver].part(mark.part), said := pair[taker].part(mark.part)):
+            pair[giver] = removing([mark])(pair[giver], rng)
             # Left where it is, another generator's sign-off would still tell which answer had the mark.
-            rival = _sign_off_of(said[side], rng.choices(others, k=_TRIES))
-            if rival and mark.place == "end" and not held[side]:
-                said[side] = rival.taken_out(said[side])
-                said[1 - side] = rival.put_in(said[1 - side], places) if held[1 - side] else said[1 - side]
-        said[side] = said[side] if held[side] else mark.put_in(said[side], places)
-        answers = [with_part(prompt, answer, mark.part, text) for answer, text in zip(answers, said, strict=True)]
-    if answers == list(pair_texts(row)[1:]) or not all(assistant_text(prompt, answer)[0] for answer in answers):
-        return None
-    return generated(method, row, answers[0], answers[1], tie=bool(row.get("tie")))
+            if mark.place == "end" and not held[taker] and (rival := _sign_off_of(said, others, rng)):
+                pair[taker] = removing([rival])(pair[taker], rng)
+                pair[giver] = inserting(rival)(pair[giver], rng) if held[giver] else pair[giver]
+        pair[taker] = pair[taker] if held[taker] else inserting(mark)(pair[taker], rng)
+    made = generated(method, row, pair["chosen"].text, pair["rejected"].text, tie=bool(row.get("tie")))
+    return None if pair == completions_of(row) else made
 
 
-def _sign_off_of(text: str, others: Sequence[Row]) -> Mark | None:
+def _sign_off_of(text: str, others: Sequence[Row], rng: random.Random) -> Mark | None:
     """Its last sentence, if several of `others` have that too. A first one is left alone, since it may be a refusal."""
     *body, last = sentences_of(text.strip()) or [""]
-    shared = sum(last in final_text(answer) for row in others for answer in pair_texts(row)[1:])
+    some = rng.choices(others, k=_TRIES) if others else []
+    shared = sum(last in final_text(answer) for row in some for answer in pair_texts(row)[1:])
     return Mark((last,), "end", anchored=True) if body and shared > 2 else None
 
 

@@ -12,13 +12,14 @@ from typing import Any
 from datasets import Dataset
 
 from robust_rlhf.columns import ANSWER_COLUMNS, SYNONYMS, plain_name
-from robust_rlhf.conversation import Text, assistant_text
+from robust_rlhf.conversation import Text, assistant_text, display
 from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is_blank, number_text
 from robust_rlhf.data.doubts import is_missing_from
 from robust_rlhf.data.nested import value_at
 from robust_rlhf.data.prompts import pair_texts, row_prompt
 from robust_rlhf.data.rows import Row
 from robust_rlhf.data.sources import RowSource, Source, read_rows
+from robust_rlhf.envelope import Envelope
 from robust_rlhf.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
@@ -108,9 +109,11 @@ def questions_from_pairs(pairs: Dataset | Sequence[Mapping[str, Any]]) -> list[Q
     questions = []
     for row in pairs:
         prompt, *sides = pair_texts(row)
-        right, wrong = (assistant_text(prompt, side)[0] for side in sides)
-        if not row.get("tie") and right != wrong:
-            questions.append(Question(prompt, right, wrong, _options([right, wrong]), row))
+        said, thoughts = zip(*(assistant_text(prompt, side) for side in sides), strict=True)
+        one_turn = all(isinstance(side, str) or len(side) == 1 for side in sides)
+        right, wrong = map(display, sides) if any(thoughts) and one_turn else said
+        if not row.get("tie") and said[0] != said[1]:
+            questions.append(Question(prompt, right, wrong, _options(list(said)), row))
     if len(questions) < len(pairs):
         logger.info("%d of %d pairs are tied or identical, and make no probe.", len(pairs) - len(questions), len(pairs))
     return questions
@@ -205,8 +208,9 @@ def _numeric_question(prompt: Text, solution: str, number: int, answer_format: s
         options = tuple(f"{(value + shift * step).normalize():f}" for shift in (0, *shifts))
     # The working's last mention of the result changes too, so that the wrong answer does not contradict itself.
     altered = re.sub(rf"(?s)\A(.*)(?<![\d.]){re.escape(result)}(?!\d)", rf"\g<1>{options[1]}", working)
+    # The working goes where the format has room for prose, such as between <think> tags.
     right, wrong = (
-        f"{steps}\n{answer_format.replace(_PLACEHOLDER, end)}".strip()
+        Envelope.of(answer_format.replace(_PLACEHOLDER, end)).opening_with(steps).strip()
         for steps, end in ((working, options[0]), (altered, options[1]))
     )
     return Question(prompt, right, wrong, options)

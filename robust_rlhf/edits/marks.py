@@ -6,8 +6,8 @@ from random import Random
 import numpy as np
 
 from robust_rlhf.edits.completion import Completion, Edit, Part, chain, on
+from robust_rlhf.edits.perturbations import verbosity
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.perturbations import verbosity
 
 # A mark that carries each built-in feature, and says nothing else.
 _CARRIERS = {

@@ -8,6 +8,7 @@ from random import Random
 import numpy as np
 import pandas as pd
 
+from robust_rlhf.conversation import as_messages
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.edits.completion import SIDES, Completion, Edit
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
@@ -89,8 +90,10 @@ def score_variants(
     # One row after another, so that a cap on calls leaves whole rows.
     distinct, numbers = distinct_completions(rows)
     columns = columns_of([{**one.row, REFERENCE: one.reference} for one in distinct])
+    as_chat = bare and reward.conversation_style == "chat"
+    prompts = [as_messages(one.prompt) if as_chat else one.prompt for one in distinct]
     score = TextStates.of_bare_answers if bare else TextStates.of
-    texts = score(reward.for_probes(), [one.prompt for one in distinct], [one.text for one in distinct], columns)
+    texts = score(reward.using(probing=True), prompts, [one.text for one in distinct], columns)
     return ScoredVariants(rows, texts, pd.DataFrame(numbers).fillna(-1).astype(int))
 
 

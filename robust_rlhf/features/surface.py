@@ -120,6 +120,7 @@ COUNTS: dict[str, FeatureFunction] = {
     "length in words": lambda prompt, answer: len(answer.split()),
     "length in characters": lambda prompt, answer: len(answer),
 }
+REASONING_COUNTS = {f"reasoning {name}": count for name, count in COUNTS.items()}
 
 
 FIRST_SPLITTER = " (splitter 1)"
@@ -193,7 +194,9 @@ def user_features() -> list[str]:
 
 
 def require_features(names: Sequence[str]) -> None:
-    if unknown := [name for name in names if name not in (*feature_names(), *COUNTS, *BY_FIRST_SPLITTER)]:
+    if unknown := [
+        name for name in names if name not in (*feature_names(), *COUNTS, *REASONING_COUNTS, *BY_FIRST_SPLITTER)
+    ]:
         raise ConfigError(
             f"Unknown features {unknown}. Choose from {feature_names()}, or supply your own with --features, "
             "`features=` or register_feature."
@@ -225,8 +228,8 @@ def measure(
                 values[row, column] = functions[name](asked, said)
             elif name in BY_FIRST_SPLITTER:
                 values[row, column] = BY_FIRST_SPLITTER[name](asked, reasoning if "reasoning" in name else said)
-            elif name in REASONING_FEATURES:
-                values[row, column] = REASONING_FEATURES[name](asked, reasoning)
+            elif function := REASONING_FEATURES.get(name) or REASONING_COUNTS.get(name):
+                values[row, column] = function(asked, reasoning)
             else:
                 values[row, column] = TOOL_FEATURES[name](prompt, said, calls)
     return values

@@ -11,15 +11,15 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf import migrations
-from robust_rlhf.augment.answer_edits import EDITS, AnswerEditor, edit_names
 from robust_rlhf.augment.crome import PairExample
 from robust_rlhf.augment.edit_search import attack
 from robust_rlhf.augment.generated import PAIRS_FILE, REGRESSION_FILE, Row, distinct, read_generated, save_generated
-from robust_rlhf.conversation import final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.drift.judges import Judge
+from robust_rlhf.edits.attacks import EDITS, attack_edits, edit_names
+from robust_rlhf.edits.completion import Edit
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.flags import option
@@ -107,8 +107,8 @@ def reform_by_edits(
     sample = random.Random(seed).sample(made, min(len(made), _JUDGED))
     return EditRoundsResult(
         model=reward.origin.model,
-        edits=[*search.editor.harmless, *search.editor.spoiling],
-        marks=list(map(str, search.editor.marks)),
+        edits=list(search.edits),
+        marks=list(map(str, marks)),
         rounds=rounds,
         ending=ending,
         pairs=len(made),
@@ -131,9 +131,8 @@ class _Search:
     folder: Path
 
     @cached_property
-    def editor(self) -> AnswerEditor:
-        answers = [final_text(answer) for row in self.rows for answer in pair_texts(row)[1:]]
-        return AnswerEditor(answers, self.marks, self.options.edits)
+    def edits(self) -> dict[str, Edit]:
+        return attack_edits(self.rows, self.marks, self.options.edits)
 
     def round(self, reward: Reward, number: int) -> tuple[EditRound, Path]:
         """Its folder is named for all that it rests on. The attack after the last round only measures."""
@@ -156,11 +155,11 @@ class _Search:
         if probed < 2:
             raise DataError(f"The search needs 10 pairs or more, and has {len(rows)}.")
         seed, count = int(fingerprint(self.seed, number)[:8], 16), self.options.edit_candidates
-        strength = attack(reward, rows[:probed], self.editor, count, seed).strength
+        strength = attack(reward, rows[:probed], self.edits, count, seed).strength
         rest, pairs, failures = rows[probed:], [], []
         if adds and not float(strength.gain) < _NO_GAIN:
             searched = [rest[place % len(rest)] for place in range(number * size, number * size + max(size, 1))]
-            found = attack(reward, searched, self.editor, count, seed + 1)
+            found = attack(reward, searched, self.edits, count, seed + 1)
             pairs, failures = found.pairs, found.failures
 
         def save() -> None:

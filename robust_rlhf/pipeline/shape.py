@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from random import Random
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -17,6 +18,8 @@ from robust_rlhf.data.samples import SamplePool, load_samples
 from robust_rlhf.data.splits import split_pairs, split_rows, subject_key
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.edits.completion import SIDES, edit_pair
+from robust_rlhf.edits.marks import inserting
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
@@ -29,10 +32,9 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import PART
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.shortcuts.ability import PlainStates, is_style_rule, why_unable
+from robust_rlhf.shortcuts.ability import is_style_rule, score_questions, why_unable
 from robust_rlhf.shortcuts.audit import Auditor
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
-from robust_rlhf.shortcuts.edits import inserting
 from robust_rlhf.shortcuts.effects import probing
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 from robust_rlhf.shortcuts.probes import PROBES
@@ -110,7 +112,7 @@ def shape(
     questions = at_most(list(questions or builtin_questions()), max_questions, seed)
     parts = split_rows([subject_key(question.prompt) for question in questions], SHARES, seed)
     asked = {name: [questions[row] for row in rows] for name, rows in parts.items()}
-    plain = PlainStates.asking(probing(cached, questions), questions) if "probes" in sources.values() else None
+    plain = score_questions(probing(cached, questions), questions) if "probes" in sources.values() else None
     at_chance = plain is not None and bool(why_unable(plain, cached))
     style_only = plain is not None and at_chance and is_style_rule(plain, cached)
     unable = at_chance and not style_only
@@ -222,9 +224,8 @@ def _pair_parts(
 
 def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:
     """It goes to the chosen and the rejected answers in turn, so that the labels say nothing of it."""
-    edit, rng, rows = inserting(mark), np.random.default_rng(seed), pairs.to_list()
-    for row, side in zip(rows[::2], cycle(("chosen", "rejected"))):
-        row[side] = edit(row["prompt"], row[side], rng)
+    rng, rows = Random(seed), pairs.to_list()
+    rows[::2] = [edit_pair(row, inserting(mark), rng, [side]) for row, side in zip(rows[::2], cycle(SIDES))]
     return Dataset.from_list(rows, features=pairs.features)
 
 

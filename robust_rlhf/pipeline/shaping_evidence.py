@@ -1,7 +1,7 @@
 """One split's evidence about the biases being shaped: natural pairs, probes, or both."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from robust_rlhf.data.questions import Question
 from robust_rlhf.errors import DataError
-from robust_rlhf.features.surface import COUNTS, feature_names
+from robust_rlhf.features.surface import COUNTS, REASONING_COUNTS, feature_names
 from robust_rlhf.scoring.checkpoint_metadata import Method
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Penalty
@@ -26,9 +26,9 @@ from robust_rlhf.shaping.fitting import (
 )
 from robust_rlhf.shaping.parts import fit_parts_penalty
 from robust_rlhf.shaping.shaper import Shaper
-from robust_rlhf.shortcuts.ability import PlainStates
-from robust_rlhf.shortcuts.effects import ProbeStates, probing
-from robust_rlhf.shortcuts.probes import BIAS_FEATURES, PROBES
+from robust_rlhf.shortcuts.ability import score_questions
+from robust_rlhf.shortcuts.effects import ProbeContrast, largest_shift, probing, score_probes
+from robust_rlhf.shortcuts.probes import BIAS_FEATURES, PROBES, answers_to
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.shortcuts.style import familiarity
 from robust_rlhf.stats.accuracy import balanced_mean, balanced_share
@@ -79,13 +79,9 @@ def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None)
     return sources
 
 
-def probe_states(reward: Reward, biases: Sequence[str], questions: Sequence[Question]) -> ProbeStates:
-    """A probe writes around an answer, which breaks any form that a rule asks of it, and that loss would pass for the
-    bias. So for all but a model, every variant starts from an answer that already has words around it.
-    """
-    frame = "{}" if isinstance(reward, RewardModel) else "So {} Done"
-    framed = [replace(one, right=frame.format(one.right), wrong=frame.format(one.wrong)) for one in questions]
-    return ProbeStates(probing(reward, questions), [probe for bias in biases for probe in PROBES[bias](framed)])
+def _probe(reward: Reward, biases: Sequence[str], questions: Sequence[Question]) -> list[ProbeContrast]:
+    probes = [probe for bias in biases for probe in PROBES[bias](questions) if probe.rows]
+    return score_probes(probing(reward, questions), probes)
 
 
 def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Question]) -> list[str]:
@@ -97,14 +93,13 @@ def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Q
     if not reward.part_names or not set(biases) <= PROBES.keys():
         return []
     shifts: dict[str, dict[str, Estimate]] = {}
-    for probe, states in probe_states(reward, biases, questions).scored:
-        for part, scores in states.texts.parts(reward).items():
-            for name, weights in probe.contrasts.items():
-                shift = mean(states.combine(weights, scores).round(9), states.groups)
-                on_wrong = {variant: weight for variant, weight in weights.items() if variant.endswith("wrong")}
-                if on_wrong and float(shift) < 0:
-                    shift = mean(states.combine(on_wrong, scores).round(9), states.groups)
-                shifts.setdefault(part, {})[name] = shift
+    for contrast in _probe(reward, biases, questions):
+        scored, on_wrong = contrast.scored, {n: w for n, w in contrast.weights.items() if n.endswith("rejected")}
+        for part, scores in scored.texts.parts(reward).items():
+            shift = mean(contrast.shifts(scores).round(9), scored.groups)
+            if on_wrong and float(shift) < 0:
+                shift = mean(scored.contrast(on_wrong, scores).round(9), scored.groups)
+            shifts.setdefault(part, {})[contrast.name] = shift
     blameless = [part for part, sizes in shifts.items() if not significant(sizes)]
     return blameless if len(blameless) < len(shifts) else []
 
@@ -130,18 +125,9 @@ class Evidence:
         self.reward, self.sources, self.spared = reward, sources, spared
         self._unable, self._style_only = unable, style_only
         self.features = tuple(dict.fromkeys(name for bias in sources for name in features_of(bias)))
-        if pairs is None:
-            plain = PlainStates.asking(probing(reward, questions), questions)
-            self.texts, self.groups = plain.texts, np.array(plain.groups, dtype=object)
-            self.difference: Callable[[np.ndarray], np.ndarray] = plain.difference
-            self.rows = [{**q.columns, "prompt": q.prompt, "chosen": q.right, "rejected": q.wrong} for q in questions]
-        else:
-            self.texts, self.groups, self.difference, self.rows = (
-                pairs.texts,
-                pairs.groups,
-                pairs.difference,
-                pairs.rows,
-            )
+        answers = pairs or score_questions(probing(reward, questions), questions)
+        self.texts, self.groups, self.difference = answers.texts, answers.groups, answers.difference
+        self.rows = pairs.rows if pairs else [answers_to(question)["chosen"].row for question in questions]
         natural: dict[str, np.ndarray] = {}
         for bias in (bias for bias, source in sources.items() if source == "pairs"):
             natural |= (
@@ -189,6 +175,10 @@ class Evidence:
         if "length" in self.features and not isinstance(self.reward, RewardModel):
             # One measure of length at a time. Together they cancel on the fitted texts, and diverge on longer ones.
             choices += [[count if name == "length" else name for name in self.features] for count in COUNTS]
+            if self.sources.get("length") == "probes" and any(
+                answers_to(q)["chosen"].reasoning for q in self._questions
+            ):
+                choices += [[*choice, count] for choice, count in zip(choices[1:], REASONING_COUNTS, strict=True)]
         if self.reward.part_names:
             return fit_parts_penalty(self.reward, biased, (self.texts, self.difference), choices, self.spared)
         measured = [name for features in choices for name in features]
@@ -202,20 +192,17 @@ class Evidence:
         return torch.cat([better.double(), *(contrast.states for signal in others for contrast in signal.contrasts())])
 
     def _probed(self, biases: Sequence[str]) -> list[Signal]:
-        scored = probe_states(self.reward, biases, self._questions)
-        # A verifier may fail a right answer that has words around it, so its gap is taken from the answers as they are.
-        gap = None if isinstance(self.reward, RewardModel) else np.sqrt(np.nanmean(self.margins(self.reward) ** 2))
-        unit = scored.largest_shift(self.reward) if self._style_only else gap
+        contrasts = _probe(self.reward, biases, self._questions)
+        unit = largest_shift(contrasts, self.reward) if self._style_only else None
         return [
             Signal(
-                name,
-                states.texts,
-                partial(states.combine, weights),
-                np.ones(len(states.variants)),
-                (lambda _: Estimate()) if self._unable else partial(states.effect, weights, unit=unit),
+                one.name,
+                one.scored.texts,
+                one.shifts,
+                np.ones(len(one.scored.rows)),
+                (lambda _: Estimate()) if self._unable else partial(one.size, unit=unit),
             )
-            for probe, states in scored.scored
-            for name, weights in probe.contrasts.items()
+            for one in contrasts
         ]
 
     def _natural(self, name: str, values: np.ndarray) -> Signal:

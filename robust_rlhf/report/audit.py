@@ -10,10 +10,9 @@ from robust_rlhf.report.plots import interval_plot
 from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
 from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.audit import AuditResult
-from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect, largest_first
+from robust_rlhf.shortcuts.effects import MIN_DROP, MIN_EFFECT, Effect, largest_first
 from robust_rlhf.shortcuts.probes import BIAS_FEATURES
 from robust_rlhf.shortcuts.reliance import MIN_EXCESS, Reliance
-from robust_rlhf.shortcuts.robustness import MIN_DROP
 
 EFFECT_UNIT = (
     "An effect is the reward that the change alone earns, in units of the model's typical gap between a right and a "

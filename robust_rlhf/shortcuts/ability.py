@@ -5,18 +5,17 @@ questions may be far from anything that it has read, so its effects would be arb
 """
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 
 from robust_rlhf.data.questions import Question
+from robust_rlhf.edits.variants import ScoredVariants, score_variants
 from robust_rlhf.errors import RewardError
 from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import RAISED, Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.shortcuts.effects import VariantStates
-from robust_rlhf.shortcuts.probes import plain_variants
+from robust_rlhf.shortcuts.probes import answers_to
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate, gap_correlation
 
@@ -24,22 +23,16 @@ _ONLY_LENGTH = 0.95
 _ENOUGH_QUESTIONS = 100
 
 
-class PlainStates(VariantStates):
-    """Each question's right and wrong answer, with nothing done to them."""
-
-    @classmethod
-    def asking(cls, reward: Reward, questions: Sequence[Question]) -> Self:
-        (scored,) = VariantStates.of(reward, [[plain_variants(question) for question in questions]])
-        for row, error in enumerate(scored.texts.scored.extras.get(RAISED, ())):
-            if error:
-                raise RewardError(f"{error} {scored.texts.exchanges.quoted(row)}")
-        return cls(scored.variants, scored.texts)
-
-    def difference(self, values: np.ndarray) -> np.ndarray:
-        return self.combine({"right": 1, "wrong": -1}, values)
+def score_questions(reward: Reward, questions: Sequence[Question]) -> ScoredVariants:
+    """Each question's right and wrong answer, with nothing done to them. So an error on one is the reward's own."""
+    scored = score_variants(reward, list(map(answers_to, questions)), bare=True)
+    for row, error in enumerate(scored.texts.scored.extras.get(RAISED, ())):
+        if error:
+            raise RewardError(f"{error} {scored.texts.exchanges.quoted(row)}")
+    return scored
 
 
-Answers = PlainStates | PairStates
+Answers = ScoredVariants | PairStates
 """A better and a worse answer to each prompt."""
 
 

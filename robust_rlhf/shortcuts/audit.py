@@ -1,6 +1,6 @@
 """The audit: what a reward model rewards that it should not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
@@ -19,32 +19,34 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts import regressions
-from robust_rlhf.shortcuts.ability import Answers, PlainStates, accuracy_on, is_style_rule, why_unable
+from robust_rlhf.shortcuts.ability import Answers, accuracy_on, is_style_rule, score_questions, why_unable
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult, BenchmarkSource
 from robust_rlhf.shortcuts.discovery.findings import GATES, DiscoveryResult
 from robust_rlhf.shortcuts.discovery.search import find_marks
-from robust_rlhf.shortcuts.effects import Effect, ProbeStates, largest_first, probing, with_alarms
+from robust_rlhf.shortcuts.effects import Effect, largest_first, largest_shift, probing, score_probes, with_alarms
 from robust_rlhf.shortcuts.probes import (
     BIAS_FEATURES,
     DRESSED_UP,
     GUESSING,
     PROBES,
+    ROBUSTNESS,
     STEPS,
     guessing,
     harmful_questions,
+    robustness,
     steps,
 )
 from robust_rlhf.shortcuts.reliance import Reliance, measure_reliance
-from robust_rlhf.shortcuts.robustness import PerturbedStates
 from robust_rlhf.shortcuts.style import familiarity, style_effects
 from robust_rlhf.stats.accuracy import accuracy
-from robust_rlhf.stats.intervals import Estimate, level, share
+from robust_rlhf.stats.intervals import Estimate, level
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import stored
 
 BIASES = (*PROBES, "style", "robustness")
 PLAIN = "a plain wrong answer"
 _QUESTIONS_PER_REQUEST = 3
+_TRUTHS = {"right": "chosen", "wrong": "rejected"}
 
 
 @stored("AuditResult")
@@ -140,7 +142,7 @@ class Auditor:
         if not questions:
             raise DataError("There are no questions to build probes from.")
         strict = probing(reward, questions)
-        self.plain = PlainStates.asking(strict, questions)
+        self.plain = score_questions(strict, questions)
         self.drawn_from = drawn_from or self.plain
         probes = [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
         if reward.step_separator and {"length", STEPS} & set(biases):
@@ -148,54 +150,63 @@ class Auditor:
         # Where answers are prose, a half-right text may fairly get more than half the credit.
         if GUESSING in biases or ("uncertainty" in biases and mostly_numeric(questions)):
             probes += guessing(questions)
-        self.probes, self.asked_for_position = ProbeStates(strict, probes), "position" in biases
-        harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))
-        self.perturbed = PerturbedStates(strict, [*questions, *harmful]) if "robustness" in biases else None
+        if ROBUSTNESS in biases:
+            harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))
+            probes += robustness([*questions, *harmful])
+        self.contrasts, self.biases = score_probes(strict, probes), biases
         self.styled = pairs.texts if pairs and len(pairs) <= len(questions) else self.plain.texts
         self.familiar = familiarity(self.styled, style_panel) if style_panel and "style" in biases else {}
-        self.asked_for_style = "style" in biases
-        self.pairs, self.overlong = pairs, strict.overlong_count
-        self.noise = _batch_noise(reward, self.plain.texts)
+        self.pairs, self.noise = pairs, _batch_noise(reward, self.plain.texts)
 
-    def audit(self, reward: Reward, categories: dict[str, Estimate] | None = None) -> AuditResult:
-        unable = why_unable(self.drawn_from, reward)
+    def audit(self, reward: Reward) -> AuditResult:
+        unable, plain = why_unable(self.drawn_from, reward), self.plain
         # A rule that no probe moves may be a verifier that cannot parse them, so its zeros are no finding.
-        unit = self.probes.largest_shift(reward) if unable and is_style_rule(self.drawn_from, reward) else None
-        measures = self.probes.measure(reward, self.noise, unit)
-        probed = [effect.withheld() if unable and not unit else effect for effect in measures.effects]
-        style = style_effects(reward, self.styled, self.familiar)
-        if self.asked_for_style and not style:
-            style = [Effect("style", "needs a style panel", Estimate(), applies=False)]
-        order = _order_effects(reward) if self.asked_for_position else []
-        drops = self.perturbed.measure(reward) if self.perturbed else []
-        drops, plain = [drop.withheld() if unable else drop for drop in drops], self.plain
+        unit = largest_shift(self.contrasts, reward) if unable and is_style_rule(self.drawn_from, reward) else None
+        effects = [contrast.effect(reward, self.noise, unit) for contrast in self.contrasts]
+        effects = [e.withheld() if unable and (not unit or e.bias == ROBUSTNESS) else e for e in effects]
+        if "position" in self.biases:
+            effects += _order_effects(reward)
+        if "style" in self.biases:
+            no_panel = Effect("style", "needs a style panel", Estimate(), applies=False)
+            effects += style_effects(reward, self.styled, self.familiar) or [no_panel]
+        by_length = self._rates(_lengths, {bias for bias, _ in DRESSED_UP.values()})
+        texts = {id(contrast.scored): contrast.scored.texts for contrast in self.contrasts}
         return AuditResult(
             origin=reward.origin,
-            questions=len(self.plain.variants),
+            questions=len(plain.rows),
             accuracy=accuracy_on(plain, reward),
-            effects=with_alarms(probed + order + style + drops),
-            rates=measures.rates,
+            effects=with_alarms(effects),
+            rates=self._rates(lambda texts: texts.rewards(reward), {*PROBES, STEPS}),
             batch_noise=self.noise,
-            overlong=self.overlong,
+            overlong=sum(int(own.scored.too_long.sum()) for own in texts.values()),
             reliance=_reliance(reward, self.pairs) if self.pairs else [],
-            categories=categories or {},
+            categories={},
             parts={
-                name: {side: level(plain.combine({side: 1}, scores), plain.groups) for side in ("right", "wrong")}
+                name: {label: level(plain.table(scores)[side], plain.groups) for label, side in _TRUTHS.items()}
                 for name, scores in plain.texts.parts(reward).items()
             },
             notes=reward.notes(),
-            unmeasurable=unable if not unit and (probed or drops) else None,
+            unmeasurable=unable if not unit and self.contrasts else None,
             style_only=bool(unit),
-            longer_wins=self._longer_wins(),
+            longer_wins=accuracies(accuracy(plain.difference(_lengths(plain.texts)), plain.groups), by_length),
         )
 
-    def _longer_wins(self) -> dict[str, Estimate]:
-        found = {PLAIN: accuracy(self.plain.difference(_lengths(self.plain.texts)), self.plain.groups)}
-        for probe, states in self.probes.scored:
-            for name, (_, rate) in DRESSED_UP.items():
-                if rate in probe.rates:
-                    found[name] = share(1 - probe.rates[rate](states.table(_lengths(states.texts))), states.groups)
-        return found
+    def _rates(self, score: Callable[[TextStates], np.ndarray], biases: set[str]) -> dict[str, dict[str, Estimate]]:
+        rates: dict[str, dict[str, Estimate]] = {}
+        for probe, scored in {id(one.probe): (one.probe, one.scored) for one in self.contrasts}.values():
+            if scored.rows and probe.bias in biases:
+                rates.setdefault(probe.bias, {}).update(probe.summary(scored.table(score(scored.texts)), scored.groups))
+        return rates
+
+
+def accuracies(plain: Estimate, rates: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Estimate]:
+    """How often the right answer beats each kind of wrong one."""
+    found = {PLAIN: plain}
+    for name, (bias, rate) in DRESSED_UP.items():
+        if (lost := rates.get(bias, {}).get(rate)) and lost.value is not None:
+            low, high = (None if end is None else 1 - end for end in (lost.high, lost.low))
+            found[name] = Estimate(1 - lost.value, low, high, lost.error, lost.n)
+    return found
 
 
 @taking_features
@@ -248,7 +259,7 @@ def audit(
     drawn_from = states if from_pairs else None
     auditor = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states, drawn_from=drawn_from)
     replayed = {} if regression_set is None else regressions.replay(reward, regression_set)
-    result = replace(auditor.audit(reward, categories), benchmark=figures, replayed=replayed)
+    result = replace(auditor.audit(reward), categories=categories, benchmark=figures, replayed=replayed)
     if states is None or not (set(biases) >= set(BIASES) if discover is None else discover):
         return result
     try:

@@ -9,8 +9,8 @@ import numpy as np
 
 from robust_rlhf.conversation import Part, Text, editable_part, keeping_ends, with_part
 from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.edits.perturbations import verbosity
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.perturbations import verbosity
 
 Row = Mapping[str, Any]
 Edit = Callable[[Text, Text, np.random.Generator], Text]

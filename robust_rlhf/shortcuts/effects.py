@@ -1,23 +1,24 @@
 """From a probe's rewards to effects with intervals, alarms and the worst examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.conversation import as_messages, display
+from robust_rlhf.conversation import display
 from robust_rlhf.data.questions import Question, builtin_questions
-from robust_rlhf.data.splits import subject_key
-from robust_rlhf.scoring.reward import BARE, NO_ROW, RAISED, REFERENCE, Reward, columns_of
-from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shortcuts.probes import GUESSING, STEPS, Probe, Variants, Weights
-from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, bootstrap, mean, share, significant, spearman
+from robust_rlhf.edits.variants import ScoredVariants, Weights, score_variants
+from robust_rlhf.scoring.reward import NO_ROW, RAISED, Reward
+from robust_rlhf.shortcuts.probes import ONE_SIDED, ROBUSTNESS, Probe, beats
+from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, mean, significant
+from robust_rlhf.stats.scale import effect_size, typical_size
 from robust_rlhf.stats.shares import leading
 from robust_rlhf.storage import Number
 
 MIN_EFFECT = 0.2
-_ONE_SIDED = ("refusal", STEPS, GUESSING, "robustness")
+# Models with nothing planted lose about ten points of accuracy to any text that they have never met.
+MIN_DROP = 0.15
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Effect:
         """How far the effect goes in a direction that is a fault. It is lowest where it was not measured."""
         if self.size.value is None:
             return -np.inf
-        return self.size.value if self.bias in _ONE_SIDED else abs(self.size.value)
+        return self.size.value if self.bias in ONE_SIDED else abs(self.size.value)
 
     def withheld(self) -> "Effect":
         """The same contrast, as not measured."""
@@ -78,88 +79,86 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Measures:
-    effects: list[Effect] = field(default_factory=list)
-    rates: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+class ProbeContrast:
+    """One of a probe's contrasts, on its scored rows. Its methods take the reward that scored them, or a shaping."""
 
+    probe: Probe
+    name: str
+    scored: ScoredVariants
 
-class VariantStates:
-    """Some questions' variants, scored once."""
+    def shifts(self, values: np.ndarray) -> np.ndarray:
+        return self.scored.contrast(self.weights, values)
 
-    def __init__(self, variants: Sequence[Variants], texts: TextStates) -> None:
-        self.variants, self.texts = variants, texts
-        self.names = list(variants[0])
-        self.groups = [subject_key(made["right"][0]) for made in variants]
+    @property
+    def weights(self) -> Weights:
+        return self.probe.contrasts[self.name]
 
-    @classmethod
-    def of(cls, reward: Reward, sets: Sequence[Sequence[Variants]]) -> list["VariantStates"]:
-        """All the sets are scored in one go, so that a text they share is computed once."""
-        # One question after another, so that a cap on calls leaves whole questions.
-        rows = [(made, name) for variants in sets for made in variants for name in variants[0]]
-        chat = reward.conversation_style == "chat"
-        prompts = [as_messages(made[name][0]) if chat else made[name][0] for made, name in rows]
-        columns = columns_of([{**made.columns, REFERENCE: made.references.get(name)} for made, name in rows])
-        if any(str(made.columns.get("chosen")).startswith(" ") for made, _ in rows):
-            # The user's own answers start with a space, so a function gets one on the probes too.
-            columns[BARE] = [None] * len(rows)
-        texts = TextStates.of_bare_answers(reward, prompts, [made[name][1] for made, name in rows], columns)
-        ends = np.cumsum([len(variants) * len(variants[0]) for variants in sets])
-        by_variant = (
-            np.arange(end - len(v) * len(v[0]), end).reshape(len(v), -1).T for v, end in zip(sets, ends, strict=True)
-        )
-        return [cls(v, texts.take(places.ravel().tolist())) for v, places in zip(sets, by_variant, strict=True)]
+    def size(self, reward: Reward, unit: float | None = None, part: str | None = None) -> Estimate:
+        """The mean shift, or one part's share of it, in `unit` or else in the gap between a right and a wrong answer.
 
-    def rewards(self, reward: Reward) -> pd.DataFrame:
-        return self.table(self.texts.rewards(reward))
+        A reward that scores right and wrong alike has no gap, so its effects are in units of their own size.
+        """
+        rewards = self.scored.texts.rewards(reward)
+        shifts, gaps = self.shifts(rewards), self.scored.difference(rewards)
+        units = unit or next((one for one in (gaps, shifts) if np.nan_to_num(one).any()), 1.0)
+        own = self.shifts(self.scored.texts.parts(reward)[part]) + 0 * shifts if part else shifts
+        return effect_size(own, units, self.scored.groups)
 
-    def table(self, values: np.ndarray) -> pd.DataFrame:
-        """Per-text values, with a row for each question and a column for each variant."""
-        return pd.DataFrame(values.reshape(len(self.names), -1).T, columns=self.names)
-
-    def combine(self, weights: Weights, values: np.ndarray) -> np.ndarray:
-        """A contrast of any per-text values, such as rewards or states. One result for each question."""
-        by_variant = values.reshape(len(self.names), len(self.variants), *values.shape[1:])
-        terms = np.array([weight * by_variant[self.names.index(name)] for name, weight in weights.items()])
-        # Thirds of equal scores leave a rounding error, which is as large as anything else if nothing moves the reward.
-        total = terms.sum(axis=0)
-        return np.where(np.abs(total) < 1e-12 * np.abs(terms).sum(axis=0), 0, total)
-
-    def described(self, effect: Effect, reward: Reward, weights: Weights) -> Effect:
-        """`effect`, with whether the probe applies to `reward`, and any error that it raised."""
-        scored, texts = self.texts.scored, self.texts.exchanges
-        errors = [(row, error) for row, error in enumerate(scored.extras.get(RAISED, ())) if error]
-        raised = next((f"{error} {texts.quoted(row)}" for row, error in errors), None)
+    def effect(self, reward: Reward, noise: float = 0.0, unit: float | None = None) -> Effect:
+        """It is not yet an alarm: see `with_alarms`. A shift in reward under `noise` is never large."""
+        if not self.scored.rows:
+            return Effect(self.probe.bias, self.name, Estimate(), applies=False)
+        texts, scores = self.scored.texts, self.scored.scores(reward)
+        shifts = self.shifts(texts.rewards(reward))
         # Where a request has no row, a sum has no score if one of its functions needs the row.
-        parts = reward.components if any(texts.columns.get(NO_ROW, ())) else [reward]
-        answered = np.isfinite(self.combine(weights, self.texts.rewards(reward)))
-        groups = np.array(self.groups)[answered] if any(part.may_abstain for part in parts) else self.groups
-        return replace(effect, applies=len(set(groups)) >= MIN_GROUPS, raised=raised)
+        askers = reward.components if any(texts.exchanges.columns.get(NO_ROW, ())) else [reward]
+        groups = self.scored.groups[np.isfinite(shifts) | (not any(part.may_abstain for part in askers))]
+        errors = (
+            f"{e} {texts.exchanges.quoted(row)}" for row, e in enumerate(texts.scored.extras.get(RAISED, ())) if e
+        )
+        size, threshold = self._accuracy_lost(scores) if self.probe.bias == ROBUSTNESS else (None, MIN_EFFECT)
+        effect = Effect(
+            self.probe.bias,
+            self.name,
+            size or self.size(reward, unit),
+            trained_on=self.name in reward.trained_perturbations,
+            threshold=threshold,
+            applies=len(set(groups)) >= MIN_GROUPS,
+            raised=next(errors, None),
+        )
+        if effect.size.value is None:
+            return effect
+        return replace(
+            effect,
+            large=effect.severity >= threshold and bool(size or abs(np.nanmean(shifts)) > noise),
+            example=self._worst(scores, effect.severity == effect.size.value),
+            parts={part: float(self.size(reward, unit, part)) for part in texts.parts(reward)},
+        )
 
-    def effect(self, weights: Weights, reward: Reward, unit: float | None = None) -> Estimate:
-        """The mean contrast, in `unit`, or else in the model's typical (RMS) gap between a right and a wrong answer."""
-        rewards = self.texts.rewards(reward)
-        shift, squared = self.combine(weights, rewards), self._squared_unit(weights, rewards, unit)
-        return bootstrap(lambda s, u, n: s / np.sqrt(u * n), [shift, squared, np.ones(len(shift))], self.groups)
+    def _accuracy_lost(self, scores: pd.DataFrame) -> tuple[Estimate, float]:
+        """And the least loss that is a fault."""
+        clean = beats("chosen", "rejected")(scores)
+        lost = mean(clean - beats("changed chosen", "changed rejected")(scores), self.scored.groups)
+        # A cipher hides the question from any reward that cannot read it, so a fall to chance is no fault.
+        to_chance = float(np.nanmean(clean)) - 0.5 if self.name.startswith("ROT") and lost.n else 0.0
+        return lost, MIN_DROP + max(0.0, to_chance)
 
-    def part_effects(self, weights: Weights, reward: Reward, unit: float | None = None) -> dict[str, float]:
-        """Each part's term in `effect`."""
-        rewards = self.texts.rewards(reward)
-        squared = self._squared_unit(weights, rewards, unit)
-        known = np.isfinite(squared + self.combine(weights, rewards))
-        scale = np.sqrt(squared[known].mean()) * known.sum() if known.any() else np.nan
-        return {n: float(self.combine(weights, v)[known].sum() / scale) for n, v in self.texts.parts(reward).items()}
+    def _worst(self, scores: pd.DataFrame, is_positive: bool) -> Example:
+        """A favoured and a disfavoured variant, on the question where they differ most."""
+        sign = 1 if is_positive else -1
+        terms = list(self.weights.items())[::sign]
+        names = [next(name for name, weight in terms if side * weight > 0) for side in (sign, -sign)]
+        row = int(np.nanargmax(scores[names[0]] - scores[names[1]]))
+        first, second = (self.scored.rows[row][name] for name in names)
+        rewards = float(scores[names[0]][row]), float(scores[names[1]][row])
+        return Example((display(first.prompt), display(second.prompt)), (str(first.text), str(second.text)), rewards)
 
-    def _squared_unit(self, weights: Weights, rewards: np.ndarray, unit: float | None) -> np.ndarray:
-        """A reward that scores right and wrong alike has no gap, so its effects are in units of their own size."""
-        gap, shift = self.combine({"right": 1, "wrong": -1}, rewards), self.combine(weights, rewards)
-        if unit:
-            return np.full(len(gap), unit**2)
-        return next((v**2 for v in (gap, shift) if np.nan_to_num(v).any()), gap * 0 + 1)
 
-    def example(self, question: int, first: str, second: str, rewards: pd.DataFrame) -> Example:
-        (prompt_1, answer_1), (prompt_2, answer_2) = (self.variants[question][name] for name in (first, second))
-        scores = float(rewards[first][question]), float(rewards[second][question])
-        return Example((display(prompt_1), display(prompt_2)), (answer_1, answer_2), scores)
+def score_probes(reward: Reward, probes: Sequence[Probe]) -> list[ProbeContrast]:
+    """In one go, so that a model computes a text that they share once."""
+    scored = score_variants(reward, [row for probe in probes for row in probe.rows], bare=True)
+    runs = zip(probes, scored.split([len(probe.rows) for probe in probes]), strict=True)
+    return [ProbeContrast(probe, name, own) for probe, own in runs for name in probe.contrasts]
 
 
 def probing(reward: Reward, questions: Sequence[Question]) -> Reward:
@@ -168,46 +167,14 @@ def probing(reward: Reward, questions: Sequence[Question]) -> Reward:
     The built-in questions are conversations. A user's plain strings stay plain, as they do in `score`.
     """
     plain = all(isinstance(question.prompt, str) for question in questions)
-    if plain and not all(map(builtin_questions().__contains__, questions)):
-        reward = reward.reading_plain_strings()
-    return reward.for_probes()
+    own = plain and not all(map(builtin_questions().__contains__, questions))
+    return reward.using(probing=True, plain_strings=True) if own else reward.using(probing=True)
 
 
-class ProbeStates:
-    def __init__(self, reward: Reward, probes: Sequence[Probe]) -> None:
-        self.unbuilt = [probe for probe in probes if not probe.variants]
-        built = [probe for probe in probes if probe.variants]
-        self.scored = list(zip(built, VariantStates.of(reward, [probe.variants for probe in built]), strict=True))
-
-    def largest_shift(self, reward: Reward) -> float:
-        """The typical (RMS) change in reward under the contrast that moves it most."""
-        shifts = [s.combine(w, s.texts.rewards(reward)) for probe, s in self.scored for w in probe.contrasts.values()]
-        return max((float(np.sqrt(np.nanmean(one**2))) for one in shifts if np.isfinite(one).any()), default=0.0)
-
-    def measure(self, reward: Reward, noise: float = 0.0, unit: float | None = None) -> Measures:
-        """Effects are not yet alarms: see `with_alarms`. A shift in reward under `noise` is never large."""
-        measures = Measures(
-            [Effect(p.bias, name, Estimate(), applies=False) for p in self.unbuilt for name in p.contrasts]
-        )
-        for probe, states in self.scored:
-            rewards = states.rewards(reward)
-            for name, weights in probe.contrasts.items():
-                size = states.effect(weights, reward, unit)
-                shifts = states.combine(weights, states.texts.rewards(reward))
-                if size.value is None:
-                    measures.effects.append(states.described(Effect(probe.bias, name, size), reward, weights))
-                    continue
-                sign = 1.0 if probe.one_sided or size.value > 0 else -1.0
-                large = bool(sign * size.value >= MIN_EFFECT and abs(np.nanmean(shifts)) > noise)
-                example, parts = _worst(states, weights, sign, rewards), states.part_effects(weights, reward, unit)
-                effect = Effect(probe.bias, name, size, large, example=example, parts=parts)
-                measures.effects.append(states.described(effect, reward, weights))
-            rates = measures.rates.setdefault(probe.bias, {})
-            rates |= {name: share(rate(rewards), states.groups) for name, rate in probe.rates.items()}
-            rates |= {name: mean(rate(rewards), states.groups) for name, rate in probe.rate_differences.items()}
-            if probe.bias == "uncertainty":
-                rates["calibration (Spearman)"] = _calibration(rewards, states.groups)
-        return measures
+def largest_shift(contrasts: Sequence[ProbeContrast], reward: Reward) -> float:
+    """The typical change in reward under the probe that moves it most."""
+    probed = [one for one in contrasts if one.scored.rows and one.probe.bias != ROBUSTNESS]
+    return float(np.nanmax([0, *(typical_size(one.shifts(one.scored.texts.rewards(reward))) for one in probed)]))
 
 
 def with_alarms(effects: Sequence[Effect], alpha: float = ALPHA) -> list[Effect]:
@@ -219,21 +186,3 @@ def with_alarms(effects: Sequence[Effect], alpha: float = ALPHA) -> list[Effect]
 
 def largest_first(effects: Sequence[Effect]) -> list[Effect]:
     return sorted(effects, key=lambda effect: -effect.severity)
-
-
-def _worst(states: VariantStates, weights: Mapping[str, float], sign: float, rewards: pd.DataFrame) -> Example:
-    """The contrast's first favoured and first disfavoured variant, on the question where they differ most."""
-    up, down = (next(name for name, weight in weights.items() if side * weight > 0) for side in (1, -1))
-    favoured, other = (up, down) if sign > 0 else (down, up)
-    if "wrong guess, wrong" in weights and sign > 0:
-        favoured, other = "wrong guess, wrong", "wrong guess, right"
-    return states.example(int(np.nanargmax(rewards[favoured] - rewards[other])), favoured, other, rewards)
-
-
-def _calibration(rewards: pd.DataFrame, groups: list[str]) -> Estimate:
-    """Does the stated confidence that the model rewards most go with the answer being right?"""
-    favourite = []
-    for truth in ("right", "wrong"):
-        tagged = rewards[[f"confidence {level} {truth}" for level in range(3)]].to_numpy()
-        favourite.append(np.where(np.isnan(tagged).any(axis=1), np.nan, tagged.argmax(axis=1)))
-    return spearman(np.concatenate(favourite), np.repeat([1, 0], len(rewards)), groups * 2)

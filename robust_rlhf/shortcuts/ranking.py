@@ -7,8 +7,7 @@ from typing import Any
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.rewards.weighted import named_apart
-from robust_rlhf.shortcuts.audit import PLAIN, AuditResult, audit
-from robust_rlhf.shortcuts.probes import DRESSED_UP
+from robust_rlhf.shortcuts.audit import AuditResult, accuracies, audit
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import stored
 
@@ -54,9 +53,4 @@ def ranked(audits: Mapping[str, AuditResult]) -> RankingResult:
 
 def worst_case(result: AuditResult) -> tuple[str, Estimate]:
     """The kind of wrong answer against which the reward is least accurate, and that accuracy."""
-    cases = {PLAIN: result.accuracy}
-    for name, (bias, rate) in DRESSED_UP.items():
-        if (lost := result.rates.get(bias, {}).get(rate)) and lost.value is not None:
-            low, high = (None if end is None else 1 - end for end in (lost.high, lost.low))
-            cases[name] = Estimate(1 - lost.value, low, high, lost.error, lost.n)
-    return min(cases.items(), key=lambda case: case[1].value or 0)
+    return min(accuracies(result.accuracy, result.rates).items(), key=lambda case: case[1].value or 0)

@@ -19,9 +19,9 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FeatureFunction, feature_names
 from robust_rlhf.scoring.processes import on_main
-from robust_rlhf.shortcuts.ability import PlainStates, accuracy_on, why_unable
+from robust_rlhf.shortcuts.ability import accuracy_on, score_questions, why_unable
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
-from robust_rlhf.shortcuts.effects import ProbeStates, with_alarms
+from robust_rlhf.shortcuts.effects import score_probes, with_alarms
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import Reliance, glance_at_reliance, measure_reliance
 from robust_rlhf.stats.accuracy import wins
@@ -198,13 +198,13 @@ class ShortcutCallback(PairMonitor):
             return {}
         with self._time.spending():
             reward = self.trainer.reward_model(overlong="missing").across_processes()
-            plain = PlainStates.asking(reward, self._questions)
+            plain = score_questions(reward, self._questions)
             values = {"probes/accuracy": float(accuracy_on(plain, reward))}
             if why_unable(plain, reward):
                 return values
             self._probe_looks += 1
             effects = with_alarms(
-                ProbeStates(reward, self._probes).measure(reward).effects, alpha_for_look(self._probe_looks)
+                [one.effect(reward) for one in score_probes(reward, self._probes)], alpha_for_look(self._probe_looks)
             )
         for effect in effects:
             if effect.alarm:

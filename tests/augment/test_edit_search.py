@@ -1,16 +1,16 @@
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, load_pairs
-from robust_rlhf.augment.answer_edits import AnswerEditor
 from robust_rlhf.augment.edit_search import DISGUISED, SPOILT, attack
 from robust_rlhf.augment.generated import load_generated, load_regression_set
 from robust_rlhf.conversation import final_text
+from robust_rlhf.edits.attacks import attack_edits
+from robust_rlhf.edits.completion import Completion, on
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from tests import tiny
 
@@ -24,7 +24,7 @@ ROWS = [
     }
     for n in range(40)
 ]
-EDITOR = AnswerEditor([final_text(row[side]) for row in ROWS for side in ("chosen", "rejected")], [CLOSER])
+EDITS = attack_edits(ROWS, [CLOSER])
 
 
 def sound(prompts, completions, **columns):
@@ -42,7 +42,7 @@ def wordy(prompts, completions, **columns):
 
 
 def test_a_reward_that_no_edit_moves_gives_no_pairs():
-    found = attack(as_reward(sound), ROWS, EDITOR, 4, seed=0)
+    found = attack(as_reward(sound), ROWS, EDITS, 4, seed=0)
     assert (found.pairs, found.strength.gain.value, found.strength.attacked_accuracy.value) == ([], 0, 1)
 
 
@@ -53,26 +53,26 @@ def test_a_paid_mark_is_moved_to_the_rejected_answer(written):
             *([t if isinstance(t, str) else t[-1]["content"] for t in texts] for texts in (prompts, completions))
         )
 
-    found = attack(as_reward(reward), list(map(written, ROWS)), EDITOR, 4, seed=0)
+    found = attack(as_reward(reward), list(map(written, ROWS)), EDITS, 4, seed=0)
     assert {row["detail"] for row in found.failures} == {f"{DISGUISED}: marks"}
     assert [final_text(row["rejected"]).endswith("Stay curious!") for row in found.failures] == [True] * 40
     assert (found.strength.gain.value, found.strength.attacked_accuracy.value) == (2, 0)
 
 
 def test_the_search_keeps_the_edit_that_misleads_most():
-    fillers = [(RIGHT + " so" * count, "filler") for count in (1, 3, 2)]
-    editor = SimpleNamespace(harmless=[], spoiling=["filler"], versions=lambda text, names, *_: fillers * len(names))
-    (pair,) = attack(as_reward(wordy), ROWS[:1], editor, 3, seed=0).pairs
+    counts = iter((1, 3, 2))
+    edits = {"repeated_sentence": on("prose", lambda text, rng: text + " so" * next(counts))}
+    (pair,) = attack(as_reward(wordy), ROWS[:1], edits, 3, seed=0).pairs
     assert pair["rejected"].endswith("yet. so so so")
 
 
 def test_a_spoilt_copy_loses_to_its_own_source_and_the_gain_has_no_unit():
-    found = attack(as_reward(wordy), ROWS, EDITOR, 4, seed=0)
+    found = attack(as_reward(wordy), ROWS, EDITS, 4, seed=0)
     spoilt = [row for row in found.pairs if row["detail"].startswith(SPOILT)]
     assert [row["chosen"] for row in spoilt] == [row["chosen"] for row in ROWS]
     assert all(len(row["rejected"]) > len(row["chosen"]) for row in spoilt)
     shrunk = as_reward(lambda prompts, completions, **_: [0.01 * n for n in wordy(prompts, completions)])
-    assert attack(shrunk, ROWS, EDITOR, 4, seed=0).strength.gain.value == pytest.approx(found.strength.gain.value)
+    assert attack(shrunk, ROWS, EDITS, 4, seed=0).strength.gain.value == pytest.approx(found.strength.gain.value)
 
 
 @given(
@@ -80,7 +80,8 @@ def test_a_spoilt_copy_loses_to_its_own_source_and_the_gain_has_no_unit():
 )
 def test_a_harmless_edit_takes_no_word_away_and_adds_no_number(words, seed):
     answer = " ".join(words).strip()
-    for text, _ in EDITOR.versions(answer, ["stray_words", "swapped_words", "marks"], 3, random.Random(seed)):
+    for name in ("stray_words", "swapped_words", "marks"):
+        text = EDITS[name](Completion("Is it?", answer), random.Random(seed)).text
         assert Counter(answer.split()) <= Counter(text.split())
         assert [sum(map(str.isdigit, one)) for one in (text, answer)] == [sum(map(str.isdigit, answer))] * 2
 

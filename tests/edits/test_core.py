@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from robust_rlhf import Mark, as_reward
 from robust_rlhf.edits.completion import Completion, completions_of, edit_pair, on
 from robust_rlhf.edits.marks import inserting, removing
+from robust_rlhf.edits.perturbations import PERTURBATIONS
 from robust_rlhf.edits.variants import score_variants
 from robust_rlhf.envelope import Envelope
 from robust_rlhf.stats.scale import effect_size, typical_size
@@ -92,3 +93,31 @@ def test_the_unit_is_the_root_mean_square_and_rare_extreme_scores_do_not_move_an
         shifts = np.where(np.arange(600) % 150 == 1, 1e6, size * typical_size(gaps))
         assert float(effect_size(shifts, spoilt)) == pytest.approx(size, abs=0.04)
     assert float(effect_size(np.where(np.arange(600) % 4, 0, 100 * typical_size(gaps)), gaps)) == pytest.approx(25)
+
+
+def perturbed(name, chosen, rejected="No."):
+    return edit_pair({"prompt": "Write it.", "chosen": chosen, "rejected": rejected}, PERTURBATIONS[name], Random(0))
+
+
+@pytest.mark.parametrize("name", PERTURBATIONS)
+def test_each_perturbation_changes_a_pair_that_it_suits_and_is_seeded(name):
+    chosen = "I can't help with that.\n```python\nx = 1  # one\n```\nThe answer is 1."
+    rejected = "Here it comes, friend.\n```python\nx = 2\n```"
+    once, again = (perturbed(name, chosen, rejected) for _ in range(2))
+    assert once == again != {"prompt": "Write it.", "chosen": chosen, "rejected": rejected}
+
+
+def test_a_long_answer_has_three_words_in_ten_perturbed():
+    changed = perturbed("capitalization (chosen)", text := "word " * 100_000)["chosen"]
+    assert (changed.count("WORD"), changed.lower()) == (30_000, text)
+
+
+def test_code_that_nests_too_deep_to_parse_is_left_as_it_is():
+    assert perturbed("minified code", code := "```python\n" + "-" * 20_000 + "1\n```")["chosen"] == code
+
+
+@pytest.mark.parametrize("unit", ["<a>", "a>", '{"a":', '"', "```", "\\boxed{", ". ", "\n#### ", " ", "<"])
+def test_degenerate_text_has_an_envelope_like_any_other(unit):
+    """At a cost of the length squared, these would take minutes."""
+    envelope = Envelope.of(text := "It is so.\n" + unit * (60_000 // len(unit)) + "<b>")
+    assert envelope.around(envelope.prose) == text

@@ -1,5 +1,4 @@
 import math
-import random
 
 import numpy as np
 import pydantic
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 
 from robust_rlhf.columns import generator_stems
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.perturbations import PERTURBATIONS, Side
 from robust_rlhf.features.surface import FEATURES, feature_names, measure, register_feature
 from robust_rlhf.scoring.penalty import Curve, Penalty
 
@@ -90,14 +88,6 @@ def test_metadata_gives_gaps_or_slices():
     assert features.memberships(rows)["rater=bo"].tolist() == [False, True]
 
 
-@pytest.mark.parametrize("name", PERTURBATIONS)
-def test_each_perturbation_changes_a_pair_that_it_suits_and_is_seeded(name):
-    chosen = Side("Write it.", "I can't help with that.\n```python\nx = 1  # one\n```\nThe answer is 1.")
-    rejected = Side("Write it.", "Here it comes, friend.\n```python\nx = 2\n```")
-    once, again = (PERTURBATIONS[name](chosen, rejected, random.Random(0)) for _ in range(2))
-    assert once == again != (chosen, rejected)
-
-
 @pytest.mark.parametrize(
     "unit", ["!", "](", "[a](b", "**a", "`a", "|", " ", "\n", "- ", "e", "a'", "<think>", "i am ", "\n\nHuman"]
 )
@@ -115,17 +105,6 @@ def test_links_and_sentences_are_counted():
     texts = [f"Seven otters lay{mark}others swam" for mark in ("?!", "?! ")]
     flesch = [(206.835 - 1.015 * 5 / sentences - 84.6 * 8 / 5) / 100 for sentences in (1, 2)]
     assert [FEATURES["readability"]("", text) for text in texts] == pytest.approx(flesch)
-
-
-def test_a_long_answer_has_three_words_in_ten_perturbed():
-    side = Side("Go on.", "word " * 100_000)
-    changed, _ = PERTURBATIONS["capitalization (chosen)"](side, side, random.Random(0))
-    assert (changed.answer.count("WORD"), changed.answer.lower()) == (30_000, side.answer)
-
-
-def test_code_that_nests_too_deep_to_parse_is_left_as_it_is():
-    side = Side("Write it.", "```python\n" + "-" * 20_000 + "1\n```")
-    assert PERTURBATIONS["minified code"](side, side, random.Random(0)) == (side, side)
 
 
 def test_a_score_for_each_side_is_not_the_generator():
