@@ -28,6 +28,7 @@ _SYNONYMS = {
     # A `completion` is surely a model's text. Beside a second answer or a score, other names are safe to take too.
     "completion": _COMPLETION,
     "answer": f"response answer {_COMPLETION} conversation summary solution option candidate sample rollout",
+    "samples": "completions samples answers responses outputs generations",
     "verdict": "preference winner label verdict choice preferred chosen better best labels overall_preference "
     "human_preference better_response_id judgment judgement vote votes",
     "score": "score rating reward grade overall_score",

@@ -25,6 +25,7 @@ _LIST = re.compile(rf"\s*\[(?:\s*+(?:{_LIST_ITEM})\s*+,?)++\s*\]\s*", re.VERBOSE
 # Two kinds of mark, or one kind twice, leave only one reading.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _ONE_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_NO_SCORE = {"", "-", "nan", "none", "null", "n/a", "na", "#n/a", "inf", "-inf", "infinity", "-infinity"}
 _TRUTH = {"true": True, "yes": True, "y": True, "x": True, "false": False, "no": False, "n": False}
 
 
@@ -56,11 +57,32 @@ def number_text(value: Any) -> str:
     return text.replace(",", ".")
 
 
-class DecimalMarks:
-    """Watches the numbers of one file. Beside `3,5`, neither `1.200` nor `1,200` is sure to mean what it does alone."""
+class Numbers:
+    """Reads the numbers of one file. Beside `3,5`, neither `1.200` nor `1,200` is sure to mean what it does alone."""
 
     def __init__(self) -> None:
         self._decimal_comma = self._doubtful = ""
+
+    def read(self, cell: Any, column: str) -> float | None:
+        """None where the cell says that there is no score, which is not a score of zero."""
+        word = "" if cell is None else str(cell).strip().casefold()
+        if word in _NO_SCORE:
+            return None
+        self.see(cell)
+        if (number := float(word == "true") if word in ("true", "false") else as_number(cell)) is None:
+            raise DataError(f"{column!r} must be a plain number, and is {str(cell)[:40]!r}")
+        return number
+
+    def required(self, cell: Any, column: str, default: float | None = None) -> float:
+        """`default` is for an empty cell."""
+        if (number := default if is_blank(cell) else self.read(cell, column)) is None:
+            raise DataError(f"{column!r} must be a plain number, and is {cell!r}")
+        return number
+
+    def weight(self, cell: Any) -> float:
+        if (weight := self.required(cell, "pair_weight", 1.0)) < 0:
+            raise DataError(f"the pair_weight {cell!r} is negative, which would train on the reverse of the pair")
+        return weight
 
     def see(self, value: Any) -> None:
         text = value.strip() if isinstance(value, str) else ""

@@ -29,7 +29,21 @@ _OWN = ("pair_id", "tie", "margin")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class PromptLayout:
+    """The columns that make up a prompt. With no `prompt`, each answer holds the whole conversation."""
+
+    prompt: str | None = None
+    context: str | None = None
+    system: str | None = None
+
+    @property
+    def roles(self) -> dict[str, list[str]]:
+        """The columns that have a role, for the user to see."""
+        return {role: [name] for role in ("system", "prompt", "context") if (name := getattr(self, role))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(PromptLayout):
     """Column names by role. With no verdict, one-hot or score columns, the first answer is the chosen one.
 
     `sides` are the two columns that `chosen` and `rejected` were copied from, if the rows still have them.
@@ -37,9 +51,6 @@ class Layout:
     """
 
     answers: tuple[str, ...]
-    prompt: str | None = None
-    context: str | None = None
-    system: str | None = None
     verdicts: tuple[str, ...] = ()
     one_hot: tuple[str, ...] = ()
     scores: tuple[str, ...] = ()
@@ -52,11 +63,9 @@ class Layout:
 
     @property
     def roles(self) -> dict[str, list[str]]:
-        """The columns that have a role, for the user to see."""
         names = ("first", "second") if self.has_verdict else ("chosen", "rejected")
         answers = {name: [column] for name, column in zip(names, self.answers, strict=False)}
-        roles = {role: [name] for role in ("system", "prompt", "context") if (name := getattr(self, role))}
-        roles |= answers if len(self.answers) == 2 else {"answers": list(self.answers)}
+        roles = super().roles | (answers if len(self.answers) == 2 else {"answers": list(self.answers)})
         return roles | ({"verdict": [*self.verdicts, *self.one_hot, *self.scores]} if self.has_verdict else {})
 
     @property

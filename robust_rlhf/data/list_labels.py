@@ -2,16 +2,17 @@
 
 import string
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from robust_rlhf.columns import words
-from robust_rlhf.data.cells import DecimalMarks, as_number, as_truth, is_blank
+from robust_rlhf.data.cells import Numbers, as_truth, is_blank
 from robust_rlhf.data.hints import verdicts_hint
 from robust_rlhf.data.list_layouts import ListLayout
 from robust_rlhf.data.nested import unpacked
+from robust_rlhf.data.verdicts import verdict_key
 from robust_rlhf.errors import DataError
 
-_UNRATED = {"n/a", "na", "none", "null", "nan", "-"}
 _FILLER = {"model", "response", "answer", "output", "completion", "option", "candidate"}
 
 
@@ -19,14 +20,14 @@ class LabelReader:
     """`meanings` is the user's `--verdicts`, in which `0=first` or `1=first` says where an index starts."""
 
     def __init__(self, layout: ListLayout, meanings: Mapping[Any, str]) -> None:
-        self._layout, self._marks = layout, DecimalMarks()
-        self._meanings = {_key(value): str(meaning).partition(":")[0] for value, meaning in meanings.items()}
+        self._layout, self._numbers = layout, Numbers()
+        self._meanings = {verdict_key(value): str(meaning).partition(":")[0] for value, meaning in meanings.items()}
         self._starts = {start for start in (0, 1) if self._meanings.get(start) == "first"}
         self._is_told, self._has_indices = bool(self._starts), False
 
     def survey(self, verdict: Any, count: int) -> None:
         """Sees every row's verdict before any is read. A 0 shows an index to start at 0, and `count` at 1."""
-        if isinstance(index := _key(verdict), float) and self._meanings.get(index) != "tie":
+        if isinstance(index := verdict_key(verdict), float) and self._meanings.get(index) != "tie":
             self._has_indices = True
             if not self._is_told and index in (0, count):
                 self._starts.add(int(index > 0))
@@ -61,18 +62,13 @@ class LabelReader:
     def is_tie(self, verdict: Any) -> bool:
         if self._layout.kind != "verdict" or isinstance(verdict, list):
             return False
-        return self._meanings.get(_key(verdict)) == "tie" or _key(verdict) in ("tie", "draw", "equal")
+        return self._meanings.get(verdict_key(verdict)) == "tie" or verdict_key(verdict) in ("tie", "draw", "equal")
 
     def _number(self, value: Any, name: str) -> float | None:
-        if is_blank(value) or (isinstance(value, str) and value.strip().casefold() in _UNRATED):
-            return None
-        if (number := as_number(value)) is not None:
-            self._marks.see(value)
-            return number
-        try:
-            return float(as_truth(value))
-        except DataError:
-            raise DataError(f"{name!r} must hold plain numbers, or true and false, and has {value!r}") from None
+        with suppress(DataError):
+            if not is_blank(value):
+                return float(as_truth(value))
+        return self._numbers.read(value, name)
 
     def _winner(self, verdict: Any, texts: Sequence[Any]) -> int | None:
         if is_blank(verdict):
@@ -81,7 +77,7 @@ class LabelReader:
 
     def _by_order(self, order: Any, texts: Sequence[Any]) -> list[float | None]:
         items = [item.strip() for item in order.replace(">", ",").split(",")] if isinstance(order, str) else order or []
-        start = 0 if 0 in map(_key, items) else 1
+        start = 0 if 0 in map(verdict_key, items) else 1
         positions = [self._position(item, texts, start) for item in items]
         if sorted(positions) != list(range(len(texts))):
             raise DataError(f"the order {order!r} must name each of the {len(texts)} answers once")
@@ -89,7 +85,7 @@ class LabelReader:
 
     def _position(self, value: Any, texts: Sequence[Any], start: int) -> int:
         """Of the answer that `value` names: by its index, its text, its column or its letter."""
-        key, columns = _key(value), self._layout.answers if self._layout.shape == "columns" else ()
+        key, columns = verdict_key(value), self._layout.answers if self._layout.shape == "columns" else ()
         if isinstance(key, float):
             found = [at for at in range(len(texts)) if at + start == key]
         else:
@@ -100,11 +96,3 @@ class LabelReader:
         if len(found) != 1:
             raise DataError(f"{value!r} in {self._layout.labels[0]!r} names none of the {len(texts)} answers")
         return found[0]
-
-
-def _key(value: Any) -> float | str:
-    try:
-        number = as_number(value)
-    except DataError:
-        number = None
-    return str(value).strip().casefold() if number is None else number

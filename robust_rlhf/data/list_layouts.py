@@ -13,6 +13,7 @@ from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
 from robust_rlhf.data.layouts import (
     LIST_ROLES,
     ROLES,
+    PromptLayout,
     is_verdict_column,
     prompt_advice,
     prompt_columns,
@@ -35,7 +36,7 @@ _PICKS = {"best", "winner", "winning", "chosen", "preferred", "selected"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListLayout:
+class ListLayout(PromptLayout):
     """Columns and paths by role.
 
     Attributes:
@@ -51,9 +52,6 @@ class ListLayout:
     labels: Names = ()
     fields: Mapping[str, Names] = field(default_factory=dict)
     group: str | None = None
-    prompt: str | None = None
-    context: str | None = None
-    system: str | None = None
 
     @property
     def has_marks(self) -> bool:
@@ -62,7 +60,7 @@ class ListLayout:
 
     @property
     def roles(self) -> dict[str, list[str]]:
-        roles = {role: [name] for role in ("system", "prompt", "context", "group") if (name := getattr(self, role))}
+        roles = super().roles | ({"group": [self.group]} if self.group else {})
         if self.shape == "sides":
             return roles | {"chosen": [self.answers[0]], "rejected": [self.answers[1]]}
         return roles | {"answers": list(self.answers), self.kind: list(self.labels) or ["as listed"]}

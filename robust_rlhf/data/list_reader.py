@@ -1,7 +1,7 @@
 """A prompt's several answers become pairs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,12 @@ from datasets import Dataset
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.cells import is_blank
-from robust_rlhf.data.converter import own_number
 from robust_rlhf.data.doubts import PromptDoubts
 from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
-from robust_rlhf.data.layouts import Layout
 from robust_rlhf.data.list_labels import LabelReader
 from robust_rlhf.data.list_layouts import ListLayout, is_answer_list
 from robust_rlhf.data.nested import unpacked, value_at
-from robust_rlhf.data.pairing import ReadOptions, matches
+from robust_rlhf.data.pairing import PairReader, ReadOptions, Rows, Values, matches
 from robust_rlhf.data.prompts import explicit_texts, shared_opening
 from robust_rlhf.data.rows import Row
 from robust_rlhf.errors import DataError
@@ -25,43 +23,36 @@ from robust_rlhf.storage import fingerprint
 # A row's own column of one of these names describes the whole list, and cannot pass for a pair's.
 _OURS = {"prompt", "chosen", "rejected", "pair_id", "tie", "margin", "human_margin", "list_id"}
 
-Rows = Callable[[], Iterable[Mapping[str, Any]]]
-
 
 @dataclass(frozen=True)
 class _Answer:
     position: int
     text: Any
     utility: float
-    fields: Mapping[str, Any]
+    fields: Values
 
 
-class ListReader:
-    """Reads the rows of a `ListLayout`. `rows` gives them all, to settle what no single row shows.
-
-    Attributes:
-        left_out: the answers that are in no pair, counted by the reason.
-    """
+class ListReader(PairReader):
+    layout: ListLayout
 
     def __init__(self, layout: ListLayout, names: Sequence[str], rows: Rows, options: ReadOptions) -> None:
-        self.layout, self._given, self._pairing, self._ties = layout, options.columns, options.pairing, options.ties
+        super().__init__(options)
+        self.layout, self._given, self._pairing = layout, options.columns, options.pairing
         self._labels, self.doubts = LabelReader(layout, options.verdicts), PromptDoubts(options.columns)
-        self._texts = Layout(answers=(), prompt=layout.prompt, context=layout.context, system=layout.system)
         taken = {*layout.answers, *layout.labels, layout.prompt, layout.context, layout.system}
         taken |= {name for family in layout.fields.values() for name in family}
         self._parent = layout.answers[0].rpartition(".")[0] if layout.shape == "list" else ""
         kept = [name for name in names if name not in taken and plain_name(name) != plain_name(self._parent or "/")]
         self._weight = next((name for name in kept if plain_name(name) == "pair_weight"), None)
-        self.kept, self.has_ids = [name for name in kept if name != self._weight], False
-        self.left_out: Counter[str] = Counter()
+        self.kept = [name for name in kept if name != self._weight]
         self._sizes: Counter[str] = Counter()
         self._pair_counts: Counter[int] = Counter()
         self._varying: set[str] = set()
-        self._lists, self._has_marks = 0, layout.has_marks
+        self._has_marks = layout.has_marks
         self._parallel = self._survey(rows)
 
     def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        """The rows of each prompt. They are held only until the last of them has come."""
+        """A prompt's rows are held only until the last of them has come."""
         waiting: dict[str, list[Row]] = defaultdict(list)
         for row in rows:
             if row.problem or self.layout.shape != "rows":
@@ -71,7 +62,7 @@ class ListReader:
             if len(waiting[key]) == self._sizes[key]:
                 yield waiting.pop(key)
 
-    def pairs(self, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def pairs(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
         row, left_out = rows[0], Counter[str]()
         answers, has_ties = self._answers(rows, left_out)
         chosen = [
@@ -80,17 +71,14 @@ class ListReader:
             if has_ties or answers[one].utility != answers[other].utility
         ]
         self._count_unused(answers, chosen, left_out)
-        counted = sum(self._ties or better.utility != worse.utility for better, worse in chosen)
+        counted = sum(self.options.ties or better.utility != worse.utility for better, worse in chosen)
         shared = {_free(name): row.get(name) for name in self._shared()}
-        shared |= {
-            "list_id": self._lists,
-            "pair_weight": own_number("pair_weight", row.get(self._weight or "")) / max(1, counted),
-        }
+        weight = self.numbers.weight(row.get(self._weight or ""))
+        shared |= {"list_id": self._pair_counts.total(), "pair_weight": weight / max(1, counted)}
         opening = "" if self.layout.prompt else shared_opening([answer.text for answer in answers])
         pairs: list[dict[str, Any]] = [self._pair(row, better, worse, opening) | shared for better, worse in chosen]
         if pairs:
             self.doubts.see({name: row.get(name) for name in self.kept}, pairs[0]["prompt"])
-        self._lists += 1
         self._pair_counts[counted] += 1
         self.left_out += left_out
         return pairs
@@ -135,25 +123,25 @@ class ListReader:
             )
         return [] if layout.shape == "rows" else [name for name in parallel if name != "tools"]
 
-    def _key(self, row: Mapping[str, Any]) -> str:
+    def _key(self, row: Values) -> str:
         layout = self.layout
         return fingerprint(str(row.get(layout.group))) if layout.group else self._prompt_key(row)
 
-    def _prompt_key(self, row: Mapping[str, Any]) -> str:
+    def _prompt_key(self, row: Values) -> str:
         layout = self.layout
         return fingerprint([row.get(name or "") for name in (layout.prompt, layout.context, layout.system, "history")])
 
     def _shared(self) -> list[str]:
         return [] if self.layout.shape == "rows" else [name for name in self.kept if name not in self._parallel]
 
-    def _cells(self, row: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+    def _cells(self, row: Values, names: Sequence[str]) -> list[Any]:
         """One value for each answer, from a column each or from one list."""
         if len(names) > 1:
             return [value_at(row, name) for name in names]
         value = unpacked(value_at(row, names[0]))
         return value if isinstance(value, list) else [] if is_blank(value) else [value]
 
-    def _answers(self, rows: Sequence[Mapping[str, Any]], left_out: Counter[str]) -> tuple[list[_Answer], bool]:
+    def _answers(self, rows: Sequence[Values], left_out: Counter[str]) -> tuple[list[_Answer], bool]:
         """The answers that have a text and a utility, and whether equal utilities are a tie or only say nothing."""
         layout, row = self.layout, rows[0]
         if layout.shape == "sides":
@@ -179,7 +167,7 @@ class ListReader:
                 answers.append(_Answer(at, text, utility, fields[at] | self._rating(utility)))
         return answers, self._labels.is_tie(label) if self._has_marks else True
 
-    def _sides(self, row: Mapping[str, Any], left_out: Counter[str]) -> list[_Answer]:
+    def _sides(self, row: Values, left_out: Counter[str]) -> list[_Answer]:
         answers = []
         for name, utility in zip(self.layout.answers, (1.0, 0.0), strict=True):
             cell = row.get(name)
@@ -190,7 +178,7 @@ class ListReader:
             answers += [_Answer(at, text, utility, {}) for at, text in enumerate(texts) if text is not None]
         return answers
 
-    def _fields(self, rows: Sequence[Mapping[str, Any]], count: int) -> list[dict[str, Any]]:
+    def _fields(self, rows: Sequence[Values], count: int) -> list[dict[str, Any]]:
         """What else is known of each answer, such as who wrote it."""
         layout, row = self.layout, rows[0]
         if layout.shape == "rows":
@@ -222,12 +210,12 @@ class ListReader:
         else:
             left_out[f"answers that {self._pairing} does not use"] += unused
 
-    def _pair(self, row: Mapping[str, Any], better: _Answer, worse: _Answer, opening: str) -> dict[str, Any]:
+    def _pair(self, row: Values, better: _Answer, worse: _Answer, opening: str) -> dict[str, Any]:
         names = [f"the better answer, number {better.position + 1}", f"the other answer, number {worse.position + 1}"]
         if opening:
             texts: Any = opening, better.text[len(opening) :], worse.text[len(opening) :]
         else:
-            texts = explicit_texts({**row, names[0]: better.text, names[1]: worse.text}, self._texts, *names)
+            texts = explicit_texts({**row, names[0]: better.text, names[1]: worse.text}, self.layout, *names)
         pair: dict[str, Any] = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
         lead = better.utility - worse.utility
         pair |= {"pair_id": None, "tie": lead == 0, "human_margin": lead}

@@ -1,15 +1,25 @@
-"""How rows are to become pairs, and which of a prompt's answers are set against each other."""
+"""What every reader of pairs has: its options, its account of what it left out, and its choice of whom to pair."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from math import comb
 from typing import Any, Literal, get_args
 
+from datasets import Dataset
+
+from robust_rlhf.data.cells import Numbers
+from robust_rlhf.data.doubts import PromptDoubts
+from robust_rlhf.data.layouts import PromptLayout
+from robust_rlhf.data.rows import Row
 from robust_rlhf.errors import ConfigError, DataError
 
 Pairing = Literal["all", "best_vs_worst", "best_vs_rest"]
-
+Values = Mapping[str, Any]
+Rows = Callable[[], Iterable[Values]]
+"""Gives all of a source's rows, as often as it is called, to settle what no single row shows."""
 MAX_PAIRS = 20_000
 
 
@@ -27,6 +37,31 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.pairing not in get_args(Pairing):
             raise ConfigError(f"pairing is one of {', '.join(get_args(Pairing))}, not {self.pairing!r}.")
+
+
+class PairReader(ABC):
+    """Attributes:
+    kept: the columns that have no role.
+    left_out: the answers that are in no pair, counted by the reason.
+    """
+
+    layout: PromptLayout
+    kept: list[str]
+    doubts: PromptDoubts
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options, self.numbers, self.left_out = options, Numbers(), Counter[str]()
+
+    def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """The rows of each prompt."""
+        return ([row] for row in rows)
+
+    @abstractmethod
+    def pairs(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
+        """Of one prompt's rows, each with the winner first."""
+
+    def finish(self, pairs: Dataset) -> Dataset:
+        return pairs
 
 
 def matches(merits: Sequence[float], pairing: Pairing) -> list[tuple[int, int]]:

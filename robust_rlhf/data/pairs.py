@@ -15,8 +15,8 @@ from robust_rlhf.data.layouts import is_known_column, prompt_advice
 from robust_rlhf.data.pair_table import TEXT_COLUMNS as TEXT_COLUMNS
 from robust_rlhf.data.pair_table import PairTable
 from robust_rlhf.data.pairing import Pairing, ReadOptions
-from robust_rlhf.data.readers import open_reading
-from robust_rlhf.data.rows import Row
+from robust_rlhf.data.readers import Reading
+from robust_rlhf.data.rows import Row, broken_row
 from robust_rlhf.data.sources import RowSource, Source, left_out, origin
 from robust_rlhf.errors import DataError
 
@@ -118,39 +118,30 @@ def read_pairs(
     mapped = {plain_name(part) for name in columns.values() for part in (name, *re.split("[.+]", name))}
     opened = RowSource(source, lambda name: is_known_column(name) or plain_name(name) in mapped, split, config)
 
+    counts: Counter[str] = Counter()
+
     def read() -> Iterator[Row]:
+        counts["rows"] = 0
         for row in _with_one_spelling(opened):
             if row.problem and not skip_bad_rows:
                 raise broken_row(row.where, row.problem)
             if row.problem or not all(map(is_blank, row.values.values())):
+                counts["rows"] += 1
                 yield row
             else:
                 opened.ignored["empty rows"] += 1
 
     # The source is read a row at a time: for its columns, then for its verdicts if it has any, then for its pairs.
     sample = first_values(read(), source)
-    reading = open_reading(sample, lambda: (row.values for row in read() if not row.problem), options)
+    reading = Reading(sample, lambda: (row.values for row in read() if not row.problem), options)
     reader, table = reading.reader, PairTable(options.as_chat)
     first: dict[str, Any] = {}
-    skipped = []
-    counts: Counter[str] = Counter()
-    for rows in reader.groups(Row(row.where, reading.prepared(row.values), row.problem) for row in read()):
-        counts["rows"] += len(rows)
-        where = rows[0].where + (f" and {len(rows) - 1} more rows of its prompt" if rows[1:] else "")
-        try:
-            if rows[0].problem:
-                raise DataError(rows[0].problem)
-            made = reading.pairs([row.values for row in rows])
-        except DataError as error:
-            if not skip_bad_rows:
-                raise broken_row(where, error) from error
-            skipped += [f"{row.where}: {error}" for row in rows]
-            continue
-        for pair in made:
-            table.add(pair, where)
-            first = first or pair
-            counts["ties"] += pair["tie"]
-            counts["bare"] += isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT
+    skipped: list[str] = []
+    for where, pair in reading.pairs(read(), skipped.append):
+        table.add(pair, where)
+        first = first or pair
+        counts["ties"] += pair["tie"]
+        counts["bare"] += isinstance(pair["prompt"], str) and len(pair["prompt"]) < _SHORTEST_PROMPT
     if not first and +reader.left_out:
         raise DataError(f"These rows are unpaired: no prompt has two answers to compare.{left_out(+reader.left_out)}")
     if not first:
@@ -181,10 +172,6 @@ def read_pairs(
     for note in report.notes:
         logger.warning("%s", note)
     return pairs if options.ties or not report.ties else decided(pairs), report
-
-
-def broken_row(where: str, problem: object) -> DataError:
-    return DataError(f"{where}: {problem}. Fix the row, or pass `--skip_bad_rows`.")
 
 
 def first_values(rows: Iterator[Row], source: object) -> dict[str, Any]:

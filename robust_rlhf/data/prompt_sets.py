@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from robust_rlhf.columns import plain_name, sided_columns
-from robust_rlhf.conversation import as_messages
+from robust_rlhf.conversation import Text, as_messages
 from robust_rlhf.data.cells import as_text, is_blank
 from robust_rlhf.data.doubts import PromptDoubts
 from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
@@ -15,6 +15,7 @@ from robust_rlhf.data.known_datasets import find_known
 from robust_rlhf.data.layouts import PROMPT_ROLES, is_known_column, prompt_columns, text_columns
 from robust_rlhf.data.nested import nested_paths, with_fields
 from robust_rlhf.data.prompts import listed_turns, row_prompt, split_prompt
+from robust_rlhf.data.rows import converted
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.data.tool_cells import table_of
 from robust_rlhf.errors import DataError
@@ -43,34 +44,37 @@ def load_prompts(
     A file may also be a JSON list of texts, or a `.txt` with a prompt on each line. `columns` maps the roles `prompt`,
     `context` and `system` to column names.
     """
-    given = columns or {}
-    mapped, doubts, rows = set(map(plain_name, given.values())), PromptDoubts(given), []
-    for row in read_rows(source, lambda n: is_known_column(n) or plain_name(n) in mapped, split, config, "prompt"):
-        try:
-            if row.problem:
-                raise DataError(row.problem)
-            rows.append(read := with_prompt(row.values, given, chat))
-            doubts.see(read, read["prompt"])
-        except DataError as error:
-            raise DataError(f"{row.where}: {str(error).rstrip('.')}.") from error
-    if empty := sum(is_blank(row["prompt"]) for row in rows):
-        logger.warning("Left out %d of %d rows, whose prompt is empty.", empty, len(rows))
-        rows = [row for row in rows if not is_blank(row["prompt"])]
-    doubts.settle()
+    reader, mapped = PromptReader(columns or {}, chat), set(map(plain_name, (columns or {}).values()))
+    given = read_rows(source, lambda n: is_known_column(n) or plain_name(n) in mapped, split, config, "prompt")
+    read = list(converted(given, reader.read))
+    if len(rows := [row for row in read if not is_blank(row["prompt"])]) < len(read):
+        logger.warning("Left out %d of %d rows, whose prompt is empty.", len(read) - len(rows), len(read))
+    reader.settle()
     if not rows:
         raise DataError(f"{source} has no rows with a prompt.")
-    if chat or len({type(row["prompt"]) for row in rows}) > 1:
+    if len({type(row["prompt"]) for row in rows}) > 1:
         rows = [row | {"prompt": as_messages(row["prompt"])} for row in rows]
     names = dict.fromkeys(name for row in rows for name in row)
     return table_of({name: [row.get(name) for row in rows] for name in names})
 
 
-def with_prompt(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) -> dict[str, Any]:
-    """The row, with the `prompt` that its columns make up."""
+class PromptReader(PromptDoubts):
+    def __init__(self, columns: Mapping[str, str], chat: bool) -> None:
+        super().__init__(columns)
+        self._chat = chat
+
+    def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The row, with the `prompt` that its columns make up."""
+        own = {name: value for name, value in row.items() if name not in _READ_BY_TRL}
+        prompt = _prompt_of(row, self._given, self._chat)
+        self.see(own, prompt)
+        return own | {"prompt": as_messages(prompt) if self._chat and not is_blank(prompt) else prompt}
+
+
+def _prompt_of(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) -> Text:
     if "prompt" not in columns and any(isinstance(cell, dict) for cell in row.values()):
         columns = {**find_known(row)[1].columns, **columns}
     columns = {role: name for role, name in columns.items() if role in PROMPT_ROLES}
-    own = {name: value for name, value in row.items() if name not in _READ_BY_TRL}
     row = with_fields(row, nested_paths(row, columns.values()))
     named = {plain_name(name): name for name in row}
     given = {role: named.get(plain_name(name), name) for role, name in columns.items()}
@@ -81,9 +85,7 @@ def with_prompt(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) 
             texts = text_columns(row, row)[:5] or [PLACEHOLDER]
             hints = " or ".join(columns_hint(columns, prompt=name) for name in texts)
             raise DataError(f"found no prompt among {list(row)}; name it with {hints}")
-        prompt = split_prompt(*(as_text(row[name], name) for name in sides))[0]
-    elif (answers := sided_columns(row).get("response")) and (whole := listed_turns(row, found["prompt"], *answers)):
-        prompt = split_prompt(*whole)[0]
-    else:
-        prompt = row_prompt(row, found["prompt"], found["context"], found["system"])
-    return own | {"prompt": prompt}
+        return split_prompt(*(as_text(row[name], name) for name in sides))[0]
+    if (answers := sided_columns(row).get("response")) and (whole := listed_turns(row, found["prompt"], *answers)):
+        return split_prompt(*whole)[0]
+    return row_prompt(row, found["prompt"], found["context"], found["system"])

@@ -19,12 +19,12 @@ from robust_rlhf.conversation import (
     with_last_user_turn,
 )
 from robust_rlhf.data.cells import JSON_RECORDS, as_answer, as_list, as_text, deserialise, is_blank
-from robust_rlhf.data.layouts import Layout
+from robust_rlhf.data.layouts import PromptLayout
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import fingerprint
 
 
-def explicit_texts(row: Mapping[str, Any], layout: Layout, first: str, second: str) -> tuple[Text, Text, Text]:
+def explicit_texts(row: Mapping[str, Any], layout: PromptLayout, first: str, second: str) -> tuple[Text, Text, Text]:
     """The prompt, and the answers in the columns `first` and `second`: all plain text, or all messages."""
     listed = listed_turns(row, layout.prompt, first, second)
     one, other = listed or (as_answer(row.get(name), name) for name in (first, second))

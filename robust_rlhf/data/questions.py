@@ -1,5 +1,6 @@
 """Questions with a right and a wrong answer: built in, from a question-and-answer file, or from pairs."""
 
+import itertools
 import logging
 import random
 import re
@@ -13,11 +14,11 @@ from datasets import Dataset
 
 from robust_rlhf.columns import ANSWER_COLUMNS, SYNONYMS, plain_name
 from robust_rlhf.conversation import Text, assistant_text, display
-from robust_rlhf.data.cells import DecimalMarks, as_list, as_number, as_text, is_blank, number_text
+from robust_rlhf.data.cells import Numbers, as_list, as_number, as_text, is_blank, number_text
 from robust_rlhf.data.doubts import is_missing_from
 from robust_rlhf.data.nested import value_at
 from robust_rlhf.data.prompts import pair_texts, row_prompt
-from robust_rlhf.data.rows import Row
+from robust_rlhf.data.rows import Row, converted
 from robust_rlhf.data.sources import RowSource, Source, read_rows
 from robust_rlhf.envelope import Envelope
 from robust_rlhf.errors import ConfigError, DataError
@@ -88,20 +89,15 @@ def _is_known(column: str) -> bool:
 
 
 def _questions_in(rows: Iterable[Row], answer_format: str | None = None) -> list[Question]:
-    questions: list[Question] = []
-    marks = DecimalMarks()
-    for row in rows:
-        try:
-            if row.problem:
-                raise DataError(row.problem)
-            values = {plain_name(name): value for name, value in row.values.items()}
-            values.setdefault("ground_truth", value_at(values, _VERL_TRUTH))
-            question = _question(values, len(questions), marks, answer_format)
-            answer = dict.fromkeys(ANSWER_COLUMNS, (question.options or [question.right])[0])
-            questions.append(replace(question, columns=answer | dict(row.values)))
-        except DataError as error:
-            raise DataError(f"{row.where}: {error}.") from error
-    return questions
+    marks, numbers = Numbers(), itertools.count()
+
+    def read(row: dict[str, Any]) -> Question:
+        values = {plain_name(name): value for name, value in row.items()}
+        values.setdefault("ground_truth", value_at(values, _VERL_TRUTH))
+        question = _question(values, next(numbers), marks, answer_format)
+        return replace(question, columns=dict.fromkeys(ANSWER_COLUMNS, (question.options or [question.right])[0]) | row)
+
+    return list(converted(rows, read))
 
 
 def questions_from_pairs(pairs: Dataset | Sequence[Mapping[str, Any]]) -> list[Question]:
@@ -127,7 +123,7 @@ def at_most(questions: list[Question], count: int, seed: int = 0) -> list[Questi
     return questions if len(questions) <= count else random.Random(seed).sample(questions, count)
 
 
-def _question(row: Mapping[str, Any], number: int, marks: DecimalMarks, answer_format: str | None) -> Question:
+def _question(row: Mapping[str, Any], number: int, marks: Numbers, answer_format: str | None) -> Question:
     columns = {role: next((n for n in names if not is_blank(row.get(n))), "") for role, names in _COLUMNS.items()}
     for role in ("question", "right"):
         if not columns[role]:

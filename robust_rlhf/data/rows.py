@@ -1,11 +1,12 @@
 """A row that knows where it came from, and the limits on what one may hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from robust_rlhf.errors import DataError
 
+T = TypeVar("T")
 MAX_ROW_CHARACTERS = 10_000_000
 # Quotes and escapes make a row longer in its file. No reader holds more than this of one row.
 MAX_WRITTEN_CHARACTERS = 2 * MAX_ROW_CHARACTERS
@@ -18,6 +19,21 @@ class Row:
     where: str
     values: dict[str, Any]
     problem: str | None = None
+
+
+def broken_row(where: str, problem: object) -> DataError:
+    return DataError(f"{where}: {problem}. Fix the row, or pass `--skip_bad_rows`.")
+
+
+def converted(rows: Iterable[Row], convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    """Stops at the first row that is broken, or that `convert` refuses, and names it."""
+    for row in rows:
+        try:
+            if row.problem:
+                raise DataError(row.problem)
+            yield convert(row.values)
+        except DataError as error:
+            raise DataError(f"{row.where}: {str(error).rstrip('.')}.") from error
 
 
 def too_large(where: str) -> DataError:

@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
-from robust_rlhf.columns import find_column, plain_name
+from robust_rlhf.columns import SYNONYMS, find_column, plain_name
 from robust_rlhf.conversation import Text, assistant_text
 from robust_rlhf.data.cells import as_answer, as_text
 from robust_rlhf.data.layouts import is_known_column
+from robust_rlhf.data.rows import converted
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.errors import DataError
 from robust_rlhf.storage import stored
@@ -44,22 +46,22 @@ class SamplePool:
 def load_samples(source: Source) -> SamplePool:
     """Read rows of `prompt` and a list of `completions`, or one row for each `completion`."""
     by_prompt: dict[str, PromptSamples] = {}
-    for row in read_rows(source, lambda name: is_known_column(name.removesuffix("s"))):
-        values = {plain_name(name): value for name, value in row.values.items()}
-        # Beside a list of samples, an `answer` is the reference.
-        column = find_column([name for name in values if name.endswith("s")], "answer", plural=True)
-        column = column or find_column(values, "completion")
-        try:
-            if row.problem or column is None:
-                raise DataError(row.problem or "expected the columns `prompt` and `completions`")
-            prompt = as_text(values.get("prompt"), "prompt")
-            listed = values[column] if column.endswith("s") and isinstance(values[column], list) else [values[column]]
-            texts = [as_answer(answer, column) for answer in listed]
-            answers = [text if isinstance(text, str) else assistant_text(prompt, text)[0] for text in texts]
-        except DataError as error:
-            raise DataError(f"{row.where}: {error}.") from error
+    for prompt, answers in converted(
+        read_rows(source, lambda name: is_known_column(name) or plain_name(name) in SYNONYMS["samples"]), _samples_in
+    ):
         by_prompt.setdefault(json.dumps(prompt), PromptSamples(prompt, [])).completions.extend(answers)
     sizes = sorted({len(row.completions) for row in by_prompt.values()})
     if len(sizes) != 1 or sizes[0] < 2:
         raise DataError(f"{source}: every prompt needs the same number of answers, 2 or more. They have {sizes}.")
     return SamplePool(list(by_prompt.values()))
+
+
+def _samples_in(row: dict[str, Any]) -> tuple[Text, list[str]]:
+    values = {plain_name(name): value for name, value in row.items()}
+    # Beside a list of samples, an `answer` is the reference.
+    listing = find_column(values, "samples")
+    if not (column := listing or find_column(values, "completion")):
+        raise DataError("expected the columns `prompt` and `completions`")
+    prompt, cell = as_text(values.get("prompt"), "prompt"), values[column]
+    texts = [as_answer(answer, column) for answer in (cell if listing and isinstance(cell, list) else [cell])]
+    return prompt, [text if isinstance(text, str) else assistant_text(prompt, text)[0] for text in texts]

@@ -1,21 +1,21 @@
 """Pairs and prompts from a stream, converted as they arrive."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from datasets import IterableDataset
 
-from robust_rlhf.conversation import as_messages
-from robust_rlhf.data.doubts import PromptDoubts
+from robust_rlhf.columns import plain_name
 from robust_rlhf.data.list_reader import ListReader
 from robust_rlhf.data.pair_table import TEXT_COLUMNS
 from robust_rlhf.data.pairing import ReadOptions
-from robust_rlhf.data.pairs import broken_row, first_values
-from robust_rlhf.data.prompt_sets import with_prompt
+from robust_rlhf.data.pairs import first_values
+from robust_rlhf.data.prompt_sets import PromptReader
 from robust_rlhf.data.prompts import chat_texts
-from robust_rlhf.data.readers import VerdictPairs, open_reading
+from robust_rlhf.data.readers import Reading
 from robust_rlhf.data.rows import numbered
 from robust_rlhf.data.sources import left_out
 from robust_rlhf.data.split_names import kind_of_part, marked_split
@@ -41,7 +41,7 @@ def stream_pairs(stream: IterableDataset, **given: Any) -> IterableDataset:
     sample = first_values(numbered(opening, "row", start=0), "The stream")
     if sample.keys() & {"chosen_ids", "chosen_input_ids"}:
         return stream
-    reading = open_reading(sample, lambda: opening, options)
+    reading = Reading(sample, lambda: opening, options)
     reader = reading.reader
     if isinstance(reader, ListReader) and reader.layout.shape == "rows":
         raise DataError(
@@ -49,21 +49,14 @@ def stream_pairs(stream: IterableDataset, **given: Any) -> IterableDataset:
             "Read them without --dataset_streaming."
         )
 
-    def pairs_of(row: Mapping[str, Any], number: int) -> list[dict[str, Any]]:
-        try:
-            pairs = reading.pairs([reading.prepared(row)])
-        except DataError as error:
-            if not options.skip_bad_rows:
-                raise broken_row(f"Row {number} of the stream", error) from error
-            logger.warning("Skipped row %d of the stream: %s.", number, error)
-            return []
-        for pair in pairs if options.as_chat else ():
-            pair.update(zip(TEXT_COLUMNS, chat_texts(*(pair[name] for name in TEXT_COLUMNS)), strict=True))
-        return pairs
+    def pairs_of(rows: Iterable[Any], start: int) -> Iterator[dict[str, Any]]:
+        for _, pair in reading.pairs(numbered(rows, "the stream, row", start), partial(logger.warning, "Skipped %s.")):
+            texts = [pair[name] for name in TEXT_COLUMNS]
+            yield pair | dict(zip(TEXT_COLUMNS, chat_texts(*texts), strict=True)) if options.as_chat else pair
 
-    made = [pair for number, row in enumerate(opening) for pair in pairs_of(row, number)]
+    made = list(pairs_of(opening, 0))
     reader.doubts.settle()
-    is_trls = isinstance(reader, VerdictPairs) and all([role] == names for role, names in reading.roles.items())
+    is_trls = not isinstance(reader, ListReader) and all([role] == names for role, names in reading.roles.items())
     is_trls &= options == ReadOptions() and reading.roles.keys() <= set(TEXT_COLUMNS)
     if is_trls and type(made[0]["chosen"]) is type(sample["chosen"]):
         return stream
@@ -73,13 +66,13 @@ def stream_pairs(stream: IterableDataset, **given: Any) -> IterableDataset:
     # A count of the lists so far would differ between workers and epochs.
     names.pop("list_id", None)
     # Without ids of the user's, the trainer knows a streamed pair by its content.
-    if not reader.has_ids:
+    if "pair_id" not in map(plain_name, sample) or isinstance(reader, ListReader):
         names.pop("pair_id", None)
     scale = reader.mean_pairs if isinstance(reader, ListReader) else None
 
     def convert(batch: Mapping[str, list[Any]], numbers: list[int]) -> dict[str, list[Any]]:
         rows = ({name: batch[name][at] for name in batch} for at in range(len(numbers)))
-        pairs = [pair for row, number in zip(rows, numbers, strict=True) for pair in pairs_of(row, number)]
+        pairs = list(pairs_of(rows, numbers[0]))
         if scale:
             pairs = [pair | {"pair_weight": pair["pair_weight"] * scale} for pair in pairs]
         return {name: [pair.get(name) for pair in pairs if options.ties or not pair["tie"]] for name in names}
@@ -91,14 +84,7 @@ def stream_pairs(stream: IterableDataset, **given: Any) -> IterableDataset:
 def stream_prompts(stream: IterableDataset, *, columns: Mapping[str, str], chat: bool) -> IterableDataset:
     """`load_prompts` for a stream. With no option set, one that has a `prompt` is returned as it is."""
     sample = first_values(numbered(islice(stream, 1), "row", start=0), "The stream")
-    doubts, read = PromptDoubts(columns), with_prompt(sample, columns, chat)
-    doubts.see(read, read["prompt"])
-    doubts.settle()
-    if read == sample and not (columns or chat):
-        return stream
-
-    def convert(row: Mapping[str, Any]) -> dict[str, Any]:
-        converted = with_prompt(row, columns, chat)
-        return converted | {"prompt": as_messages(converted["prompt"])} if chat else converted
-
-    return stream.map(convert, remove_columns=[name for name in sample if name not in read])
+    read = (reader := PromptReader(columns, chat)).read(sample)
+    reader.settle()
+    unused = [name for name in sample if name not in read]
+    return stream if read == sample and not (columns or chat) else stream.map(reader.read, remove_columns=unused)

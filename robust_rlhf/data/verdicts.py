@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 from robust_rlhf.columns import is_in_order, plain_name, sided_columns, words
-from robust_rlhf.data.cells import DecimalMarks, as_number, as_truth, is_blank
+from robust_rlhf.data.cells import Numbers, as_number, as_truth, is_blank
 from robust_rlhf.data.hints import verdicts_hint
 from robust_rlhf.data.layouts import Layout
 from robust_rlhf.errors import DataError
@@ -24,41 +23,33 @@ _COMPARISON = re.compile(r"([^<>=]+)(>>?|=|<<?)([^<>=]+)")
 _SIGNS = {"first": 1.0, "second": -1.0, "tie": 0.0}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """`lead` is positive if the column `first` won, negative if `second` did, and 0 for a tie."""
-
-    first: str
-    second: str
-    lead: float
-
-
-class VerdictReader:
+class Verdicts:
     """Reads one dataset's verdicts. It sees all rows first, since what a number means depends on the others."""
 
     def __init__(self, layout: Layout, rows: Iterable[Mapping[str, Any]], meanings: Mapping[Any, str]) -> None:
-        self.layout, self._marks = layout, DecimalMarks()
-        self._meanings = {_key(value): meaning for value, meaning in {**layout.meanings, **meanings}.items()}
+        self.layout, self._numbers = layout, Numbers()
+        self._meanings = {verdict_key(value): meaning for value, meaning in {**layout.meanings, **meanings}.items()}
         self.leads = {key: _parse_meaning(meaning) for key, meaning in self._meanings.items()}
-        values = {_key(vote) for row in rows for name in layout.verdicts for vote in _listed(row.get(name))}
+        values = {verdict_key(vote) for row in rows for name in layout.verdicts for vote in _listed(row.get(name))}
         numbers = {key for key in values if isinstance(key, float) or key in ("true", "false")}
         if numbers - self.leads.keys():
             self.leads = self._indices(numbers) | self.leads
 
-    def read(self, row: Mapping[str, Any]) -> list[Comparison]:
-        first, second, *more = self.layout.answers
-        if not more:
-            return [Comparison(first, second, self._lead(row))]
+    def read(self, row: Mapping[str, Any]) -> dict[tuple[str, str], float]:
+        """For every two columns of answers, the first's lead: negative if the second won, and 0 for a tie."""
         matches = list(combinations(self.layout.answers, 2))
-        votes = self._votes(row)
-        if len(votes) != len(matches):
-            raise DataError(f"{len(more) + 2} answers need a list of {len(matches)} verdicts (1v2, 1v3, ...)")
-        return [Comparison(*match, self._vote(vote, row)) for match, vote in zip(matches, votes, strict=True)]
+        if len(matches) == 1:
+            return {matches[0]: self._lead(row)}
+        if len(votes := self._votes(row)) != len(matches):
+            raise DataError(
+                f"{len(self.layout.answers)} answers need a list of {len(matches)} verdicts (1v2, 1v3, ...)"
+            )
+        return {match: self._vote(vote, row) for match, vote in zip(matches, votes, strict=True)}
 
     def _lead(self, row: Mapping[str, Any]) -> float:
         layout = self.layout
         if layout.scores:
-            first, second = (self._score(row.get(name), name) for name in layout.scores)
+            first, second = (self._numbers.required(row.get(name), name) for name in layout.scores)
             return first - second
         if layout.one_hot:
             marks = [as_truth(row.get(name)) for name in layout.one_hot]
@@ -73,18 +64,12 @@ class VerdictReader:
         tied = votes.count(0)
         return 0.0 if tied > len(votes) / 2 else sum(votes) / len(votes)
 
-    def _score(self, value: Any, column: str) -> float:
-        if (score := as_number(value)) is None:
-            raise DataError(f"the score in {column!r} must be a plain number, and is {value!r}")
-        self._marks.see(value)
-        return score
-
     def _votes(self, row: Mapping[str, Any]) -> list[Any]:
         return [vote for name in self.layout.verdicts for vote in _listed(row.get(name))]
 
     def _vote(self, value: Any, row: Mapping[str, Any]) -> float:
-        if _key(value) in self.leads:
-            return self.leads[_key(value)]
+        if verdict_key(value) in self.leads:
+            return self.leads[verdict_key(value)]
         sided = sided_columns(row)
         by_content = _sides_holding(value, row, [self.layout.answers[:2], self._in_order(sided.get("model", ()))])
         by_name = self._named_lead(value)
@@ -95,7 +80,7 @@ class VerdictReader:
             by_content = _sides_holding(value, row, list(map(self._in_order, twos)))
         if by_name is None and len(by_content) == 1:
             return by_content.pop() * _UNGRADED
-        hint = self._hint({_key(value): "..."})
+        hint = self._hint({verdict_key(value): "..."})
         raise DataError(f"the verdict {value!r} is unclear; pass {hint} with first, second or tie in place of the dots")
 
     def _in_order(self, sides: Sequence[str]) -> Sequence[str]:
@@ -189,9 +174,12 @@ def _listed(value: Any) -> list[Any]:
     return [vote for vote in (value if isinstance(value, list) else [value]) if not is_blank(vote)]
 
 
-def _key(value: Any) -> float | str:
-    number = as_number(value)
-    return _folded(value) if number is None else number
+def verdict_key(value: Any) -> float | str:
+    """The same for `1`, `"1"` and `1.0`, and for `"Tie"` and `"tie"`."""
+    try:
+        return _folded(value) if (number := as_number(value)) is None else number
+    except DataError:
+        return _folded(value)
 
 
 def _sign(lead: float) -> int:

@@ -13,8 +13,8 @@ import pandas as pd
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, spaced_text
-from robust_rlhf.data.cells import DecimalMarks, as_answer, as_number, as_text, is_blank
-from robust_rlhf.data.rows import Row
+from robust_rlhf.data.cells import Numbers, as_answer, as_number, as_text, is_blank
+from robust_rlhf.data.rows import Row, broken_row
 from robust_rlhf.data.sources import left_out
 from robust_rlhf.drift.log_columns import column_named, find_roles, is_log_column, may_be_reward
 from robust_rlhf.drift.log_files import HOW_TO_LOG, file_rows, find_log_files, one_by_one
@@ -24,7 +24,6 @@ from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.storage import fingerprint
 
 _CHARACTERS_A_ROLLOUT = 1500
-_NO_SCORE = {"nan", "none", "null", "n/a", "na", "#n/a", "inf", "-inf", "infinity", "-infinity"}
 _UNFINISHED = "an unfinished end of the log"
 
 Rollout = dict[str, Any]
@@ -61,7 +60,7 @@ class LogReader:
             raise ConfigError(f"feedback_pattern is no regular expression: {error}.") from error
         self._given, self._reward_columns, self._skip_bad_rows = dict(columns or {}), reward_columns, skip_bad_rows
         self._limits = max_rollouts, max_rollouts * _CHARACTERS_A_ROLLOUT
-        self._report, self._marks = LogReport(), DecimalMarks()
+        self._report, self._numbers = LogReport(), Numbers()
         self._dropped: Counter[str] = Counter()
         self._seen: Counter[str] = Counter()
         self._roles: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
@@ -167,7 +166,7 @@ class LogReader:
 
     def _refuse(self, row: Row) -> None:
         if not self._skip_bad_rows:
-            raise DataError(f"{row.where}: {row.problem}. Repair the row, or pass --skip_bad_rows.")
+            raise broken_row(row.where, row.problem)
         self._dropped["bad rows"] += 1
 
     def _rollout(self, row: Row, roles: dict[str, str], rewards: list[str], place: int) -> Rollout:
@@ -208,16 +207,9 @@ class LogReader:
         return parts or ("", completion)
 
     def _score(self, cell: Any, column: str) -> float:
-        """NaN where a reward gave no score, which is not a score of zero."""
-        if isinstance(cell, int | float):
-            return float(cell) if math.isfinite(cell) else math.nan
-        word = "" if cell is None else str(cell).strip().casefold()
-        if not word or word in _NO_SCORE:
-            return math.nan
-        self._marks.see(cell)
-        if (number := float(word == "true") if word in ("true", "false") else as_number(cell)) is None:
-            raise DataError(f"{column!r} must be a number, not {str(cell)[:40]!r}")
-        return number
+        if isinstance(cell, float):
+            return cell if math.isfinite(cell) else math.nan
+        return math.nan if (score := self._numbers.read(cell, column)) is None else score
 
     def _with_rewards_only(self, table: pd.DataFrame) -> pd.DataFrame:
         scores = [name for name in table if name.startswith(REWARDS) or name in ("reward", "advantage")]

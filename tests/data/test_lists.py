@@ -139,7 +139,7 @@ def test_every_answer_that_is_in_no_pair_is_counted(caplog):
     ("broken", "message"),
     [
         (listed("q", [1, 2]) | {"scores": [1]}, "row 1: 2 answers need 2 values in 'scores'"),
-        (listed("q", [1, "high"]), "row 1: 'scores' must hold plain numbers"),
+        (listed("q", [1, "high"]), "row 1: 'scores' must be a plain number"),
         (listed("q", list(range(300))), "row 1: 300 answers give over 20,000 pairs"),
     ],
 )

@@ -138,3 +138,8 @@ def test_prompts_are_found_on_a_later_sheet_and_empty_ones_are_counted(tmp_path,
         pd.DataFrame({"prompt": ["", "Why?"], "level": ["-", 1]}).to_excel(workbook, sheet_name="Data", index=False)
     assert load_prompts(tmp_path / "p.xlsx")["prompt"][:] == ["Why?"]
     assert "Left out 1 of 2 rows" in caplog.text
+
+
+def test_a_list_of_samples_comes_before_the_reference_answers_beside_it():
+    row = {"prompt": "2+2?", "answer": "4", "answers": ["4", "four", "IV"], "samples": ["5", "4"]}
+    assert load_samples([row]).answers == ["5", "4"]

@@ -144,7 +144,7 @@ def test_a_batch_that_is_logged_again_and_the_cut_end_of_a_running_job_are_count
     [
         ("{oops", "invalid JSON"),
         ({"step": "soon"}, "'step' must be a whole number, not 'soon'"),
-        ({"reward": "high"}, "'reward' must be a number, not 'high'"),
+        ({"reward": "high"}, "'reward' must be a plain number, and is 'high'"),
         ({"completion": ["a", "b"], "reward": [1]}, "'reward' has 1 values for 2 completions"),
         ('{"step": 1, "reward": 1}', "'completion' is missing"),
     ],
@@ -164,7 +164,7 @@ def test_a_reward_column_with_a_word_in_it_is_not_dropped_in_silence(tmp_path):
         tmp_path / "a.csv"
     )
     assert "'style' was not taken for a reward" in read(tmp_path)[1].notes[0]
-    with pytest.raises(RobustRLHFError, match="line 5: 'style' must be a number"):
+    with pytest.raises(RobustRLHFError, match="line 5: 'style' must be a plain number"):
         read(tmp_path, reward_columns=["style"])
 
 
