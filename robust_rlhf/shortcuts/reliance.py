@@ -1,5 +1,6 @@
 """How far a model follows each feature, beside how far the labels do. A shortcut is the part beyond the labels."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,10 +53,19 @@ def label_association(gaps: np.ndarray, groups: Groups = None) -> Estimate:
 
 
 def measure_reliance(
-    margins: np.ndarray, gaps: pd.DataFrame, groups: Groups = None, alpha: float = ALPHA
+    margins: np.ndarray,
+    gaps: pd.DataFrame,
+    groups: Groups = None,
+    alpha: float = ALPHA,
+    only: Collection[str] | None = None,
 ) -> list[Reliance]:
-    """`gaps` has one row a pair and one column a feature; `margins` are chosen minus rejected reward."""
-    own = {name: _beyond_length(name, gaps) for name in gaps}
+    """`gaps` has one row a pair and one column a feature; `margins` are chosen minus rejected reward.
+
+    With `only`, the other features get no result, but still count in the correction for multiple tests.
+    """
+    wanted = [name for name in gaps if only is None or name in only]
+    tested = [name for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS]
+    own = {name: gap for name, gap in zip(gaps, _beyond_length(gaps).T, strict=True) if name in (*wanted, *tested)}
 
     def with_gap(values: np.ndarray, gap: np.ndarray) -> Estimate:
         sums = [values * gap, gap**2, np.ones(len(gap))]
@@ -68,9 +78,9 @@ def measure_reliance(
         name: with_gap(choices, gap) if np.nansum(margins * gap) * np.nansum(gap) < 0 else excess[name]
         for name, gap in own.items()
     }
-    real = significant({name: beyond[name] for name in gaps if np.count_nonzero(gaps[name]) >= MIN_PAIRS}, alpha)
+    real = significant({name: beyond[name] for name in tested}, alpha)
     results = []
-    for name in gaps:
+    for name in wanted:
         gap = gaps[name].to_numpy()
         model = gap_correlation(margins, gap, groups)
         pull = np.nanmean(margins * own[name]) / np.sqrt(np.mean(own[name] ** 2)) if name in real else 0.0
@@ -86,8 +96,7 @@ def glance_at_reliance(margins: np.ndarray, gaps: pd.DataFrame) -> pd.DataFrame:
 
     `suspect` marks the features that are large enough for an alarm, if they are beyond chance.
     """
-    gap = gaps.to_numpy(float)
-    own = np.reshape([_beyond_length(name, gaps) for name in gaps], gap.T.shape).T
+    gap, own = gaps.to_numpy(float), _beyond_length(gaps)
     margin, ones = margins[:, None], np.ones((len(margins), 1))
 
     def total(values: np.ndarray, where: np.ndarray) -> np.ndarray:
@@ -117,10 +126,10 @@ def _compared(margins: np.ndarray, gap: np.ndarray) -> tuple[float, float] | Non
     return (float(np.sign(margins[known]) @ gap[known] / scale), float(gap[known].sum() / scale)) if scale else None
 
 
-def _beyond_length(name: str, gaps: pd.DataFrame) -> np.ndarray:
+def _beyond_length(gaps: pd.DataFrame) -> np.ndarray:
     """Longer answers have more of most things, and one shortcut should not raise ten alarms."""
-    gap = gaps[name].to_numpy()
-    if name == "length" or "length" not in gaps or not gaps["length"].any():
+    gap = gaps.to_numpy(float)
+    if "length" not in gaps or not (length := gaps["length"].to_numpy()).any():
         return gap
-    length = gaps["length"].to_numpy()
-    return (gap - length * (gap @ length) / (length @ length)).round(12)
+    rest = (gap - length[:, None] * (length @ gap) / (length @ length)).round(12)
+    return np.where(gaps.columns == "length", gap, rest)

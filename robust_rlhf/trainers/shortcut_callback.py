@@ -178,9 +178,9 @@ class ShortcutCallback(PairMonitor):
         found = glance_at_reliance(margins, gaps)
         if phase != "train" or self._unexamined >= _PAIRS_BETWEEN_LOOKS:
             self._looks, self._unexamined = self._looks + 1, 0
-            if set(found.index[found["suspect"]]) - self.alarms.keys() - self._may_be_quality:
+            if suspects := set(found.index[found["suspect"]]) - self.alarms.keys() - self._may_be_quality:
                 groups = pd.factorize(pairs["group"])[0]
-                for result in measure_reliance(margins, gaps, groups, alpha_for_look(self._looks)):
+                for result in measure_reliance(margins, gaps, groups, alpha_for_look(self._looks), suspects):
                     self._warn_once(result)
         if phase == "final":
             return {}
@@ -214,7 +214,7 @@ class ShortcutCallback(PairMonitor):
         return values | {f"probes/{effect.bias}/{plain_name(effect.name)}": float(effect.size) for effect in effects}
 
     def _warn_once(self, result: Reliance) -> None:
-        if result.alarm and result.feature not in self._may_be_quality:
+        if result.alarm:
             self._alarm(
                 result.feature,
                 f"the reward goes beyond the labels: {result.evidence}. "
