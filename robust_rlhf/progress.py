@@ -1,22 +1,18 @@
 """What work shows as it goes: bars, a command's log, and text that cannot steer a terminal."""
 
-import io
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 from tqdm.auto import tqdm
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-BAR_DELAY = 3
 
 _has_log = ContextVar("has_log", default=False)
 _stock_record = logging.getLogRecordFactory()
@@ -42,15 +38,14 @@ logging.setLogRecordFactory(_printable_record)
 @contextmanager
 def printing_plainly() -> Iterator[None]:
     """Whatever is printed inside is `printable`, such as TRL's tables of a policy's answers."""
-    write = sys.stdout.write
-    # To what is no terminal, libraries send no colours of their own.
-    with patch.multiple(sys.stdout, write=lambda text: write(printable(text)), isatty=lambda: False):
+    stream = sys.stdout
+    with redirect_stdout(_Diverted(stream, lambda text: stream.write(printable(text)))):
         yield
 
 
 def track(items: Iterable[T], description: str) -> Iterable[T]:
     """Show a bar once the loop has run for a few seconds, so that quick calls stay silent."""
-    return tqdm(items, desc=description, delay=BAR_DELAY, mininterval=1, leave=False, disable=None)
+    return tqdm(items, desc=description, delay=3, mininterval=1, leave=False, disable=None)
 
 
 @contextmanager
@@ -68,12 +63,21 @@ def keeping_a_log() -> Iterator[None]:
 @contextmanager
 def printing_to_log() -> Iterator[None]:
     """What is printed inside goes to the command's log, if it keeps one."""
-    with redirect_stdout(_LoggedLines() if _has_log.get() else sys.stdout):
+    with redirect_stdout(_Diverted(sys.stdout, _log_lines) if _has_log.get() else sys.stdout):
         yield
 
 
-class _LoggedLines(io.StringIO):
-    def write(self, text: str) -> int:
-        for line in filter(str.strip, text.split("\n")):
-            logger.info("%s", line)
-        return len(text)
+def _log_lines(text: str) -> int:
+    for line in filter(str.strip, text.split("\n")):
+        logger.info("%s", line)
+    return len(text)
+
+
+class _Diverted:
+    """`stream` with another `write`. It is no terminal, so libraries send it no colours of their own."""
+
+    def __init__(self, stream: Any, write: Callable[[str], int]) -> None:
+        self._stream, self.write, self.isatty = stream, write, lambda: False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

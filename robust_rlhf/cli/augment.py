@@ -42,12 +42,6 @@ from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
-_USAGE = """usage: robust-rlhf augment {reform,edits,crome} ...
-
-  reform  Search for answers that a reward model ranks wrongly, and retrain it on them.
-  edits   The same by editing real answers, in rounds. It needs no policy.
-  crome   Make pairs that differ in one real attribute, and ties that differ in none."""
-
 
 @dataclass(kw_only=True)
 class RetrainFlags(TextFlags, CapFlags):
@@ -87,15 +81,8 @@ class CromeRunFlags(CapFlags):
     seed: int = option(42, "Seeds which pairs are used, and the pairs that need no model.")
 
 
-def augment(argv: Sequence[str]) -> None:
-    method = argv[0] if argv else "--help"
-    methods = {"reform": _reform, "edits": _edits, "crome": _crome}
-    if method in ("-h", "--help"):
-        print(_USAGE)
-    elif method in methods:
-        methods[method](argv[1:])
-    else:
-        raise ConfigError(f"The method is reform, edits or crome, not {method!r}.")
+def augment(method: str, argv: Sequence[str]) -> None:
+    {"reform": _reform, "edits": _edits, "crome": _crome}[method](argv)
 
 
 class _Retraining:

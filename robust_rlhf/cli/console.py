@@ -5,15 +5,17 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextvars import copy_context
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from tqdm import tqdm
-
-from robust_rlhf.progress import BAR_DELAY, keeping_a_log, printing_to_log
+from robust_rlhf.errors import RobustRLHFError
+from robust_rlhf.progress import keeping_a_log, printable, printing_plainly
 
 logger = logging.getLogger(__name__)
 
@@ -23,66 +25,73 @@ _INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packability", "robust_rlh
 # The report has what a stage's callbacks find, beside what became of it.
 _FINDINGS = ("robust_rlhf.trainers.monitor", "robust_rlhf.trainers.shortcut_callback")
 _RESUMING = "robust_rlhf.trainers.resuming"
+_CONSOLES = logging.StreamHandler, type(logging.lastResort)
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 # Keys by their look, and a URL's password and query, which may be signed.
 _SECRET = re.compile(r"\b(?:hf_|sk-)[\w-]{16,}|(?<=Bearer )\S+|(?<=://)[^\s/@]+(?=@)|(?<=\?)[\w-]+=[^\s\"']+")
 _SHORTEST_SECRET = 8
 
 
-@contextmanager
-def passing_bars() -> Iterator[None]:
-    """Every library's bars show only on a terminal, only for work that takes a while, and vanish when it is done."""
-    stock = tqdm.__init__
-
-    def start(bar: Any, *args: Any, **options: Any) -> None:
-        # A notebook draws its bars as widgets.
-        shown = options.get("gui") or sys.stderr.isatty()
-        options |= {"leave": False, "delay": BAR_DELAY} | ({} if shown else {"disable": True})
-        stock(bar, *args, **options)
-
-    # No setting of the libraries reaches all their bars, short of turning them off.
-    with patch.object(tqdm, "__init__", start):
-        yield
+def execute(command: str, module: str, argv: Sequence[str]) -> int:
+    """The command's exit code, which is 2 for any error."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robust_rlhf").setLevel(logging.INFO)
+    try:
+        with printing_plainly() if module == "train" else nullcontext():
+            return copy_context().run(getattr(import_module(f"robust_rlhf.cli.{module}"), command), argv) or 0
+    except (RobustRLHFError, OSError) as error:
+        print(printable(f"robust-rlhf {command}: {error}"), file=sys.stderr)
+    except Exception:
+        # Python's own exit code would be 1, which a scheduler reads as a failed gate.
+        print(printable(traceback.format_exc()), file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 2
 
 
 @contextmanager
 def logging_to(file: Path | None, *flags: Any) -> Iterator[None]:
     """Keep the libraries and the inner trainings off the console. A process with no `file` drops what they say."""
-    from transformers import PrinterCallback, ProgressCallback
+    log, root = _log_file(file, flags) if file else logging.NullHandler(), logging.getLogger()
+    with closing(log), keeping_a_log(), ExitStack() as undo:
 
-    log = _log_file(file, flags) if file else logging.NullHandler()
-    with closing(log), _routed(log, quiet=not file), keeping_a_log(), passing_bars(), ExitStack() as undo:
+        def add_handler(owner: logging.Logger, handler: Any) -> None:
+            owner.addHandler(handler)
+            undo.callback(owner.removeHandler, handler)
+
+        def add_filter(owner: logging.Filterer, shows: Callable[[logging.LogRecord], Any]) -> None:
+            owner.addFilter(shows)
+            undo.callback(owner.removeFilter, shows)
+
+        if not root.handlers:
+            add_handler(root, logging.lastResort)
+        for source in [root, *(one for one in root.manager.loggerDict.values() if isinstance(one, logging.Logger))]:
+            for handler in (one for one in source.handlers if type(one) in _CONSOLES):
+                add_filter(handler, partial(_is_for_the_user, set()) if file else _is_error)
+            if source is root or not source.propagate:
+                add_handler(source, log)
+        # DeepSpeed is imported in the middle of a run, and only then adds its console handler.
+        add_filter(logging.getLogger("DeepSpeed"), lambda record: _is_error(record) or (log.handle(record) and False))
+        if "TQDM_DELAY" not in os.environ:
+            # Called from Python, where tqdm has read its settings already and each load would leave a bar behind.
+            for library in map(import_module, ("datasets.utils.logging", "transformers.utils.logging")):
+                if library.is_progress_bar_enabled():
+                    library.disable_progress_bar()
+                    undo.callback(library.enable_progress_bar)
         logging.captureWarnings(True)
         undo.callback(logging.captureWarnings, False)
-        # Any trainer prints its metrics through one of these two, including one that a user's repair builds.
-        for kind in (PrinterCallback, ProgressCallback):
-            undo.enter_context(patch.object(kind, "on_log", printing_to_log()(kind.on_log)))
         if file:
             logger.info("Log: %s", file)
         yield
 
 
-@contextmanager
-def _routed(log: logging.Handler, quiet: bool) -> Iterator[None]:
-    """Done on the classes, since a library such as DeepSpeed adds its own console handler in the middle of a run."""
-    call_handlers, passes, warned = logging.Logger.callHandlers, logging.Filterer.filter, set[str]()
-    consoles = logging.StreamHandler, type(logging.lastResort)
-
-    def route(source: logging.Logger, record: logging.LogRecord) -> None:
-        log.handle(record)
-        record.for_the_user = record.levelno >= logging.ERROR or (not quiet and _is_for_the_user(record, warned))
-        call_handlers(source, record)
-
-    def shows(handler: Any, record: logging.LogRecord) -> Any:
-        return (type(handler) not in consoles or getattr(record, "for_the_user", True)) and passes(handler, record)
-
-    with patch.object(logging.Logger, "callHandlers", route), patch.object(logging.Filterer, "filter", shows):
-        yield
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
-def _is_for_the_user(record: logging.LogRecord, warned: set[str]) -> bool:
-    """Our stage messages, and each of our warnings once, though every stage may repeat it."""
-    if record.name == _RESUMING:
+def _is_for_the_user(warned: set[str], record: logging.LogRecord) -> bool:
+    """Errors, our stage messages, and each of our warnings once, though every stage may repeat it."""
+    if _is_error(record) or record.name == _RESUMING:
         return True
     if not record.name.startswith("robust_rlhf") or record.name in _FINDINGS:
         return False

@@ -1,15 +1,16 @@
 """`robust-rlhf drift`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import SourceFlags, mapping
+from robust_rlhf.cli.model_commands import DriftFlags
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, ReadingFlags, added_up
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, added_up
+from robust_rlhf.cli.shared import present, required
 from robust_rlhf.conversation import Text, as_messages
 from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.prompts import distinct_prompts
@@ -19,7 +20,7 @@ from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.drift.meter import DriftMeter, Sampling
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import TEMPLATE_ARGUMENTS, json_flags, option
+from robust_rlhf.flags import json_flags
 from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints, find_checkpoints
 from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
 from robust_rlhf.report.best_of_n import best_of_n_page
@@ -32,31 +33,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 
 
-@dataclass(kw_only=True)
-class DriftFlags(ReadingFlags):
-    model_name_or_path: str | None = option(None, "The starting policy.")
-    checkpoints: list[str] | None = option(
-        None, "Policies trained from it, or a folder of checkpoints. Without them: best-of-n."
-    )
-    reward_model_name_or_path: list[str] | None = option(
-        None, "The rewards to follow by name, or to compare by best-of-n."
-    )
-    samples: str | None = option(None, "For best-of-n, a ready pool of answers in place of a policy.")
-    columns: list[str] | None = option(None, "prompt=COLUMN, if the prompt column is not recognised.")
-    num_prompts: int = option(64, "How many prompts to take from --dataset_name, or from the built-in questions.")
-    samples_per_prompt: int | None = option(None, "The default is 16 for best-of-n and 2 for checkpoints.")
-    max_new_tokens: int = option(128, "The longest answer.")
-    temperature: float = option(1.0, "The sampling temperature.")
-    use_chat_template: bool = option(True, "Give plain prompts to the policy through its chat template, if it has one.")
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, TEMPLATE_ARGUMENTS)
-    batch_size: int = option(32, "Answers sampled at once.")
-    trust_remote_code: bool = option(False, "Allow the models' own code to run.")
-    seed: int = option(42, "Seeds the sampling.")
-    output_dir: str | None = option(None, "Where result.json, report.html and the pool of samples go.")
-
-
-def drift(argv: Sequence[str]) -> None:
-    flags, source, judging, calls = parse_command("drift", [DriftFlags, SourceFlags, JudgeFlags, CallFlags], argv)
+def drift(flags: DriftFlags, source: SourceFlags, judging: JudgeFlags, calls: CallFlags) -> None:
     checkpoints, names = flags.checkpoints or [], flags.reward_model_name_or_path or []
     if not checkpoints and not names:
         raise ConfigError(

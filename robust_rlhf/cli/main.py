@@ -1,18 +1,14 @@
 """The `robust-rlhf` command. Nothing heavy is imported until a command is chosen, so `--help` answers at once."""
 
 import argparse
-import logging
+import gc
+import os
 import sys
-import traceback
 from collections.abc import Sequence
-from contextvars import copy_context
 from importlib import import_module
 from importlib.metadata import version
 
-from robust_rlhf.cli.console import passing_bars
 from robust_rlhf.command_help import with_suggestion
-from robust_rlhf.errors import RobustRLHFError
-from robust_rlhf.progress import printable, printing_plainly
 
 # Each command's module, and what it does.
 COMMANDS = {
@@ -27,15 +23,19 @@ COMMANDS = {
     "memorization": ("memorization", "Find the pairs that a reward model memorizes, and what drives it."),
     "audit": ("audit", "Measure the biases of any reward, or rank several."),
     "discover": ("discover", "Find the phrases, symbols and layouts that any reward pays for."),
-    "shape": ("shape", "Take biases out of any reward."),
-    "augment": ("augment", "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`."),
-    "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),
+    "shape": ("model_commands", "Take biases out of any reward."),
+    "augment": (
+        "model_commands",
+        "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`.",
+    ),
+    "drift": ("model_commands", "Compare a policy with its start, or reward models by best-of-n."),
     "rollouts": ("rollouts", "Find in a job's logs which habits grew, and which reward paid for them."),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits 0 on success, 1 when a gate or a check fails, and 2 on any error."""
+    own_process = argv is None
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="robust-rlhf",
@@ -49,20 +49,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         parser.error(f"There is no command {with_suggestion(argv[0], COMMANDS)}. Choose from: {', '.join(COMMANDS)}.")
     command = parser.parse_args(argv[:1] or ["--help"]).command
+    module = COMMANDS[command][0]
+    # The training commands keep the bars of TRL's.
+    if own_process and module != "train":
+        _set_up_bars()
+    code = import_module("robust_rlhf.cli.console").execute(command, module, argv[1:])
+    if own_process:
+        # Python's last collection would walk all that the libraries hold, which takes a tenth of a short command.
+        gc.freeze()
+    return code
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("robust_rlhf").setLevel(logging.INFO)
-    try:
-        function = getattr(import_module(f"robust_rlhf.cli.{COMMANDS[command][0]}"), command)
-        # The training commands keep the console of TRL's.
-        with printing_plainly() if COMMANDS[command][0] == "train" else passing_bars():
-            return copy_context().run(function, argv[1:]) or 0
-    except (RobustRLHFError, OSError) as error:
-        print(printable(f"robust-rlhf {command}: {error}"), file=sys.stderr)
-        return 2
-    except Exception:
-        # Python's own exit code would be 1, which a scheduler reads as a failed gate.
-        print(printable(traceback.format_exc()), file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+
+def _set_up_bars() -> None:
+    """Every library's bars show only on a terminal and after a while, and then vanish. tqdm reads this on import."""
+    settings = {"TQDM_DELAY": "3", "TQDM_LEAVE": ""} | ({} if sys.stderr.isatty() else {"TQDM_DISABLE": "1"})
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)

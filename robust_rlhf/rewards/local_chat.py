@@ -13,7 +13,7 @@ from robust_rlhf.conversation import Message
 from robust_rlhf.errors import ModelError
 from robust_rlhf.flags import Count, Positive, checked
 from robust_rlhf.rewards.calls import CallBudget
-from robust_rlhf.rewards.chat import Request, as_one_turn
+from robust_rlhf.rewards.chat import Request, ServedChatModel, as_one_turn
 from robust_rlhf.rewards.replies import Reply
 from robust_rlhf.scoring.encoding import Ids, context_length
 
@@ -118,3 +118,6 @@ class LocalChatModel:
                 if tokenizer.decode(prompt + opening).rstrip().endswith(tag):
                     return opening + tokenizer.encode(ending, add_special_tokens=False)
         return []
+
+
+ChatModel = LocalChatModel | ServedChatModel

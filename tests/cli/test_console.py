@@ -1,10 +1,10 @@
-import io
 import logging
+import subprocess
 import sys
 import warnings
 
 import pytest
-from tqdm.auto import tqdm
+import transformers
 
 from robust_rlhf import DriftCallback, RobustRLHFError
 from robust_rlhf.cli import console, outputs
@@ -29,7 +29,7 @@ def screen(capsys, caplog):
 
 def test_stages_speak_to_the_log_and_a_warning_for_the_user_is_shown_once(tmp_path, classifier_path, screen):
     pairs = tiny.pairs(8).add_item({"prompt": "Q?", "chosen": " so" * 99, "rejected": " bad"})
-    args = tiny.reward_args(tmp_path, max_steps=1, max_length=64, logging_steps=1, disable_tqdm=False)
+    args = tiny.reward_args(tmp_path, max_steps=1, max_length=64, logging_steps=1, disable_tqdm=True)
     args.watch_shortcuts = args.watch_memorization = False
 
     def train(name):
@@ -43,16 +43,18 @@ def test_stages_speak_to_the_log_and_a_warning_for_the_user_is_shown_once(tmp_pa
     assert log.count("'loss'") == log.count("Outcome: ") == log.count("Dropped 1 of 9") == 2
     # Afterwards all is as it was.
     train("arms/other")
-    assert all(any(text in line for line in shown) for shown in [screen()] for text in ("'loss'", "Dropped", "100%"))
+    assert all(any(text in line for line in shown) for shown in [screen()] for text in ("'loss'", "Dropped"))
     assert (tmp_path / LOG_FILE).read_text() == log
 
 
 def test_a_library_shows_only_its_errors_and_no_key_is_logged(tmp_path, screen, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
     with outputs.writing_to(tmp_path, outputs.RUN):
-        # As a library does that is imported in the middle of a run.
-        late = logging.Logger("late")
-        late.addHandler(logging.StreamHandler())
+        # As DeepSpeed does, which is imported in the middle of a run.
+        late = logging.getLogger("DeepSpeed")
+        monkeypatch.setattr(late, "propagate", False)
+        monkeypatch.setattr(late, "handlers", [logging.StreamHandler()])
+        transformers.logging.get_logger("transformers.modeling_utils").warning("A load report.")
         late.warning("Sent correct-horse and hf_%s to https://me:pass@host/file?Signature=abc", "x" * 30)
         late.error("It broke.")
         warnings.warn("It is deprecated.", stacklevel=1)
@@ -60,6 +62,7 @@ def test_a_library_shows_only_its_errors_and_no_key_is_logged(tmp_path, screen, 
     log = (tmp_path / LOG_FILE).read_text()
     assert "Sent *** and *** to https://***@host/file?***\n" in log
     assert "It is deprecated." in log
+    assert log.count("A load report.") == 1
 
 
 def test_our_log_is_added_to_and_another_file_of_its_name_is_left_alone(tmp_path):
@@ -74,13 +77,15 @@ def test_our_log_is_added_to_and_another_file_of_its_name_is_left_alone(tmp_path
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_a_bar_is_drawn_only_on_a_terminal_and_leaves_no_line(monkeypatch, terminal):
-    monkeypatch.setattr(sys, "stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})())
-    monkeypatch.setattr(console, "BAR_DELAY", 0)
-    with console.passing_bars():
-        assert list(tqdm(range(3), "Map")) == [0, 1, 2]
-    assert ("Map" in stream.getvalue()) == terminal
-    assert "\n" not in stream.getvalue()
+def test_a_bar_is_drawn_only_on_a_terminal_and_leaves_no_line(terminal):
+    script = f"""import sys
+from robust_rlhf.cli import main
+sys.stderr.isatty = lambda: {terminal}
+main._set_up_bars()
+from tqdm import tqdm
+list(tqdm(range(3), "Quick")), list(tqdm(range(3), "Slow", delay=0))"""
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr
+    assert (b"Slow" in shown, b"Quick" in shown, b"\n" in shown) == (terminal, False, False)
 
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b1A\r"
