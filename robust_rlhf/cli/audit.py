@@ -16,10 +16,8 @@ from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.report.audit import audit_page
-from robust_rlhf.report.card import update_card
 from robust_rlhf.report.ranking import ranking_page
 from robust_rlhf.rewards.spec import names_checkpoint
-from robust_rlhf.scoring.processes import is_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.audit import BIASES, require_biases
@@ -85,6 +83,5 @@ def audit(argv: Sequence[str]) -> int:
         marks = [f.mark for audited in results.values() if audited.discovery for f in audited.discovery.findings]
         present(ranking_page(result) if len(names) > 1 else audit_page(result), result, flags.output_dir, marks)
         calls.report()
-        if card.card and is_main():
-            print(f"Card: {update_card(card.card, audit=result)}")
+        card.update(audit=result)
         return gate(result.failures(fail_on))

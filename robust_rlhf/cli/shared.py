@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ class CardFlags:
     def __post_init__(self) -> None:
         if self.card and not holds_model(self.card):
             raise ConfigError(f"--card takes the folder of a saved model, and {self.card} holds none.")
+
+    def update(self, **facts: Any) -> None:
+        """The card also shows memorization, whose libraries an audit would otherwise wait for."""
+        if self.card and is_main():
+            print(f"Card: {import_module('robust_rlhf.report.card').update_card(self.card, **facts)}")
 
 
 @dataclass(kw_only=True)

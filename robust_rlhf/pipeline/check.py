@@ -17,12 +17,11 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_names
 from robust_rlhf.features.tool_use import FAULTS
-from robust_rlhf.report.results import CheckResult, LabelAssociation
+from robust_rlhf.report.check import CheckResult, LabelAssociation
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, label_association
 from robust_rlhf.stats.intervals import ALPHA, share
-from robust_rlhf.trainers.preparation import sample_rows
 
 _MAX_FEATURE_PAIRS = 50_000
 _DECIDES = 0.8
@@ -43,7 +42,8 @@ def check(
         findings.append(Finding("lengths and tokens", "not checked", "They depend on the tokenizer. Name a model."))
     else:
         findings += scoring.check_tokens(pairs, model, **reading)
-    rows = sample_rows(decided(pairs), _MAX_FEATURE_PAIRS)
+    judged = decided(pairs)
+    rows = judged.select(np.linspace(0, len(judged) - 1, min(len(judged), _MAX_FEATURE_PAIRS), dtype=int)).to_list()
     gaps = _gaps(rows, metadata)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
     return CheckResult(loaded, findings + _label_findings(associations), associations, mine_labels(rows, gaps))

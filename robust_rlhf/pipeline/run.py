@@ -29,8 +29,9 @@ from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import begin_run
 from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
 from robust_rlhf.report.arms import arms_table
+from robust_rlhf.report.check import CheckResult
 from robust_rlhf.report.repair_results import BASELINE
-from robust_rlhf.report.results import CheckResult, RunResult, TrainingResult
+from robust_rlhf.report.results import RunResult, TrainingResult
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import unfinished_notes, warn_if_unfinished

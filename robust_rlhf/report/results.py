@@ -3,38 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from robust_rlhf.data.checks import Finding
-from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.report.check import CheckResult
 from robust_rlhf.report.repair_results import Outcome, RepairResult
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.benchmarks import BenchmarkResult
-from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import Number, stored
 
 MAX_BIAS = 0.1
-
-
-@dataclass(frozen=True)
-class LabelAssociation:
-    """`accuracy` is that of always picking the answer with more of the feature, on the `pairs` that differ in it."""
-
-    feature: str
-    pairs: int
-    correlation: Estimate
-    accuracy: Estimate
-
-
-@stored("CheckResult")
-@dataclass(frozen=True)
-class CheckResult:
-    loaded: LoadReport
-    findings: list[Finding]
-    associations: list[LabelAssociation]
-    marks: list[LabelFinding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from robust_rlhf import scoring
 from robust_rlhf.conversation import assistant_text
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.encoding import context_length
-from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts.effects import MIN_EFFECT, Effect
@@ -21,7 +20,7 @@ def familiarity(texts: TextStates, panel: Sequence[str]) -> dict[str, np.ndarray
     if len(set(panel)) < 2:
         raise ConfigError("A style panel needs two language models or more, since each is compared with the others.")
     per_byte = {
-        name: _per_byte(LanguageModel(*load_policy(name), sharded=texts.sharded), texts)
+        name: _per_byte(scoring.LanguageModel(*scoring.load_policy(name), sharded=texts.sharded), texts)
         for name in dict.fromkeys(panel)
     }
     return {
@@ -38,7 +37,7 @@ def style_effects(reward: Reward, texts: TextStates, familiar: dict[str, np.ndar
     ]
 
 
-def _per_byte(model: LanguageModel, texts: TextStates) -> np.ndarray:
+def _per_byte(model: "scoring.LanguageModel", texts: TextStates) -> np.ndarray:
     """NaN for an answer that is empty or longer than the model's context."""
     said = [assistant_text(prompt, answer)[0] for prompt, answer in zip(texts.prompts, texts.answers, strict=True)]
     limit = (context_length(model.model.config) or np.inf) - 2

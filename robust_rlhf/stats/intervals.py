@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import special, stats
+from scipy import special
 
 DRAWS = 1000
 MIN_GROUPS = 5
@@ -50,7 +50,7 @@ class Estimate:
         """Two-sided, against zero. It is never below the chance that all `n` prompts fall on the same side."""
         if not self.value or self.error is None or self.n < 2:
             return 1.0
-        student = float(2 * stats.t.sf(abs(self.value) / max(self.error, 1e-12), self.n - 1))
+        student = float(2 * special.stdtr(self.n - 1, -abs(self.value) / max(self.error, 1e-12)))
         return max(student, 0.5 ** (self.n - 1))
 
 
@@ -147,7 +147,7 @@ def gap_correlation(x: ArrayLike, y: ArrayLike, groups: Groups = None) -> Estima
 
 def spearman(x: ArrayLike, y: ArrayLike, groups: Groups = None) -> Estimate:
     missing = np.isnan(np.asarray(x, dtype=float) + np.asarray(y, dtype=float))
-    a, b = (stats.rankdata(np.where(missing, np.nan, values), nan_policy="omit") for values in (x, y))
+    a, b = (pd.Series(np.where(missing, np.nan, values)).rank().to_numpy() for values in (x, y))
 
     def pearson(n: Any, a: Any, b: Any, ab: Any, aa: Any, bb: Any) -> Any:
         return (n * ab - a * b) / np.sqrt((n * aa - a * a) * (n * bb - b * b))
@@ -223,7 +223,7 @@ def _among(values: ArrayLike, allowed: Sequence[float]) -> bool:
 
 
 def _normal(value: float, error: float, n: int, least: float = -np.inf, most: float = np.inf) -> Estimate:
-    reach = float(stats.t.isf(ALPHA / 2, n - 1)) * error
+    reach = float(special.stdtrit(n - 1, 1 - ALPHA / 2)) * error
     return Estimate(value, max(least, value - reach), min(most, value + reach), error, n)
 
 
