@@ -1,6 +1,6 @@
-"""How earlier releases knew their work, so that it is recognised once, and recorded in the present way from then on.
+"""All that we know of earlier releases. What they stored is checked once by their rules, and then recorded by ours.
 
-Each function that returns `Settings` gives only their `earlier` values. None of these hashes may ever change.
+None of these hashes may ever change. Nothing heavy is imported until an old record is met.
 """
 
 import ast
@@ -13,31 +13,21 @@ import sysconfig
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from functools import partial
 from itertools import product
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from datasets import Dataset
-from torch import nn
+from robust_rlhf.settings import Settings
+from robust_rlhf.storage import fingerprint, format_name_in
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.data.converter import _POINTER
-from robust_rlhf.data.verdicts import mirrored
-from robust_rlhf.rewards.function import FunctionReward
-from robust_rlhf.rewards.pairwise import PairwiseJudge
-from robust_rlhf.rewards.process import ProcessReward
-from robust_rlhf.rewards.weighted import WeightedSum
-from robust_rlhf.scoring.identity import ModelIdentity, adapter_scales, base_of, files_in, saved_weights
-from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import built_with, bytecode, reward_identity
-from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.settings import ALL_SETTINGS, Settings
-from robust_rlhf.storage import fingerprint, write_text
-from robust_rlhf.workspace import rows_fingerprint
-
+_ALL, _FLAGS = "set of settings", "set of policy flags"
+_MODEL_FILE = re.compile(
+    r"((adapter_|generation_|tokenizer_)?config|added_tokens|special_tokens_map|tokenizer|vocab)\.json|README\.md"
+    r"|(adapter_)?model[-.\w]*\.safetensors.*|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model|training_args\.bin"
+)
 _IGNORED = tuple(
     "save_ eval_ log load_best_model_at_end push_to_hub report_to resume_from_checkpoint watch_ stop_on_memorization "
     "output_dir run_name project trackio hub_ show_ do_ dataloader_num dataloader_pin dataset_num_proc disable_tqdm "
@@ -118,30 +108,147 @@ _FIRST_DEFAULTS = {
 }
 
 
-def rows(name: str, data: Any) -> Settings:
-    return Settings(earlier={name: partial(row_hashes, data)})
+def wrote(file: Path) -> bool:
+    """Whether a file with no stamp, in a folder with no manifest, is ours. The records beside it say so."""
+
+    def beside(pattern: str, *formats: str, folder: Path = file.parent) -> bool:
+        found = [format_name_in(record) for record in folder.glob(pattern) if record.is_file()]
+        return any(name in formats if formats else name for name in found)
+
+    if _MODEL_FILE.fullmatch(file.name):
+        home = file.parents[1] if file.parent.name == "best" else file.parent
+        if file.parent.name in ("policy", "policy-unseen") and (config := home / "config.json").exists():
+            return bool(re.search(rb'"hidden_size": 48,', config.read_bytes()))
+        signs = ("robust_rlhf.json", "drift.json", "checkpoint-*/work.json")
+        return any(beside(sign, folder=home) for sign in signs) or beside("result.json", "TrainingResult")
+    if file.name in ("pairs.jsonl", "regression.jsonl"):
+        with file.open("rb") as lines:
+            return all(b'"derived_from"' in line and b'"format_version"' in line for line in lines)
+    if file.name == "pairs.parquet":
+        return beside("result.json", "RepairedPairs")
+    if file.suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        with suppress(ValueError, OSError):
+            return b"format_version" in (pq.read_metadata(file).metadata or {}).get(b"PANDAS_ATTRS", b"")
+    if file.name in ("report.html", "listed_pairs.csv"):
+        with file.open("rb") as page:
+            return bool(re.search(rb'content="robust-rlhf"|color: #1d2430; background|"listed_as"', page.read(2000)))
+    return False
 
 
-def reward(name: str, scorer: Any, prompt: Any = None) -> Settings:
-    return Settings(earlier={name: partial(reward_hashes, scorer, prompt)})
+def is_outdated(file: Path) -> bool:
+    """Whether a record of settings or of a split is an earlier release's."""
+    return bool(_old_record(file))
 
 
-def model(role: str, name: str, revision: str | None = None) -> Settings:
-    earlier: dict[str, Any] = dict.fromkeys(("model", "model_name_or_path"), lambda: [name])
-    earlier["model weights"] = lambda: [_sampled_files(name)]
-    return Settings(earlier=earlier) | _parts(role, partial(_checkpoint, name, revision))
+def changed_settings(file: Path, settings: Settings) -> list[str] | None:
+    """The settings that differ from those in an earlier release's record. None for any other record."""
+    if not (record := _old_record(file)):
+        return None
+    noted = {_ALL: fingerprint(record["key"])} if record.get("key") else record["settings"]
+    values = _old_values(settings)
+    differing = settings.changed_since(noted, record.get("defaults", []))
+    if file.parent.name == "policy-shaped" and _is_same_shaping(settings.sources["reward"], file.parents[1]):
+        differing = [name for name in differing if name != "reward"]
+    differing += [name for name in values if name in noted and name not in settings.hashes()]
+    # A record that has one of these does not name each option, so the lack of one says nothing.
+    is_summary = not noted.keys().isdisjoint({_ALL, _FLAGS, "model"})
+    return [
+        name
+        for name in differing
+        if (noted[name] not in map(fingerprint, values.get(name, list)()) if name in noted else not is_summary)
+    ]
 
 
-def training(args: Any, features: list[Any]) -> Settings:
-    template = getattr(args, "chat_template_path", None)
-    options = "per_device_train_batch_size gradient_accumulation_steps model_init_kwargs augment chat_template_path"
-    earlier: dict[str, Any] = {option: partial(list, [getattr(args, option, None)]) for option in options.split()}
-    earlier["code of the offset's features"] = lambda: [list(map(reward_hash, features))]
-    earlier["--chat_template_path"] = lambda: [template and vars(_checkpoint(template))]
-    return Settings(earlier=earlier)
+def stage_by_another_name(folder: Path, settings: Settings) -> Path | None:
+    """Rounds, searches and a run's REFORM had a hash of their settings in their names."""
+    for old in folder.parent.glob(re.sub("-(low|high)$", "", folder.name) + "-????????"):
+        if (old / "work.json").exists():
+            if changed_settings(old / "work.json", settings) == []:
+                return old
+        elif any(old.name.endswith(key[:8]) for key in _folder_keys(settings)):
+            if (old / "round.json").exists():
+                (old / "round.json").rename(old / "result.json")
+            return old
+    return None
 
 
-def checkpoint(trainer: Any, adapters: Any) -> Settings:
+def splits(file: Path, pairs: Any) -> dict[str, Any] | None:
+    """How the work beside `file` was begun, unless we have recorded that. The first release grouped by opening turn."""
+    folder, record = file.parent, _old_record(file)
+    if file.exists() and not record:
+        return None
+    began = [
+        _old_record(f) for name in ("work.json", "checkpoint-*/work.json", "raw/stage.json") for f in folder.glob(name)
+    ]
+    by_opening = any(one and one.get("settings", {}).get("grouping of prompts") != fingerprint(False) for one in began)
+    if record:
+        by_opening = bool(record["earlier_pairs"]) and record["earlier_pairs"] in row_hashes(pairs)
+    # It had neither cross-fitting nor discovery, and either would train its models again.
+    had_arms = by_opening and any([*folder.glob("arms/*"), *folder.glob("policy-*")])
+    off = {"cross_fit": by_opening, "discover": _old_record(folder / "discovery.json").get("came_late", had_arms)}
+    return {"by_opening": by_opening, "off_by_default": [name for name in off if off[name]]}
+
+
+def pool_keys(policy: Any, asked: Any) -> list[str]:
+    return [fingerprint(vars(_loaded(policy)), *asked), fingerprint(_first_model_key(policy.model), *asked)]
+
+
+def _old_record(file: Path) -> dict[str, Any]:
+    """Empty if the file is missing, damaged or of today."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(file.read_bytes())
+        if record["format_version"] <= {"Work": 1, "Stage": 2, "RunSplit": 1, "RunDiscovery": 1}[record["format"]]:
+            return record
+    return {}
+
+
+def _old_values(settings: Settings) -> dict[str, Callable[[], Any]]:
+    """By name, the values that an earlier release may have noted for the same work."""
+    given, values = settings.sources, {}
+    data = given.get("dataset", given.get("data"))
+    for name in given.keys() & {"dataset", "held-out dataset", "data"}:
+        values[name] = partial(row_hashes, given[name])
+    for name in given.keys() & {"reward", "judge", "proxy reward"}:
+        values[name] = partial(lambda scorer: reward_hashes(scorer, data[0].get("prompt")), given[name])
+    for role in given.keys() & {"model", "policy", "writer"}:
+        revision = getattr(given.get("config"), "model_revision", None) if role == "model" else None
+        found = (
+            partial(_checkpoint, given[role], revision)
+            if isinstance(given[role], str)
+            else partial(_loaded, given[role])
+        )
+        for name in (f"set of {role} weights", f"{role} tokenizer", f"{role} chat template"):
+            values[name] = partial(lambda found, role, name: [found().settings(role).facts[name]], found, role, name)
+    if "model" in given:
+        values["model"] = values["model_name_or_path"] = lambda: [given["model"]]
+        values["model weights"] = lambda: [_sampled_files(given["model"])]
+    if args := given.get("args"):
+        options = "per_device_train_batch_size gradient_accumulation_steps model_init_kwargs augment chat_template_path"
+        values |= {option: partial(list, [getattr(args, option, None)]) for option in options.split()}
+        values["code of the offset's features"] = lambda: [list(map(reward_hash, given["offset's features"]))]
+        template = getattr(args, "chat_template_path", None)
+        values["--chat_template_path"] = lambda: [template and vars(_checkpoint(template))]
+    if "trainer" in given:
+        values |= _in_checkpoint(given["trainer"], given["adapters"])
+    elif "held-out dataset" in given:
+        values[_ALL] = partial(_reward_stage_keys, settings)
+    elif plan := given.get("plan"):
+        flags = {k: v for k, v in plan.settings.items() if not k.startswith((*_IGNORED_LATER, "model_name_or_path"))}
+        values |= {_FLAGS: lambda: [flags], _ALL: partial(_policy_stage_keys, settings)}
+        if watch := given.get("watch"):
+            values |= {name: partial(list, [getattr(watch, name)]) for name in ("max_new_tokens", "temperature")}
+    elif "policy" in given:
+        scorer = given["reward"]
+        values["reward model"] = lambda: [hasattr(scorer, "head") and [_first_model_key(scorer.model), scorer.penalty]]
+        values["policy"] = lambda: [[given["policy"], *_sampled_files(given["policy"])]]
+    return values
+
+
+def _in_checkpoint(trainer: Any, adapters: Any) -> dict[str, Callable[[], Any]]:
+    from datasets import Dataset
+
     rewards, injector = getattr(trainer, "reward_funcs", ()), getattr(trainer, "injector", None)
 
     def prompt() -> Any:
@@ -152,119 +259,83 @@ def checkpoint(trainer: Any, adapters: Any) -> Settings:
             saved = [one.saved["chosen_ids"][:] for one in injector._plan.sources if isinstance(one.saved, Dataset)]
             yield fingerprint(injector.methods, injector._plan.seed, saved)
 
-    earlier: dict[str, Any] = {"dataset": partial(_sampled_rows, trainer.train_dataset), "augmentation": injected}
-    earlier["adapter"] = lambda: [[[getattr(one, name, None) for name in ("r", "lora_alpha")] for one in adapters]]
-    earlier["reward"] = lambda: [[(r.head.weight.tolist(), r.penalty) for r in rewards if isinstance(r, RewardModel)]]
-    earlier["reward function or model"] = lambda: product(*(reward_hashes(one, prompt()) for one in rewards))
-    return Settings(earlier=earlier)
-
-
-def reward_stage(config: Any, args: Any, options_of: Any, injected: list[str], train: Any, held_out: Any) -> Settings:
-    def keys() -> Iterator[str]:
-        """Each that this training may have had, depending on the libraries that were installed then."""
-        now = options_of(args, lambda name: not name.startswith(_IGNORED)) | options_of(config)
-        contents = {"model weights": _sampled_files(config.model_name_or_path or ""), "injected pairs": injected}
-        chosen = {name: value for name, value in now.options.items() if name not in now.defaults}
-        library = {f.name for kind in type(args).__mro__ if kind.__module__.startswith("trl.") for f in fields(kind)}
-        library |= {f.name for f in fields(config)} | _FIRST_DEFAULTS.keys()
-        on_this_machine = {name: now.options[name] for name in _BY_HARDWARE if name in now.options}
-        candidates = [
-            {name: value for name, value in now.options.items() if name in library} | chosen,
-            _FIRST_DEFAULTS | chosen | on_this_machine,
-            # The default of TRL 1.12.
-            _FIRST_DEFAULTS | {"model_revision": "main"} | chosen | on_this_machine,
-        ]
-        for settings, *data in product(candidates, row_hashes(train), row_hashes(held_out)):
-            yield fingerprint(settings | contents, [getattr(args, name) for name in _KEPT], data)
-
-    return Settings(earlier={ALL_SETTINGS: keys}) | rows("dataset", train) | rows("held-out dataset", held_out)
-
-
-def policy_stage(plan: Any, arm: Any, data: Any, policy: Any, watch: Any) -> Settings:
-    def described(scorer: Any) -> Any:
-        if isinstance(scorer, RewardModel):
-            return _first_model_key(scorer.model), scorer.penalty
-        if isinstance(scorer, PairwiseJudge):
-            return scorer.model_identity
-        return getattr(getattr(scorer, "function", None), "__qualname__", None)
-
-    def keys() -> Iterator[str]:
-        answering = {"max_new_tokens": watch.max_new_tokens, "temperature": watch.temperature}
-        watched = watch.prompts and fingerprint(watch.prompts, answering, *map(described, (watch.judge, watch.reward)))
-        own = [_first_model_key(arm.model), arm.head.weight.tolist(), arm.penalty] if hasattr(arm, "head") else arm
-        for content in row_hashes(data):
-            yield fingerprint(
-                plan.algorithm, plan.settings, own, content, watched or "", _first_model_key(policy.model)
-            )
-
-    found = _policy_flags(plan, keys) | _parts("policy", partial(_loaded, policy)) | rows("dataset", data)
-    found |= Settings(earlier={n: partial(list, [getattr(watch, n)]) for n in ("max_new_tokens", "temperature")})
-    return (
-        found
-        | reward("reward", arm)
-        | reward("judge", watch.judge, data[0]["prompt"])
-        | reward("proxy reward", watch.reward)
-    )
-
-
-def adopt_shaped_policy(run: Path, shaped: Reward) -> None:
-    """Its record hashes a head that cannot be fitted again to the last bit. So the baseline and the recipe vouch."""
-    files = [run / name for name in ("policy-shaped/stage.json", "policy-raw/stage.json", "result.json")]
-    if not (shaped.shapings and all(map(Path.exists, [*files, run / "policy-shaped/result.json"]))):
-        return
-    stage, raw, result = (json.loads(file.read_bytes()) for file in files)
-    if (
-        stage["format_version"] == raw["format_version"] == 2
-        and raw["settings"].get("reward") == fingerprint(reward_hash(shaped.raw))
-        and fingerprint(result["shaping"]["recipe"]) == fingerprint(asdict(shaped.shapings[-1]))
-    ):
-        stage["settings"]["reward"] = fingerprint(reward_identity(shaped))
-        write_text(files[0], json.dumps(stage))
-
-
-def reform(scorer: Any, data: Any, policy: str) -> Settings:
-    earlier = {
-        "reward model": lambda: [isinstance(scorer, RewardModel) and [_first_model_key(scorer.model), scorer.penalty]],
-        "policy": lambda: [[policy, *_sampled_files(policy)]],
+    return {
+        "dataset": partial(_sampled_rows, trainer.train_dataset),
+        "augmentation": injected,
+        "adapter": lambda: [[[getattr(one, name, None) for name in ("r", "lora_alpha")] for one in adapters]],
+        "reward": lambda: [[(r.head.weight.tolist(), r.penalty) for r in rewards if hasattr(r, "head")]],
+        "reward function or model": lambda: product(*(reward_hashes(one, prompt()) for one in rewards)),
     }
-    found = Settings(earlier=earlier) | reward("reward", scorer, data[0].get("prompt"))
-    return found | rows("data", data) | model("policy", policy)
 
 
-def generator(plan: Any, pairs: int, data: Any, policy: str) -> Settings:
-    def keys() -> list[str]:
-        return [fingerprint(plan.settings, pairs, content, *_sampled_files(policy)) for content in row_hashes(data)]
+def _reward_stage_keys(settings: Settings) -> Iterator[str]:
+    """Each that this training may have had, depending on the libraries that were installed then."""
+    from robust_rlhf.trainers.defaults import options_of
 
-    return _policy_flags(plan, keys) | rows("dataset", data) | model("policy", policy)
-
-
-def searches(given: Settings, writer: str) -> Settings:
-    def keys() -> Iterator[str]:
-        if given.options.keys() - given.defaults <= set(_REFORM_OPTIONS):
-            yield fingerprint({name: given.options[name] for name in _REFORM_OPTIONS}, _sampled_files(writer))
-
-    return Settings(earlier={ALL_SETTINGS: keys}) | model("writer", writer)
-
-
-def renamed(parent: Path, prefix: str, settings: Settings) -> Path:
-    """The folder that is named for `settings`. One that an earlier release named for them gets that name."""
-    folder = parent / f"{prefix}-{settings.key()[:8]}"
-    if not folder.exists() and any(parent.glob(f"{prefix}-*")):
-        names = settings.earlier.keys() & settings.facts.keys()
-        earlier = product(*([(name, value) for value in settings.earlier[name]()] for name in names))
-        keys = [replace(settings, facts={**settings.facts, **dict(facts)}).key() for facts in earlier]
-        for key in (*keys, *settings.earlier.get(ALL_SETTINGS, list)()):
-            if (old := parent / f"{prefix}-{key[:8]}").exists():
-                return old.rename(folder)
-    return folder
+    config, args, train, held_out = map(settings.sources.__getitem__, ("config", "args", "dataset", "held-out dataset"))
+    now = options_of(args, lambda name: not name.startswith(_IGNORED)) | options_of(config)
+    contents = {
+        "model weights": _sampled_files(settings.sources["model"]),
+        "injected pairs": settings.facts["injected pairs"],
+    }
+    chosen = {name: value for name, value in now.options.items() if name not in now.defaults}
+    library = {f.name for kind in type(args).__mro__ if kind.__module__.startswith("trl.") for f in fields(kind)}
+    library |= {f.name for f in fields(config)} | _FIRST_DEFAULTS.keys()
+    on_this_machine = {name: now.options[name] for name in _BY_HARDWARE if name in now.options}
+    candidates = [
+        {name: value for name, value in now.options.items() if name in library} | chosen,
+        _FIRST_DEFAULTS | chosen | on_this_machine,
+        # The default of TRL 1.12.
+        _FIRST_DEFAULTS | {"model_revision": "main"} | chosen | on_this_machine,
+    ]
+    for options, *data in product(candidates, row_hashes(train), row_hashes(held_out)):
+        yield fingerprint(options | contents, [getattr(args, name) for name in _KEPT], data)
 
 
-def pool_keys(policy: Any, asked: Any) -> list[str]:
-    return [fingerprint(vars(_loaded(policy)), *asked), fingerprint(_first_model_key(policy.model), *asked)]
+def _policy_stage_keys(settings: Settings) -> list[str]:
+    def described(scorer: Any) -> Any:
+        if hasattr(scorer, "head"):
+            return _first_model_key(scorer.model), scorer.penalty
+        function = getattr(scorer, "function", None)
+        return scorer.model_identity if hasattr(scorer, "wins") else getattr(function, "__qualname__", None)
+
+    given = settings.sources
+    plan, policy, watch, contents = given["plan"], given["policy"], given.get("watch"), row_hashes(given["dataset"])
+    if not watch:
+        pairs = settings.facts["generator_pairs"]
+        return [fingerprint(plan.settings, pairs, content, *_sampled_files(policy)) for content in contents]
+    answering = {"max_new_tokens": watch.max_new_tokens, "temperature": watch.temperature}
+    watched = watch.prompts and fingerprint(watch.prompts, answering, *map(described, (watch.judge, watch.reward)))
+    arm, start = given.get("reward") or given["args"].shortcut_offset, _first_model_key(policy.model)
+    own = [_first_model_key(arm.model), arm.head.weight.tolist(), arm.penalty] if hasattr(arm, "head") else arm
+    return [fingerprint(plan.algorithm, plan.settings, own, content, watched or "", start) for content in contents]
+
+
+def _is_same_shaping(shaped: Any, run: Path) -> bool:
+    """Its record hashes a head that cannot be fitted again to the last bit. So the baseline and the recipe vouch."""
+    if not (shaped.shapings and (run / "result.json").exists() and (run / "policy-shaped/result.json").exists()):
+        return False
+    recipe = json.loads((run / "result.json").read_bytes())["shaping"]["recipe"]
+    # The raw policy has just been checked, and would have been set aside had the baseline changed.
+    return not any(run.glob("earlier/policy-raw.*")) and fingerprint(recipe) == fingerprint(asdict(shaped.shapings[-1]))
+
+
+def _folder_keys(settings: Settings) -> Iterator[str]:
+    values, chosen = _old_values(settings), {n: v for n, v in settings.options.items() if n not in settings.defaults}
+    for facts in product(*([(name, v) for v in values[name]()] for name in values.keys() & settings.facts.keys())):
+        yield fingerprint({**settings.facts, **dict(facts)}, chosen)
+    if "writer" in settings.sources and chosen.keys() <= set(_REFORM_OPTIONS):
+        options = {name: settings.options[name] for name in _REFORM_OPTIONS}
+        yield fingerprint(options, _sampled_files(settings.sources["writer"]))
 
 
 def row_hashes(data: Any) -> Iterator[str]:
     """As the rows are, and as the loader once gave them: a blank as None, and a column of numerals as numbers."""
+    from robust_rlhf.columns import plain_name
+    from robust_rlhf.data.converter import _POINTER
+    from robust_rlhf.data.verdicts import mirrored
+    from robust_rlhf.workspace import rows_fingerprint
+
     yield rows_fingerprint(data := [dict(row) for row in data])
     for name in data[0].keys() - {"prompt", "chosen", "rejected"} if data else ():
         cells = [None if isinstance(row[name], str) and not row[name].strip() else row[name] for row in data]
@@ -292,6 +363,15 @@ def reward_hash(scorer: Any) -> str | None:
 
 
 def _described(thing: Any, callers: frozenset[int], has_style: bool = True) -> Any:
+    from torch import nn
+
+    from robust_rlhf.rewards.function import FunctionReward
+    from robust_rlhf.rewards.process import ProcessReward
+    from robust_rlhf.rewards.weighted import WeightedSum
+    from robust_rlhf.scoring.reward import Reward
+    from robust_rlhf.scoring.reward_identity import built_with, bytecode
+    from robust_rlhf.scoring.reward_model import RewardModel
+
     if thing is None or isinstance(thing, str | int | float):
         return thing
     if id(thing) in callers:
@@ -344,33 +424,31 @@ def _described(thing: Any, callers: frozenset[int], has_style: bool = True) -> A
     return [thing.__name__, source, constants, each(beside), defaults]
 
 
-def _policy_flags(plan: Any, keys: Any) -> Settings:
-    given = {k: v for k, v in plan.settings.items() if not k.startswith((*_IGNORED_LATER, "model_name_or_path"))}
-    return Settings(earlier={"set of policy flags": lambda: [given], ALL_SETTINGS: keys})
+def _checkpoint(name: str, revision: str | None = None) -> Any:
+    from robust_rlhf.scoring.identity import ModelIdentity, base_of, files_in
 
-
-def _parts(role: str, identity: Callable[[], ModelIdentity]) -> Settings:
-    names = ModelIdentity("", "", "").settings(role).facts
-    return Settings(earlier={name: partial(lambda n: [identity().settings(role).facts[n]], name) for name in names})
-
-
-def _checkpoint(name: str, revision: str | None = None) -> ModelIdentity:
     if not (name and Path(name).is_dir()):
         return ModelIdentity(fingerprint(name, revision or "main"), "", "")
     return ModelIdentity.of_files(files_in(Path(name)), vars(_checkpoint(base)) if (base := base_of(name)) else {})
 
 
-def _loaded(holder: Any) -> ModelIdentity:
+def _loaded(holder: Any) -> Any:
+    from robust_rlhf.scoring.identity import ModelIdentity, adapter_scales
+
     weights = fingerprint(_sampled_weights(holder.model), adapter_scales(holder.model))
     return ModelIdentity.with_tokenizer(weights, holder.tokenizer)
 
 
 def _first_model_key(model: Any) -> str:
+    from robust_rlhf.scoring.identity import adapter_scales
+
     config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
     return fingerprint(_sampled_weights(model), str(model.dtype), str(config), adapter_scales(model))
 
 
 def _sampled_weights(model: Any) -> str:
+    from robust_rlhf.scoring.identity import saved_weights
+
     weights = saved_weights(model, model.named_parameters())
     samples = (weight.flatten()[:: weight.numel() // 4096 | 1].float().cpu().numpy().tobytes() for weight in weights)
     return hashlib.sha256(b"".join(samples)).hexdigest()
@@ -379,13 +457,18 @@ def _sampled_weights(model: Any) -> str:
 def _sampled_files(name: str) -> list[str]:
     hashes = []
     for file in sorted(Path(name).glob("*.safetensors")):
-        data = np.memmap(file, mode="r")
-        blocks = (data[len(data) * block // 256 :][:4096].tobytes() for block in range(256))
-        hashes.append(hashlib.sha256(b"".join(blocks)).hexdigest())
+        with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as data:
+            starts = (len(data) * block // 256 for block in range(256))
+            hashes.append(hashlib.sha256(b"".join(data[start : start + 4096] for start in starts)).hexdigest())
     return hashes
 
 
 def _sampled_rows(data: Any) -> Iterator[tuple[int, str]]:
+    import numpy as np
+    from datasets import Dataset
+
+    from robust_rlhf.workspace import rows_fingerprint
+
     if isinstance(data, Dataset):
         names = {"prompt", "chosen", "rejected", "tie", "margin", "pair_weight"}.intersection(data.column_names)
         if names.isdisjoint({"prompt", "chosen"}):

@@ -1,14 +1,10 @@
 """The settings that finished work rests on, recorded by name so that an upgrade does not look like a change."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from robust_rlhf.storage import fingerprint
-
-ALL_SETTINGS = "set of settings"
-# A record that has one of these does not name each option, so the lack of one says nothing.
-_SUMMARIES = {ALL_SETTINGS, "set of policy flags", "model"}
 
 
 @dataclass(frozen=True)
@@ -19,20 +15,25 @@ class Settings:
         facts: such as a hash of the data. A record from before we noted one cannot disagree with it.
         options: what the user can set. A record that lacks one was made with its default, which is the old behaviour.
         defaults: the options that the user has left alone. A library may change such a value without harm.
-        earlier: by name, the values that earlier releases may have noted for the same work. See `migrations`.
+        sources: the objects that these were taken from, so that a record of another version can be checked too.
     """
 
     facts: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     defaults: frozenset[str] = frozenset()
-    earlier: Mapping[str, Callable[[], Iterable[Any]]] = field(default_factory=dict)
+    sources: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, identity: Callable[[Any], Any], things: Mapping[str, Any]) -> "Settings":
+        """A fact for each of `things`, such as datasets or rewards."""
+        return cls({name: identity(thing) for name, thing in things.items()}, sources=things)
 
     def __or__(self, other: "Settings") -> "Settings":
         return Settings(
             {**self.facts, **other.facts},
             {**self.options, **other.options},
             self.defaults - other.options.keys() | other.defaults,
-            {**self.earlier, **other.earlier},
+            {**self.sources, **other.sources},
         )
 
     def hashes(self) -> dict[str, str]:
@@ -41,17 +42,10 @@ class Settings:
 
     def changed_since(self, hashes: Mapping[str, str], defaults: list[str]) -> list[str]:
         """The names of the settings that differ from a record's."""
-        now = self.hashes()
 
-        def is_same(name: str) -> bool:
+        def is_same(name: str, now: str) -> bool:
             if name not in hashes:
-                return name not in self.options or name in self.defaults or not _SUMMARIES.isdisjoint(hashes)
-            if hashes[name] == now.get(name) or (name in self.defaults and name in defaults):
-                return True
-            return hashes[name] in map(fingerprint, self.earlier.get(name, list)())
+                return name not in self.options or name in self.defaults
+            return hashes[name] == now or (name in self.defaults and name in defaults)
 
-        return [name for name in {**now, **self.earlier} if not is_same(name)]
-
-    def key(self) -> str:
-        """One hash, for naming a folder. An option that is added later does not change it."""
-        return fingerprint(self.facts, {name: self.options[name] for name in self.options.keys() - self.defaults})
+        return [name for name, now in self.hashes().items() if not is_same(name, now)]

@@ -20,7 +20,7 @@ import pydantic
 
 from robust_rlhf.errors import DataError
 
-LOCK_FILE = ".lock"
+LOCK_FILE, MANIFEST_FILE = ".lock", ".robust-rlhf-manifest"
 SCRATCH = ".partial-"
 _ASIDE = ".replaced-"
 
@@ -35,7 +35,7 @@ Columns = dict[str, list[bool | int | str | Number]]
 class Format:
     """A stored format. Its name is written into files, so it stays when the code around it is renamed.
 
-    The version rises when an earlier release would misread a new file. A new field with a default needs no new version.
+    The version rises when a new file would otherwise be misread. A new field with a default needs no new version.
     """
 
     name: str
@@ -104,10 +104,14 @@ def atomic(path: str | Path) -> Iterator[Path]:
 
 def publish(draft: Path, path: Path) -> None:
     """Put a finished file or folder in the place of `path`. A kill at any moment loses at most the draft."""
-    for file in draft.rglob("*") if draft.is_dir() else [draft]:
-        if file.is_file():
+    for file in list(draft.rglob("*")) if draft.is_dir() else [draft]:
+        if file.is_file() and not is_scratch(file):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
+            # Listed first, so that no kill leaves a file of ours that we do not know.
+            add_to_manifest(path if file == draft else file, file)
+    if is_scratch(draft):
+        return
     restore(path)
     if not path.is_dir():
         draft.replace(path)
@@ -122,6 +126,27 @@ def publish(draft: Path, path: Path) -> None:
         draft.rename(path)
         _aside(path).rename(draft)
     shutil.rmtree(draft)
+
+
+def add_to_manifest(path: Path, content: Path | None = None) -> None:
+    """Note that we wrote `path`, or are about to put `content` there. Lines are only added, so writers can share."""
+    from robust_rlhf import migrations
+
+    manifest, lines = path.with_name(MANIFEST_FILE), [_manifest_line(path.name, content or path)]
+    if not manifest.exists():
+        lines += [_manifest_line(f.name, f) for f in path.parent.iterdir() if f.is_file() and migrations.wrote(f)]
+    with manifest.open("a", encoding="utf-8") as file:
+        file.write("".join(lines))
+
+
+def is_listed(file: Path) -> bool:
+    """Whether we wrote this file, and nobody has changed it or put another in its place."""
+    from robust_rlhf import migrations
+
+    manifest = file.with_name(MANIFEST_FILE)
+    return (
+        _manifest_line(file.name, file) in manifest.read_text("utf-8") if manifest.exists() else migrations.wrote(file)
+    )
 
 
 def restore(path: Path) -> None:
@@ -142,8 +167,8 @@ def tidy(folder: Path) -> None:
 
 
 def is_scratch(path: Path) -> bool:
-    """Whether this is a lock or an unfinished write, and so nobody's result."""
-    return path.name == LOCK_FILE or path.name.startswith(SCRATCH)
+    """Whether this is a lock, a manifest or an unfinished write, and so nobody's result."""
+    return path.name in (LOCK_FILE, MANIFEST_FILE) or path.name.startswith(SCRATCH)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -192,6 +217,12 @@ def fingerprint(*parts: Any) -> str:
 
 def _plain(value: Any) -> Any:
     return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+
+def _manifest_line(name: str, content: Path) -> str:
+    with content.open("rb") as file:
+        start = hashlib.sha256(file.read(65536)).hexdigest()[:16]
+    return json.dumps({"format_version": 1, "name": name, "size": content.stat().st_size, "start": start}) + "\n"
 
 
 def _aside(path: Path) -> Path:

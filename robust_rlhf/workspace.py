@@ -1,20 +1,25 @@
 """An output folder that one process works in at a time, and that remembers what work it holds."""
 
+import logging
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from robust_rlhf import migrations
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.outputs import is_empty
 from robust_rlhf.settings import Settings
 from robust_rlhf.storage import LOCK_FILE, fingerprint, read_json, restore, stored, tidy, write_json
 
-WORK_FILE = "work.json"
-BY_OPENING = "grouping of prompts"
-"""The fact under which work that rests on a split notes `begun_by_opening`."""
+logger = logging.getLogger(__name__)
+
+WORK_FILE, STAGE_FILE, EARLIER = "work.json", "stage.json", "earlier"
 
 _claimed: set[Path] = set()
 
@@ -50,27 +55,21 @@ def is_claimed_here(folder: str | Path) -> bool:
     return Path(folder).resolve() in _claimed
 
 
-def changed_settings(folder: str | Path, settings: Settings) -> list[str]:
+def changed_settings(folder: str | Path, settings: Settings, name: str = WORK_FILE) -> list[str]:
     """The settings that differ from those that the work in `folder` was done with."""
-    if not Path(folder, WORK_FILE).exists():
+    if not (file := Path(folder, name)).exists():
         return []
-    noted = read_json(Path(folder, WORK_FILE), Work)
+    if (changed := migrations.changed_settings(file, settings)) is not None:
+        return changed
+    noted = read_json(file, Work)
     return settings.changed_since(noted.settings, noted.defaults)
 
 
 def require_same_work(folder: str | Path, settings: Settings) -> None:
-    """Note `settings` in a new folder. In a used one, refuse if any differs, and add those of later releases."""
+    """Note `settings` in a new folder. In a used one, refuse if any differs."""
     if changed := changed_settings(folder, settings):
         raise ConfigError(other_work(folder, changed))
-    path, work = Path(folder, WORK_FILE), Work(settings.hashes(), sorted(settings.defaults))
-    if not path.exists() or read_json(path, Work) != work:
-        write_json(path, work)
-
-
-def begun_by_opening(folder: str | Path) -> bool:
-    """Whether the work in `folder` groups prompts by their opening turn, as earlier releases did, and so must go on."""
-    path = Path(folder, WORK_FILE)
-    return path.exists() and read_json(path, Work).settings.get(BY_OPENING) != fingerprint(False)
+    _note(Path(folder, WORK_FILE), settings)
 
 
 def other_work(folder: str | Path, changed: Iterable[str]) -> str:
@@ -80,13 +79,38 @@ def other_work(folder: str | Path, changed: Iterable[str]) -> str:
     )
 
 
-def folder_for(parent: Path, prefix: str, settings: Settings) -> Path:
-    """The folder that holds the work for `settings`, whichever release named it, or else a new one."""
-    noted = (file.parent for file in sorted(parent.glob(f"{prefix}-*/{WORK_FILE}")))
-    new = parent / f"{prefix}-{settings.key()[:8]}"
-    return next((folder for folder in noted if not changed_settings(folder, settings)), new)
+def open_stage(folder: Path, settings: Settings) -> Path | None:
+    """Leave only work with `settings` in `folder`. Returns where any other has gone, since none is ever deleted."""
+
+    def objection(place: Path) -> str | None:
+        if not (place / STAGE_FILE).exists():
+            return "has no record of its settings"
+        changed = changed_settings(place, settings, STAGE_FILE)
+        return f"was made with another {', '.join(changed)}" if changed else None
+
+    earlier, moved_to = folder.parent / EARLIER, None
+    with claimed(folder):
+        if not is_empty(folder) and (why := objection(folder)):
+            moved_to = next(place for n in count(1) if not (place := earlier / f"{folder.name}.{n}").exists())
+            earlier.mkdir(exist_ok=True)
+            folder.rename(moved_to)
+            logger.warning("%s %s. It is kept in %s, and comes back if you return to that.", folder, why, moved_to)
+    if moved_to or is_empty(folder):
+        kept = (place for place in sorted(earlier.glob(f"{folder.name}.*")) if not objection(place))
+        if same := next(kept, None) or migrations.stage_by_another_name(folder, settings):
+            logger.info("%s was made with these settings, so it is used as %s.", same, folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            same.rename(folder)
+    _note(folder / STAGE_FILE, settings)
+    return moved_to
 
 
 def rows_fingerprint(rows: Iterable[Mapping[str, Any]]) -> str:
     """Of the content, which a `Dataset`'s own fingerprint is not."""
     return fingerprint([fingerprint(row) for row in rows])
+
+
+def _note(file: Path, settings: Settings) -> None:
+    work = Work(settings.hashes(), sorted(settings.defaults))
+    if not file.exists() or migrations.is_outdated(file) or read_json(file, Work) != work:
+        write_json(file, work)

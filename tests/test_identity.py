@@ -1,6 +1,7 @@
 """Models, data, functions and trainings are known by their content."""
 
 import functools
+import json
 import shutil
 import sys
 
@@ -17,8 +18,10 @@ from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.penalty import Curve, Penalty
 from robust_rlhf.scoring.reward_identity import reward_identity
+from robust_rlhf.settings import Settings
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.same_training import same_training, table_hash
+from robust_rlhf.workspace import changed_settings, rows_fingerprint
 from tests import tiny
 
 PROJECT = {
@@ -171,8 +174,9 @@ def test_pairs_are_recognised_whose_columns_an_earlier_loader_treated_otherwise(
         f"Why?,So.,No.,1,0,{rating},\nHow?,Thus.,Not.,0,0,3,odd\n"
     )
     pairs = load_pairs(str(tmp_path / "pairs.csv"), columns={"verdict": "better_response_id"})
-    by_f1ae955 = {"dataset": fingerprint("a59146f4e7d83d6b")}
-    assert migrations.rows("dataset", pairs).changed_since(by_f1ae955, []) == changed
+    by_f1ae955 = {"format": "Work", "format_version": 1, "settings": {"dataset": fingerprint("a59146f4e7d83d6b")}}
+    (tmp_path / "work.json").write_text(json.dumps(by_f1ae955))
+    assert changed_settings(tmp_path, Settings.of(rows_fingerprint, {"dataset": pairs})) == changed
 
 
 def test_a_chat_model_that_had_no_style_is_the_same_reward_only_on_messages(classifier_path):
@@ -198,4 +202,4 @@ def test_a_policy_goes_on_with_a_shaping_that_was_fitted_again_but_not_with_anot
     train(0.5 + 1e-7, 1.0)
     assert not (tmp_path / "earlier").exists()
     train(0.25, 0.5)
-    assert "was trained with another reward" in caplog.text
+    assert "was made with another reward" in caplog.text

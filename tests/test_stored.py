@@ -20,6 +20,7 @@ from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.oracles import ServerOracle
 from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.augment.search import SearchBatch
+from robust_rlhf.data.kept_splits import Splits
 from robust_rlhf.data.samples import SamplePool, load_samples
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.drift.analysis import RolloutsResult
@@ -28,9 +29,6 @@ from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.mark_files import SavedMarks
 from robust_rlhf.memorization.history import PairHistory
 from robust_rlhf.pipeline.reform import Selection
-from robust_rlhf.pipeline.run_discovery import RunDiscovery
-from robust_rlhf.pipeline.run_split import RunSplit
-from robust_rlhf.pipeline.stages import Stage
 from robust_rlhf.report import testbed
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.report.real_testbed import RealTestbedResult
@@ -99,9 +97,8 @@ RECORDS = [
     ("best_of_n_result.json", BestOfNResult),
     ("discovery/marks.json", SavedMarks),
     ("discovery/result.json", DiscoveryResult),
-    ("discovery/discovery.json", RunDiscovery),
     ("verdict/result.json", RunResult),
-    ("verdict/split.json", RunSplit),
+    ("../unreleased/split.json", Splits),
     ("verdict/real_testbed_result.json", RealTestbedResult),
     ("edits/result.json", EditRoundsResult),
     ("edits/round.json", EditRound),
@@ -137,7 +134,8 @@ def test_every_format_has_a_sample(work):
 def test_every_record_and_table_of_a_release_opens_whole(work, tmp_path):
     kinds = {format_.name: kind for kind, format_ in _RECORDS.items()}
     for file in work.rglob("*.json"):
-        if name := format_name_in(file):
+        # These say how work was begun. They are migrated, which tests/cli/test_upgrade.py checks.
+        if (name := format_name_in(file)) not in (None, "Stage", "RunSplit", "RunDiscovery"):
             write_json(tmp_path / "again.json", read_json(file, kinds[name]))
             assert_whole(tmp_path / "again.json", file)
     for file in work.rglob("*.parquet"):
@@ -165,10 +163,6 @@ def test_a_saved_reward_scores_as_it_did():
     texts = ["Q"] * 3, [" good", " good and so on", " bad"]
     short, long, wrong = robust_rlhf.as_reward(V1 / "shaped_sum")(*texts, answer=["good"] * 3)
     assert short == long > wrong
-
-
-def test_a_stage_keeps_its_one_key():
-    assert read_json(V1 / "stage.json", Stage).key == json.loads((V1 / "stage.json").read_bytes())["key"]
 
 
 def test_generated_pairs_still_know_their_origins_and_paid_replies_are_not_asked_for_again(tmp_path):

@@ -43,7 +43,7 @@ class Search:
     trust_remote_code: bool = False
     prepared: Callable[..., LanguageModel] = LanguageModel
 
-    def answers(self, writer: str, direction: Direction, folder: Path) -> list[Found]:
+    def answers(self, writer: str, direction: Direction, folder: Path) -> SearchBatch:
         @cache
         def load(name: str) -> LanguageModel:
             return self.prepared(*load_policy(name, trust_remote_code=self.trust_remote_code))
@@ -54,7 +54,8 @@ class Search:
             return read_json(file, SearchBatch).found
 
         firsts = range(0, len(self.rows), self.batch_size)
-        return [one for found in map_work(batch, firsts, f"Steering {direction}", sharded=True) for one in found]
+        batches = map_work(batch, firsts, f"Steering {direction}", sharded=True)
+        return SearchBatch([one for found in batches for one in found])
 
     def _search(self, writer: LanguageModel, start: LanguageModel, direction: Direction, first: int) -> list[Found]:
         rows = self.rows[first : first + self.batch_size]

@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
-from robust_rlhf.cli.outputs import check_output
+from robust_rlhf.cli.outputs import Outputs, check_output
 from robust_rlhf.cli.shared import CardFlags, holds_model, parse_command, present, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError, DataError
@@ -20,7 +20,6 @@ from robust_rlhf.flags import option
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import PairScores
-from robust_rlhf.outputs import Outputs
 from robust_rlhf.pipeline import remedies
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
 from robust_rlhf.pipeline.memorization import explain_memorization, save_scores

@@ -1,26 +1,19 @@
 """What each command writes, and the check of its output folder that comes before any work."""
 
-import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from robust_rlhf.cli.console import LOG_FILE, LOG_MARK, logging_to
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.outputs import (
-    Output,
-    Outputs,
-    is_generated_pairs,
-    is_stamped_table,
-    marked,
-    record,
-    require_replaceable,
-)
+from robust_rlhf.outputs import is_ours, require_replaceable
 from robust_rlhf.scoring.identity import base_of
 from robust_rlhf.scoring.processes import is_main, join, on_main
-from robust_rlhf.scoring.reward_model import holds_only_a_reward_model
+from robust_rlhf.storage import format_name_in
 from robust_rlhf.workspace import claimed
 
 # The flags that can name a file or folder which is read, besides those that end in `name_or_path`.
@@ -31,102 +24,81 @@ _INPUT_FLAGS = (
 _MODEL_FILES = (
     "config.json generation_config.json model*.safetensors* adapter_config.json adapter_model.safetensors "
     "tokenizer.json tokenizer_config.json chat_template.jinja training_args.bin"
-).split()
+)
 # These only report on something else, so any command may write its own report over theirs.
 _REPORTS = ("CheckResult", "AuditResult", "RankingResult", "DriftResult", "BestOfNResult", "DiscoveryResult")
-_NEVER, _TABLE = Output(lambda path: False), Output(is_stamped_table)
-_STAGE = Output(lambda path: (path / "stage.json").exists())
+# These are added to where they stand, by a logger and by TRL, so each is known by what it says at its start.
+_SELF_MARKED = {LOG_FILE: (LOG_MARK,), "README.md": ("generated_from_trainer", "robust-rlhf", "library_name: peft")}
 
 
-def report(*formats: str) -> Outputs:
-    # The first release's pages have only the second mark.
-    page = marked(b'name="generator" content="robust-rlhf"', b"color: #1d2430; background: #fff; max-width: 58rem")
-    return {"result.json": record(*formats, *_REPORTS), "report.html": page}
+@dataclass(frozen=True)
+class Outputs:
+    """What a command writes, besides its report.
+
+    Attributes:
+        results: the formats of its `result.json`. It may not replace another command's, unless that is a mere report.
+        names: glob patterns. With the log among them, the command keeps the libraries off the console.
+        foreign: a pattern that may not be in the folder at all.
+        handed_over: a pattern that may be replaced whoever wrote it.
+    """
+
+    results: str = ""
+    names: str = ""
+    foreign: str = ""
+    handed_over: str = ""
+
+    def may_replace(self, path: Path) -> bool:
+        if path.name == "result.json":
+            return path.is_file() and format_name_in(path) in (*self.results.split(), *_REPORTS)
+        if path.name in _SELF_MARKED and path.is_file():
+            with path.open(encoding="utf-8", errors="replace") as file:
+                start = file.read(2000)
+            return not start or any(mark in start for mark in _SELF_MARKED[path.name])
+        return path.name != self.foreign and (fnmatch(path.name, self.handed_over) or is_ours(path))
 
 
-def _is_testbed_policy(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.exists() and json.loads(config.read_bytes()).get("hidden_size") == 48
+_ARMS = "raw shaped recommended candidate arms/* folds/*/raw folds/*/arms/* split.json marks.json discovery"
+_ARMS += " reform crome/pairs.jsonl reform_edits/*.jsonl reform_edits/model-[0-9]*"
+_RUN = (
+    f"{_ARMS} samples.json validation_samples.json policy-raw policy-shaped policy-recommended policy-offset {LOG_FILE}"
+)
+_SEEDS = " ".join(f"seed-*/*/{name}" for name in _ARMS.split())
+_SCORES = "scores.parquet listed_pairs.csv"
 
-
-def _beside(pattern: str, output: Output) -> Output:
-    """A file that has no mark of its own, and is ours if its neighbour is."""
-    return Output(lambda path: any(map(output.is_ours, path.parent.glob(pattern))))
-
-
-def _trained_here(path: Path) -> bool:
-    signs = {"result.json": record("TrainingResult"), "robust_rlhf.json": record("CheckpointNotes")}
-    signs |= {
-        "drift.json": record("DriftResult"),
-        "memorization.parquet": _TABLE,
-        "checkpoint-*/work.json": record("Work"),
-    }
-    return any(_beside(pattern, sign).is_ours(path) for pattern, sign in signs.items())
-
-
-_POOL, _WORK = record("SamplePool"), {"work.json": record("Work")}
-_GENERATED = {"pairs.jsonl": Output(is_generated_pairs)}
-_SAVED_WHOLE = Output(holds_only_a_reward_model)
-# A command that has this among its outputs keeps the libraries off the console. A kill may leave the log empty.
-_LOG = {LOG_FILE: Output(lambda path: marked(LOG_MARK.encode()).is_ours(path) or not path.stat().st_size)}
-
-REPORT = report()
-_MARKS = {"marks.json": record("Marks")}
-MARKED_REPORT = {**REPORT, **_MARKS}
-ROLLOUTS = report("RolloutsResult")
-BEST_OF_N = {**REPORT, "samples.json": _POOL}
-SHAPE = {**report("ShapeResult"), **dict.fromkeys(_MODEL_FILES, _beside("robust_rlhf.json", record("CheckpointNotes")))}
-SHAPE |= {"reward.json": record("SavedReward")}
-CROME = {**report("CromeResult"), **_GENERATED, "replies.sqlite": marked(b"SQLite format 3")}
-REFORM = {**report("ReformResult"), **_GENERATED, **_WORK, "selection-*.json": record("Selection")}
-REFORM |= dict.fromkeys(("policy-good", "policy-bad", "retrained"), _STAGE) | _LOG
-_FOUND = {**_GENERATED, "regression.jsonl": Output(is_generated_pairs)}
-EDITS = {**report("EditRoundsResult"), **_FOUND, "model-[0-9]*": _STAGE, **_LOG}
-EDITS |= {"round-*-????????": Output(inside={**_FOUND, "round.json": record("EditRound")})}
-ESTIMATE = {**report("MemorizationResult"), "scores.parquet": _TABLE, "listed_pairs.csv": marked(b'"listed_as"')}
-ENSEMBLE = {**ESTIMATE, **_WORK, "tokens.parquet": _TABLE, "states.parquet": _TABLE}
-ENSEMBLE |= {"members/*/*.parquet": _TABLE}
-REMEDIES = {**report("RemediesResult"), **_WORK, "fold-*/*/*.parquet": _TABLE}
-REPAIRED = {**report("RepairedPairs"), "pairs.parquet": _beside("result.json", record("RepairedPairs"))}
-_ARMS = {"raw": _STAGE, "shaped": _SAVED_WHOLE, "recommended": _SAVED_WHOLE}
-_ARMS |= {"arms/*": Output(lambda path: path.name == "earlier" or _STAGE.is_ours(path))}
-_ARMS |= {"candidate": _SAVED_WHOLE, "folds/*/raw": _STAGE, "folds/*/arms/*": _ARMS["arms/*"]}
-_ARMS |= {"split.json": record("RunSplit")}
-_ARMS |= {**_MARKS, "discovery.json": record("RunDiscovery")}
-_ARMS |= {"crome": Output(inside=CROME), "reform-????????": Output(inside=REFORM), "reform_edits": Output(inside=EDITS)}
-RUN = {**report("RunResult"), **_ARMS, "samples.json": _POOL, "validation_samples.json": _POOL}
-RUN |= {f"policy-{arm}": _STAGE for arm in ("raw", "shaped", "recommended", "offset")} | _LOG
-DEMO = {**RUN, "policy": Output(_is_testbed_policy)}
-TESTBED = {**report("TestbedResult", "RealTestbedResult"), **dict.fromkeys(("policy", "policy-unseen"), DEMO["policy"])}
-TESTBED |= {"seed-*/*samples*.json": _POOL, **{f"seed-*/*/{name}": output for name, output in _ARMS.items()}}
-TESTBED |= _LOG
+REPORT, MARKED_REPORT, BEST_OF_N = Outputs(), Outputs(names="marks.json"), Outputs(names="samples.json")
+ROLLOUTS = Outputs("RolloutsResult")
+SHAPE = Outputs("ShapeResult", f"{_MODEL_FILES} reward.json")
+CROME = Outputs("CromeResult", "pairs.jsonl")
+REFORM = Outputs("ReformResult", f"pairs.jsonl work.json selection-*.json policy-good policy-bad retrained {LOG_FILE}")
+EDITS = Outputs("EditRoundsResult", f"pairs.jsonl regression.jsonl model-[0-9]* round-[0-9]* {LOG_FILE}")
+ESTIMATE = Outputs("MemorizationResult", _SCORES)
+ENSEMBLE = Outputs("MemorizationResult", f"{_SCORES} work.json tokens.parquet states.parquet members/*/*.parquet")
+REMEDIES = Outputs("RemediesResult", "work.json fold-*/*/*.parquet")
+REPAIRED = Outputs("RepairedPairs", "pairs.parquet")
+RUN, DEMO = Outputs("RunResult", _RUN), Outputs("RunResult", f"{_RUN} policy")
+TESTBED = Outputs("TestbedResult RealTestbedResult", f"policy policy-unseen seed-*/*samples*.json {_SEEDS} {LOG_FILE}")
 
 
 def training(command: str, args: Any) -> Outputs:
-    outputs = {**report("TrainingResult"), **dict.fromkeys([*_MODEL_FILES, "best"], Output(_trained_here))}
+    names = f"{_MODEL_FILES} best robust_rlhf.json drift.json memorization.parquet card.json"
+    # TRL then writes its card anew.
+    names += " README.md" * (args.save_strategy != "no" or args.push_to_hub)
+    names += " checkpoint-[0-9]*" * (args.save_strategy != "no")
     # A reward model and a policy never share a folder: one would be read with the other's notes.
-    notes, drift = (record("CheckpointNotes"), _NEVER) if command == "reward" else (_NEVER, record("DriftResult"))
-    outputs |= {"robust_rlhf.json": notes, "drift.json": drift, "memorization.parquet": _TABLE}
-    outputs |= {"card.json": record("CardFacts")}
-    if args.save_strategy != "no" or args.push_to_hub:
-        # TRL then writes its card anew.
-        outputs["README.md"] = marked(b"generated_from_trainer", b"robust-rlhf", b"library_name: peft")
-    if args.save_strategy != "no":
-        # Whoever resumes a run of stock TRL hands its checkpoints over.
-        resumed = bool(args.resume_from_checkpoint)
-        outputs["checkpoint-[0-9]*"] = Output(lambda path: resumed or (path / "work.json").exists())
-    return outputs
+    foreign = "drift.json" if command == "reward" else "robust_rlhf.json"
+    # Whoever resumes a run of stock TRL hands its checkpoints over.
+    return Outputs("TrainingResult", names, foreign, "checkpoint-*" if args.resume_from_checkpoint else "")
 
 
 def check_output(folder: str | Path, outputs: Outputs, *flags: Any) -> None:
     """Fail now, and not after the work. `flags` are the command's parsed flags, which name its inputs."""
-    folder, inputs = Path(folder), list(_inputs(flags))
+    folder, inputs, names = Path(folder), list(_inputs(flags)), outputs.names.split()
     if (folder / "stage.json").exists():
         raise ConfigError(f"{folder} is a stage of a longer run, which needs it as it is. Choose another --output_dir.")
-    if outputs.keys() & {"pairs.jsonl", "pairs.parquet"} and folder.resolve() in map(Path.resolve, inputs):
+    if {"pairs.jsonl", "pairs.parquet"}.intersection(names) and folder.resolve() in map(Path.resolve, inputs):
         raise ConfigError(f"{folder} is an input, and new pairs would be mixed into it. Choose another --output_dir.")
-    model_files = [file for path in inputs for name in (*_MODEL_FILES, "reward.json") for file in path.glob(name)]
-    require_replaceable(folder, outputs, [*inputs, *model_files])
+    model_files = [file for path in inputs for name in SHAPE.names.split() for file in path.glob(name)]
+    require_replaceable(folder, ["result.json", "report.html", *names], [*inputs, *model_files], outputs.may_replace)
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
 
@@ -143,7 +115,7 @@ def writing_to(folder: str | Path | None, outputs: Outputs, *flags: Any) -> Iter
                 held.enter_context(claimed(folder))
 
         on_main(claim)
-        if folder and LOG_FILE in outputs:
+        if folder and LOG_FILE in outputs.names:
             held.enter_context(logging_to(Path(folder, LOG_FILE) if is_main() else None, *flags))
         yield
 

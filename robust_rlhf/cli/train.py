@@ -34,7 +34,6 @@ from robust_rlhf.trainers.call_cap import StopAtCap
 from robust_rlhf.trainers.dpo import RobustDPOConfig
 from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.preparation import sample_rows
-from robust_rlhf.trainers.resuming import groups_by_opening
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.summary import saved_summary
 
@@ -163,7 +162,7 @@ def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) 
     script, mixture, layout, args, *others = parse_command(command, kinds, argv, launch.defaults_for(command))
     folder = None if any(getattr(flags, "dry_run", False) for flags in others) else args.output_dir
     with writing_to(folder, outputs.training(command, args), script, mixture, args, *others):
-        yield TrainingData(script, mixture, layout, args.eval_strategy != "no", groups_by_opening(args)), args, *others
+        yield TrainingData(script, mixture, layout, args.eval_strategy != "no", folder or ""), args, *others
 
 
 def _train(trainer: Trainer, data: TrainingData, watch: WatchFlags | None = None, proxy: Reward | None = None) -> None:

@@ -11,6 +11,7 @@ from datasets import Dataset, IterableDataset
 
 from robust_rlhf.cli.data_flags import LayoutFlags
 from robust_rlhf.cli.shared import required
+from robust_rlhf.data.kept_splits import kept_split
 from robust_rlhf.data.layouts import is_known_column
 from robust_rlhf.data.prompt_sets import load_prompts
 from robust_rlhf.data.sources import has_split, load_from_hub, read_rows
@@ -18,6 +19,7 @@ from robust_rlhf.data.split_names import split_named_by
 from robust_rlhf.data.splits import group_keys, split_rows
 from robust_rlhf.data.streams import marked_rows, stream_pairs, stream_prompts
 from robust_rlhf.errors import AlreadyTokenizedError
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.trainers import launch
 
 logger = logging.getLogger(__name__)
@@ -27,13 +29,13 @@ _SHARES = {"train": 0.9, "test": 0.1}
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Each reader gives the training data, and the held-out data if the trainer evaluates."""
+    """Each reader gives the training data, and the held-out data if the trainer evaluates. `folder` keeps a split."""
 
     script: Any
     mixture: Any
     layout: LayoutFlags
     evaluated: bool
-    by_opening: bool = False
+    folder: str = ""
 
     def pairs(self) -> tuple[Any, Any]:
         def read(source: Any, split: str, config: str | None) -> Any:
@@ -68,12 +70,12 @@ class TrainingData:
             if not is_file or has_split(source, script.dataset_test_split):
                 return data, part(script.dataset_test_split)
         logger.info("The file has no test split, so a tenth of its conversations are held out.")
-        if self.by_opening:
-            logger.info("They are told apart by their opening turn alone, as they were for the earlier checkpoints.")
-        keys = (
-            group_keys(data, by_opening=self.by_opening)
-            if "prompt" in data.column_names
-            else list(map(str, range(len(data))))
-        )
-        train, test = split_rows(keys, _SHARES, seed=0).values()
+        if self.folder and "prompt" in data.column_names:
+            parts: Any = on_main(
+                lambda: kept_split(self.folder, data, lambda keys: split_rows(keys(data), _SHARES, seed=0))
+            )
+        else:
+            keys = group_keys(data) if "prompt" in data.column_names else list(map(str, range(len(data))))
+            parts = split_rows(keys, _SHARES, seed=0)
+        train, test = parts.values()
         return data.select(train), data.select(test)

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from robust_rlhf.columns import words
 from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError, split_kind
-from robust_rlhf.outputs import is_stamped_table, marked
-from robust_rlhf.storage import format_name_in
+from robust_rlhf.storage import format_name_in, is_listed
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _STANDARD_NAMES = {"train", "test", "validation", "dev"}
 _MODEL_CONFIGS = ("config.json", "adapter_config.json")
 _MODEL_FILE = re.compile(r"(\w*config|tokenizer|vocab|added_tokens|special_tokens_map|trainer_state|.*\.index)\.json")
-_MADE_PAIRS = ("CromeResult", "ReformResult", "RepairedPairs")
+_PAIRS = ("pairs.jsonl", "pairs.parquet")
 _SHARD = re.compile(r"[-_]\d+-of-\d+.*")
 
 
@@ -61,7 +60,7 @@ def data_files(folder: Path) -> list[Path]:
     files = [file for file in files if not any(part.startswith((".", "~", "__MACOSX")) for part in file.parts)]
     files = [file for file in files if not _is_our_output(folder, file)]
     # Pairs that we made are data where they are all that there is, as in the output folder of `augment`.
-    return [file for file in files if not _is_made_pairs(folder / file)] or files
+    return [file for file in files if not (file.name in _PAIRS and is_listed(folder / file))] or files
 
 
 def _is_our_output(folder: Path, file: Path) -> bool:
@@ -70,18 +69,11 @@ def _is_our_output(folder: Path, file: Path) -> bool:
         return True
     if path.suffix == ".json":
         return bool(format_name_in(path) or (_MODEL_FILE.fullmatch(path.name) and _holds_model(path.parent)))
-    if path.name == "listed_pairs.csv":
-        return marked(b'"listed_as"').is_ours(path)
-    return path.suffix == ".parquet" and is_stamped_table(path)
+    return path.suffix in (".csv", ".parquet") and path.name not in _PAIRS and is_listed(path)
 
 
 def _holds_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in _MODEL_CONFIGS) and any(folder.glob("*model*.safetensors"))
-
-
-def _is_made_pairs(path: Path) -> bool:
-    result = path.with_name("result.json")
-    return path.name in ("pairs.jsonl", "pairs.parquet") and result.is_file() and format_name_in(result) in _MADE_PAIRS
 
 
 def is_pattern(split: str) -> bool:

@@ -4,13 +4,12 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf import migrations
 from robust_rlhf.augment.crome import PairExample
 from robust_rlhf.augment.edit_search import attack
 from robust_rlhf.augment.generated import PAIRS_FILE, REGRESSION_FILE, Row, distinct, read_generated, save_generated
@@ -23,6 +22,7 @@ from robust_rlhf.edits.completion import Edit
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.flags import option
+from robust_rlhf.pipeline.stages import stage
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring import processes
@@ -32,7 +32,7 @@ from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.settings import Settings
 from robust_rlhf.shortcuts.discovery.search import find_marks
 from robust_rlhf.stats.intervals import Estimate, share
-from robust_rlhf.storage import fingerprint, read_json, write_json
+from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.workspace import rows_fingerprint
 
@@ -135,18 +135,15 @@ class _Search:
         return attack_edits(self.rows, self.marks, self.options.edits)
 
     def round(self, reward: Reward, number: int) -> tuple[EditRound, Path]:
-        """Its folder is named for all that it rests on. The attack after the last round only measures."""
-        adds = number < self.options.rounds
-        facts = {"reward": reward_identity(reward), "data": rows_fingerprint(self.rows), "seed": self.seed}
-        settings = Settings({**facts, "marks": list(map(asdict, self.marks)), "adds": adds})
+        """The attack after the last round only measures."""
+        adds, folder = number < self.options.rounds, self.folder / f"round-{number + 1}"
+        settings = Settings.of(reward_identity, {"reward": reward}) | Settings.of(rows_fingerprint, {"data": self.rows})
+        settings |= Settings({"seed": self.seed, "marks": list(map(asdict, self.marks)), "adds": adds})
         settings |= options_of(self.options, ("edited_share", "edit_candidates", "edits").__contains__)
-        settings |= migrations.reward("reward", reward) | migrations.rows("data", self.rows)
-        folder = processes.on_main(lambda: migrations.renamed(self.folder, f"round-{number + 1}", settings))
-        if not processes.on_main((folder / "round.json").exists):
-            self._attack(reward.across_processes(), number, adds, folder)
-        return read_json(folder / "round.json", EditRound), folder
+        build = partial(self._attack, reward.across_processes(), number, adds, folder)
+        return stage(folder, settings, EditRound, build), folder
 
-    def _attack(self, reward: Reward, number: int, adds: bool, folder: Path) -> None:
+    def _attack(self, reward: Reward, number: int, adds: bool, folder: Path) -> EditRound:
         rows = random.Random(self.seed).sample(self.rows, len(self.rows))
         # A conversation's pairs stay together, or the model would train on edits of the answers that are probed.
         order = np.argsort(conversation_numbers(pair_texts(row)[0] for row in rows), kind="stable")
@@ -161,12 +158,8 @@ class _Search:
             searched = [rest[place % len(rest)] for place in range(number * size, number * size + max(size, 1))]
             found = attack(reward, searched, self.edits, count, seed + 1)
             pairs, failures = found.pairs, found.failures
-
-        def save() -> None:
-            _save(folder, pairs, failures)
-            write_json(folder / "round.json", EditRound(reward.origin.model, strength, len(pairs), len(failures)))
-
-        processes.on_main(save)
+        processes.on_main(lambda: _save(folder, pairs, failures))
+        return EditRound(reward.origin.model, strength, len(pairs), len(failures))
 
 
 def _save(folder: Path, pairs: Sequence[Row], failures: Sequence[Row]) -> None:

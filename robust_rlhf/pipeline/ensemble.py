@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from robust_rlhf import migrations
-from robust_rlhf.data.splits import group_keys, pair_key
+from robust_rlhf.data.kept_splits import Grouping, kept_split
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option
 from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five_model_estimate, held_out_rows
@@ -32,7 +32,7 @@ from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.preparation import sample_rows, with_pair_ids
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -92,11 +92,9 @@ class Ensemble:
             logger.warning("Members ignore %s: choosing a step on their held-out pairs would inflate TG.", early[0])
         self.model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
         self.args, self.folder, self._given = args, Path(args.output_dir), with_pair_ids(pairs.with_format(None))
-        self._by_opening = begun_by_opening(self.folder)
         self._held_out(self._given, 0)
-        grouping = {"dataset": rows_fingerprint(self._given), "group_by": self.options.group_by}
-        self._settings = training_settings(self.model, args) | Settings(grouping | {BY_OPENING: self._by_opening})
-        self._settings |= migrations.rows("dataset", self._given)
+        self._settings = training_settings(self.model, args) | Settings({"group_by": self.options.group_by})
+        self._settings |= Settings.of(rows_fingerprint, {"dataset": self._given})
         self._adopt_folder()
 
     @cached_property
@@ -207,8 +205,12 @@ class Ensemble:
         return True
 
     def _held_out(self, pairs: Dataset, member: int) -> np.ndarray:
-        keys = group_keys(pairs, self.options.group_by, by_opening=self._by_opening)
-        return held_out_rows(keys, member, self.args.seed)
+        def draw(keys: Grouping) -> dict[str, np.ndarray]:
+            return {"held out": np.flatnonzero(held_out_rows(keys(pairs), member, self.args.seed))}
+
+        with filelock.FileLock(self.folder / _SETUP_LOCK):
+            rows = kept_split(self.folder, pairs, draw, member, self.args.seed, group_by=self.options.group_by)
+        return np.isin(np.arange(len(pairs)), rows["held out"])
 
     def _train_member(self, member: int) -> None:
         pairs = self.pairs

@@ -10,7 +10,6 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf import migrations
 from robust_rlhf.conversation import Text, exchange, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
@@ -18,7 +17,6 @@ from robust_rlhf.flags import parse
 from robust_rlhf.pipeline.stages import stage_settings, trained_once
 from robust_rlhf.report.results import TrainingResult
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.scoring.shown import bare_answer
@@ -42,9 +40,9 @@ class PolicyPlan:
         settings = launch.defaults_for(self.algorithm) | self.settings | more | {"output_dir": str(output_dir)}
         return parse(self.algorithm, self.check_names(), [], settings)
 
-    def recorded(self, output_dir: Path) -> Settings:
-        args, model = self.configs(output_dir)
-        return Settings({"algorithm": self.algorithm}) | stage_settings(model, args)
+    def recorded(self, output_dir: Path, **more: Any) -> Settings:
+        args, model = self.configs(output_dir, **more)
+        return Settings({"algorithm": self.algorithm}, sources={"plan": self}) | stage_settings(model, args)
 
     def check_names(self) -> list[Any]:
         """Returns the classes of the two configs, once they are known to have every setting."""
@@ -96,15 +94,14 @@ def train_policies(
         return trainer
 
     watch = (watcher or DriftCallback)()
-    shared = {"dataset": rows_fingerprint(data), "set of drift prompts": watch.prompts}
-    shared |= {"drift sampling": [watch.max_new_tokens, watch.temperature]}
-    shared |= {"judge": reward_identity(watch.judge), "proxy reward": reward_identity(watch.reward)}
-    if "shaped" in arms:
-        on_main(lambda: migrations.adopt_shaped_policy(folder, arms["shaped"]))
+    facts = {"set of drift prompts": watch.prompts, "drift sampling": [watch.max_new_tokens, watch.temperature]}
+    shared = Settings(facts, sources={"policy": policy, "watch": watch}) | Settings.of(
+        rows_fingerprint, {"dataset": data}
+    )
+    shared |= Settings.of(reward_identity, {"judge": watch.judge, "proxy reward": watch.reward})
     for name, arm in arms.items():
-        own = {"shortcut_offset": arm} if plan.algorithm == "dpo" else {"reward": reward_identity(arm)}
-        settings = plan.recorded(folder / f"policy-{name}") | Settings(shared | own)
-        settings |= migrations.policy_stage(plan, arm, data, policy, watch)
+        offset, reward = ({"shortcut_offset": arm}, {}) if plan.algorithm == "dpo" else ({}, {"reward": arm})
+        settings = plan.recorded(folder / f"policy-{name}", **offset) | shared | Settings.of(reward_identity, reward)
         results[name] = trained_once(folder / f"policy-{name}", settings, partial(trainer_of, name))
     return results
 

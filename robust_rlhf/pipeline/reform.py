@@ -10,12 +10,11 @@ from typing import Any, Literal
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf import migrations
 from robust_rlhf.augment.decoding import Direction, Guidance
 from robust_rlhf.augment.generated import Row, as_dataset, save_generated
 from robust_rlhf.augment.lookahead import CachedLookahead
 from robust_rlhf.augment.reform import ReformResult, failures, fluency, influential
-from robust_rlhf.augment.search import CLASSES, Search
+from robust_rlhf.augment.search import CLASSES, Search, SearchBatch
 from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.drift.judges import Judge, score_answers
@@ -24,7 +23,7 @@ from robust_rlhf.flags import TEMPLATE_ARGUMENTS, json_flags, option
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.policies import PolicyPlan, written_pairs
 from robust_rlhf.pipeline.sampling import prepared_policy
-from robust_rlhf.pipeline.stages import trained_once
+from robust_rlhf.pipeline.stages import stage, trained_once
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring import processes
@@ -136,8 +135,9 @@ def reform(
     found = {}
     for direction in CLASSES:
         writer = generating_policy(direction, policy, rows, options, folder, seed, trust_remote_code)
-        searches = processes.on_main(partial(_searches_folder, folder, options, writer))
-        found[str(direction)] = search.answers(writer, direction, searches)
+        searches, settings = folder / f"searches-{direction}", options_of(options) | _model("writer", writer)
+        build = partial(search.answers, writer, direction, searches)
+        found[str(direction)] = stage(searches, settings, SearchBatch, build).found
     warn_if_unfinished([one.text for answers in found.values() for one in answers], "--search_max_new_tokens")
     verify = partial(_judge_agrees, judge) if judge else None
     made, yields, examples = failures(reward.across_processes(), searched, found, verify)
@@ -158,13 +158,12 @@ def reform(
 
 def reform_settings(reward: Reward, rows: list[Row], policy: str, seed: int) -> Settings:
     """What all the work in one output folder rests on."""
-    facts = Settings({"reward": reward_identity(reward), "data": rows_fingerprint(rows), "seed": seed})
-    return facts | ModelIdentity.of_checkpoint(policy).settings("policy") | migrations.reform(reward, rows, policy)
+    facts = Settings.of(reward_identity, {"reward": reward}) | Settings.of(rows_fingerprint, {"data": rows})
+    return facts | Settings({"seed": seed}) | _model("policy", policy)
 
 
-def _searches_folder(folder: Path, options: ReformOptions, writer: str) -> Path:
-    settings = options_of(options) | ModelIdentity.of_checkpoint(writer).settings("writer")
-    return migrations.renamed(folder, "searches", settings | migrations.searches(options_of(options), writer))
+def _model(role: str, name: str) -> Settings:
+    return ModelIdentity.of_checkpoint(name).settings(role) | Settings(sources={role: name})
 
 
 @stored("Selection")
@@ -216,9 +215,10 @@ def generating_policy(
         args, model = plan.configs(output)
         return launch.dpo_trainer(model, args, data, None)
 
-    settings = Settings({"dataset": rows_fingerprint(rows), "generator_pairs": options.generator_pairs})
+    settings = Settings({"generator_pairs": options.generator_pairs}, sources={"policy": policy})
+    settings |= Settings.of(rows_fingerprint, {"dataset": rows})
     settings |= plan.recorded(output) | options_of(options, lambda name: name == "chat_template_kwargs")
-    trained_once(output, settings | migrations.generator(plan, options.generator_pairs, rows, policy), build)
+    trained_once(output, settings, build)
     return str(output)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from robust_rlhf import migrations
 from robust_rlhf.data.duplicates import SIMILARITY
-from robust_rlhf.data.splits import group_keys, split_pairs
+from robust_rlhf.data.kept_splits import Grouping, kept_split
+from robust_rlhf.data.splits import split_rows
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option
 from robust_rlhf.memorization import remedies
@@ -34,7 +34,7 @@ from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.preparation import with_pair_ids
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.stopping import MemorizationStop
-from robust_rlhf.workspace import BY_OPENING, WORK_FILE, begun_by_opening, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -112,17 +112,16 @@ def compare_remedies(
         raise ConfigError("Remedies are compared in one process. Start this without a launcher.")
     model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
     pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *names]))
-    settings = {"dataset": rows_fingerprint(pairs), "shortcut": split.shortcut, "withheld_share": split.withheld_share}
+    settings = {"shortcut": split.shortcut, "withheld_share": split.withheld_share}
     with claimed(args.output_dir) as folder:
         if (folder / "members").exists():
             raise ConfigError(f"{folder} holds an ensemble. Choose another --output_dir.")
         if not any(folder.glob("fold-*/*/margins.parquet")):
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
-        settings[BY_OPENING] = by_opening = begun_by_opening(folder)
-        given = Settings(settings | asdict(roles)) | options_of(options) | migrations.rows("dataset", pairs)
-        require_same_work(folder, training_settings(model, args) | given)
-        splits = [_split(pairs, fold, roles, split, args.seed, by_opening) for fold in range(split.folds)]
+        splits = [_split(pairs, folder, fold, roles, split, args.seed) for fold in range(split.folds)]
+        given = Settings(settings | asdict(roles)) | Settings.of(rows_fingerprint, {"dataset": pairs})
+        require_same_work(folder, training_settings(model, args) | given | options_of(options))
         logger.info("%d trainings, each on about %d pairs.", len(arms) * split.folds, len(splits[0].parts["train"]))
         tested = {
             arm: [_test(arm, one, folder / f"fold-{fold}", model, args, options) for fold, one in enumerate(splits)]
@@ -141,13 +140,15 @@ def compare_remedies(
     )
 
 
-def _split(
-    pairs: Dataset, fold: int, roles: Roles, options: SplitOptions, seed: int, by_opening: bool
-) -> AdversarialSplit:
-    test = held_out_rows(group_keys(pairs, by_opening=by_opening), fold, seed)
-    parts = split_pairs(pairs.select(np.flatnonzero(~test)), _SHARES, seed=seed + fold, by_opening=by_opening)
+def _split(pairs: Dataset, folder: Path, fold: int, roles: Roles, options: SplitOptions, seed: int) -> AdversarialSplit:
+    def draw(keys: Grouping) -> dict[str, np.ndarray]:
+        test = held_out_rows(keys(pairs), fold, seed)
+        rest = np.flatnonzero(~test)
+        parts = split_rows(keys(pairs.select(rest)), _SHARES, seed + fold)
+        return {**{name: rest[rows] for name, rows in parts.items()}, "test": np.flatnonzero(test)}
+
     return adversarial_split(
-        {**parts, "test": pairs.select(np.flatnonzero(test))},
+        {name: pairs.select(rows) for name, rows in kept_split(folder, pairs, draw, fold, seed).items()},
         generator=roles.generator,
         annotator=roles.annotator,
         shortcut=options.shortcut,

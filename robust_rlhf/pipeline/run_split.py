@@ -1,53 +1,55 @@
-"""A run's three parts. A folder that an earlier release began keeps its split, so that nothing is trained again."""
+"""A run's three parts."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from datasets import Dataset
 
-from robust_rlhf import migrations
-from robust_rlhf.data.splits import split_pairs
+from robust_rlhf.data.kept_splits import SPLIT_FILE, Splits, kept_split
+from robust_rlhf.data.splits import split_pairs, split_rows
 from robust_rlhf.pipeline.judging import count_prompts
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.report.repair_results import MIN_PROMPTS
 from robust_rlhf.scoring.processes import on_main
-from robust_rlhf.storage import read_json, stored, write_json
+from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.workspace import rows_fingerprint
 
 logger = logging.getLogger(__name__)
-
-SPLIT_FILE = "split.json"
-
-
-@stored("RunSplit")
-@dataclass(frozen=True)
-class RunSplit:
-    """`earlier_pairs` is the hash of the pairs with which a folder of an earlier release was first opened again."""
-
-    earlier_pairs: str | None
 
 
 def begin_run(
     pairs: Dataset, options: RunOptions, args: RobustRewardConfig
 ) -> tuple[RunOptions, Mapping[str, Dataset]]:
-    """The options to go on with, and the parts. A run of an earlier release is cross-fitted only on request."""
-    file, key = Path(args.output_dir, SPLIT_FILE), rows_fingerprint(pairs)
-    began_earlier = Path(args.output_dir, "raw").exists()
-    if not on_main(file.exists):
-        on_main(lambda: write_json(file, RunSplit(key if began_earlier else None)))
-    noted = read_json(file, RunSplit).earlier_pairs
-    if earlier := noted is not None and noted in migrations.row_hashes(pairs):
-        options = replace(options, cross_fit=bool(options.cross_fit))
-    return options, run_parts(pairs, options, args.seed, by_opening=earlier)
+    """The options to go on with, and the parts, which the folder keeps."""
+    shares = _shares(options)
+    rows = on_main(
+        lambda: kept_split(
+            args.output_dir,
+            pairs,
+            lambda keys: split_rows(keys(pairs), shares, args.seed),
+            shares,
+            args.seed,
+            group_by=options.group_by,
+        )
+    )
+    off = read_json(Path(args.output_dir, SPLIT_FILE), Splits).off_by_default
+    options = replace(options, **{name: bool(getattr(options, name)) for name in off})
+    return options, _announced({name: pairs.select(own) for name, own in rows.items()}, pairs, options)
 
 
-def run_parts(pairs: Dataset, options: RunOptions, seed: int, by_opening: bool = False) -> Mapping[str, Dataset]:
+def run_parts(pairs: Dataset, options: RunOptions, seed: int) -> Mapping[str, Dataset]:
+    """The parts that a new folder would get."""
+    return _announced(split_pairs(pairs, _shares(options), group_by=options.group_by, seed=seed), pairs, options)
+
+
+def _shares(options: RunOptions) -> dict[str, float]:
     held = {"validation": options.validation_share, "test": options.test_share}
-    shares = {"train": 1 - sum(held.values()), **held}
-    parts = split_pairs(pairs, shares, group_by=options.group_by, seed=seed, by_opening=by_opening)
+    return {"train": 1 - sum(held.values()), **held}
+
+
+def _announced(parts: Mapping[str, Dataset], pairs: Dataset, options: RunOptions) -> Mapping[str, Dataset]:
     if (total := count_prompts(pairs)) < MIN_PROMPTS:
         logger.warning(
             "These pairs have %d independent prompts, so the outcome will be inconclusive. It takes %d more.",

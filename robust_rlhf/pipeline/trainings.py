@@ -10,7 +10,6 @@ import torch
 from datasets import Dataset
 from transformers import PrinterCallback
 
-from robust_rlhf import migrations
 from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import load_tokenizer
@@ -85,4 +84,4 @@ def training_settings(model: ModelConfig, args: RobustRewardConfig) -> Settings:
     }
     start = model.model_name_or_path or "", model.model_revision
     shared = same_training(args, ModelIdentity.of_checkpoint(*start), model)
-    return Settings(facts) | shared | migrations.model("model", *start)
+    return Settings(facts, sources={"model": start[0], "config": model}) | shared

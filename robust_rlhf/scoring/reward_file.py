@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.outputs import record, require_replaceable
+from robust_rlhf.outputs import require_replaceable
 from robust_rlhf.storage import fingerprint, read_json, stored, write_json
 
 REWARD_FILE = "reward.json"
@@ -22,7 +22,7 @@ class SavedReward:
 
 def save_reward(folder: str | Path, spec: dict[str, Any]) -> None:
     require_no_model(folder)
-    require_replaceable(Path(folder), {REWARD_FILE: record("SavedReward")}, [])
+    require_replaceable(Path(folder), [REWARD_FILE])
     write_json(Path(folder, REWARD_FILE), SavedReward(spec))
     with suppress(OSError):
         _receipt(folder).touch()

@@ -1,7 +1,6 @@
 """Writing a reward model as an ordinary checkpoint, in a folder where that destroys nothing."""
 
 import copy
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +11,12 @@ from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.outputs import is_empty
+from robust_rlhf.outputs import is_empty, is_ours
 from robust_rlhf.scoring.checkpoint_metadata import NOTES_FILE, CheckpointNotes
 from robust_rlhf.scoring.head import Head, head_layer
-from robust_rlhf.storage import atomic, is_scratch
+from robust_rlhf.storage import atomic
 
-_OUR_FILES = re.compile(
-    r"(card|config|robust_rlhf|result|added_tokens|special_tokens_map|tokenizer(_config)?|vocab)\.json|report\.html"
-    r"|README\.md|model[-.\w]*\.safetensors(\.index[.\w]*\.json)?|chat_template\.jinja|(vocab|merges)\.txt|[\w.]+\.model"
-)
+_TRAINING = ("training_args.bin", "*.parquet", "stage.json", "checkpoint-*")
 
 
 def save_checkpoint(
@@ -76,6 +72,5 @@ def check_destination(folder: str | Path, sources: Sequence[str]) -> None:
 
 
 def holds_only_a_reward_model(folder: Path) -> bool:
-    """Whether `RewardModel.save_pretrained` wrote this folder, and nobody has added to it."""
-    names = [file.name for file in folder.glob("*") if not is_scratch(file)]
-    return NOTES_FILE in names and all(map(_OUR_FILES.fullmatch, names))
+    """A training's folder is ours too, but holds more than the model."""
+    return (folder / NOTES_FILE).exists() and not any(any(folder.glob(name)) for name in _TRAINING) and is_ours(folder)

@@ -18,12 +18,11 @@ from robust_rlhf.conversation import style_of
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import chat_texts, pair_texts
-from robust_rlhf.data.splits import conversation_key, pair_key
+from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.preparation import as_written
-from robust_rlhf.trainers.resuming import groups_by_opening
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +62,6 @@ class SourceReader:
         if "chosen" not in self.first:
             raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")
         self.left_out: dict[str, dict[str, int]] = {}
-        self._by_opening = groups_by_opening(trainer.args)
 
     def read(self, name: str, given: Given, ratio: float | None) -> Source:
         if ratio is not None and not 0 <= ratio < math.inf:
@@ -113,7 +111,7 @@ class SourceReader:
         trained = [self.train] if isinstance(self.train, Dataset) else []
         held, known = ([pair_texts(row)[0] for row in self._texts(parts)] for parts in (self.held_out, trained))
         prompts = [*asked.values(), *held, *known]
-        keys = list(map(conversation_key, prompts)) if self._by_opening else conversation_keys(prompts)
+        keys = conversation_keys(prompts)
         only_held = set(keys[len(asked) : len(asked) + len(held)]) - set(keys[len(asked) + len(held) :])
         return {number for number, key in zip(asked, keys, strict=False) if key in only_held}
 

@@ -1,5 +1,6 @@
 """Checkpoints that are whole or absent, whenever a run is killed or a disk fills, and resuming from the last one."""
 
+import filecmp
 import json
 import logging
 import re
@@ -12,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
-from robust_rlhf import migrations
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
@@ -23,15 +23,13 @@ from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.settings import Settings
-from robust_rlhf.storage import SCRATCH, publish, read_json, write_json
+from robust_rlhf.storage import SCRATCH, add_to_manifest, publish, read_json, write_json
 from robust_rlhf.trainers.hub import withholding_text
 from robust_rlhf.trainers.reward_examples import EXAMPLES_FILE, RewardExamples
 from robust_rlhf.trainers.same_training import same_training, table_hash
 from robust_rlhf.trainers.trl_private import PrivateMethods, standing_in
 from robust_rlhf.workspace import (
-    BY_OPENING,
     WORK_FILE,
-    begun_by_opening,
     changed_settings,
     claimed,
     is_claimed_here,
@@ -49,13 +47,6 @@ _SIGTERM_MARK = "checkpoint-is-incomplete.txt"
 _REWARDS = ("reward", "reward function or model", "reward_weights")
 # A training may be given more steps, and stay the same one.
 _LENGTH = ("max_steps", "num_train_epochs", "total_episodes", "num_total_batches")
-
-
-def groups_by_opening(args: TrainingArguments) -> bool:
-    """Whether the checkpoint that this training would go on from rests on the earlier releases' grouping of prompts."""
-    wanted = args.resume_from_checkpoint
-    found = _last_checkpoint(Path(args.output_dir)) if wanted in (None, False, True, LAST) else wanted
-    return found is not None and begun_by_opening(found)
 
 
 class Checkpoints:
@@ -146,12 +137,11 @@ class Checkpoints:
             "reward_weights": getattr(args, "reward_weights", None) or [1.0] * len(rewards),
             "augmentation": injector and injector.identity,
             "number of adapters": len(adapters),
-            BY_OPENING: groups_by_opening(args),
         }
         name, revision = model.config.name_or_path, (getattr(args, "model_init_kwargs", None) or {}).get("revision")
         start = ModelIdentity.of_checkpoint(name, revision, loaded=True)
         shared = same_training(args, start, *adapters, exempt=(*_LENGTH, "reward_weights"))
-        return Settings(facts) | shared | migrations.model("model", name) | migrations.checkpoint(trainer, adapters)
+        return Settings(facts, sources={"model": name, "trainer": trainer, "adapters": adapters}) | shared
 
     def save(self, model: Any, trial: Any) -> None:
         trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
@@ -182,6 +172,11 @@ class Checkpoints:
             trainer.accelerator.wait_for_everyone()
         if args.push_to_hub:
             withholding_text(trainer, self._stock.push)(str(folder / name))
+            if args.should_save:
+                # A push copies the model to the output folder.
+                for copy in filter(Path.is_file, (folder / file.name for file in (folder / name).iterdir())):
+                    if filecmp.cmp(copy, folder / name / copy.name):
+                        add_to_manifest(copy)
             # A push needs the key, and writes the config once more.
             Path(args.output_dir, "training_args.bin").unlink(missing_ok=True)
         if args.should_save:

@@ -8,7 +8,6 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
-from robust_rlhf import migrations
 from robust_rlhf.features.surface import feature_functions, user_features
 from robust_rlhf.scoring.identity import ModelIdentity, file_hash
 from robust_rlhf.scoring.reward_identity import reward_identity
@@ -52,12 +51,12 @@ def same_training(args: Any, start: ModelIdentity, *configs: Any, exempt: tuple[
         "code of the offset's features": list(map(reward_identity, features)),
         "--chat_template_path": template and _template_identity(template),
     }
-    settings = Settings(facts) | start.settings("model")
+    settings = Settings(facts, sources={"args": args, "offset's features": features}) | start.settings("model")
     for config in (args, *configs):
         settings |= options_of(config, counts)
     if loading := getattr(args, "model_init_kwargs", None):
         settings |= Settings(options={"model_init_kwargs": {k: v for k, v in loading.items() if counts(k)}})
-    return settings | migrations.training(args, features)
+    return settings
 
 
 def table_hash(data: Any) -> str | None:

@@ -48,8 +48,9 @@ def test_reform_trains_its_policies_finds_failures_retrains_and_resumes(
     assert lead(str(out / "policy-good")) > lead(policy_path) > lead(str(out / "policy-bad"))
 
     before = (out / "pairs.jsonl").read_text()
-    next(out.glob("searches-*/high-8.json")).unlink()
-    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("searches-*/*"), *out.glob("*/*.safetensors")]}
+    for name in ("high-8.json", "result.json"):
+        (out / "searches-high" / name).unlink()
+    kept = {file: file.stat().st_mtime_ns for file in [*out.glob("searches-*/*.json"), *out.glob("*/*.safetensors")]}
     assert main(command) == 0
     assert (out / "pairs.jsonl").read_text() == before
     assert kept == {file: file.stat().st_mtime_ns for file in kept}
@@ -138,8 +139,6 @@ def test_edits_train_in_rounds_resume_and_leave_a_regression_set(tmp_path, biase
     kept = {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}
     assert main(command) == 0
     assert kept == {file: file.stat().st_mtime_ns for file in [*out.glob("round-*/*"), *out.glob("*/*.safetensors")]}
-    gate = (
-        f"audit --regression_set {next(out.glob('round-1-*'))} --biases length --max_questions 4 --fail_on regressions"
-    )
+    gate = f"audit --regression_set {out / 'round-1'} --biases length --max_questions 4 --fail_on regressions"
     assert main([*gate.split(), "--model_name_or_path", biased_path]) == 1
     assert "100% of the regression set" in capsys.readouterr().err

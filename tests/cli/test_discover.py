@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -110,11 +109,6 @@ def test_run_repairs_a_sign_off_and_keeps_a_refusal_quality_and_an_earlier_runs_
     asked = ran(f"--repair_marks {refusal} --repairs erasure --accuracy_budget 0.5 --cross_fit false")
     assert "a phrase that is the answer" in asked.arm("erasure").lost
     assert asked.recommended == "baseline"
-
-    # A folder with arms and no search is one that an earlier release left.
-    (out / "discovery.json").unlink()
-    shutil.rmtree(out / "arms/distill")
-    assert SIGN.name not in [shortcut.feature for shortcut in ran("--repairs none").diagnosis.shortcuts]
 
 
 def test_distilling_goes_on_from_the_baselines_adapter(tmp_path, policy_path):

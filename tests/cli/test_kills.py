@@ -8,6 +8,7 @@ import pytest
 
 from robust_rlhf import RobustRLHFError
 from robust_rlhf.cli.main import main
+from robust_rlhf.storage import MANIFEST_FILE
 from tests import kills, tiny
 from tests.trainers.test_ppo import HAS_PPO
 
@@ -22,9 +23,8 @@ def inputs(tmp_path_factory):
 
 def saved(output):
     """All but the card, which follows the training."""
-    return {
-        file: file.read_bytes() for file in output.rglob("*") if file.is_file() and file.stem not in ("README", "card")
-    }
+    files = (file for file in output.rglob("*") if file.is_file() and file.name != MANIFEST_FILE)
+    return {file: file.read_bytes() for file in files if file.stem not in ("README", "card")}
 
 
 @pytest.mark.parametrize("kind", ["ppo"] if HAS_PPO else ["reward", "dpo", "grpo"])

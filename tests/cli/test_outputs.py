@@ -7,11 +7,13 @@ import pytest
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.crome import CromeOptions, crome
 from robust_rlhf.augment.oracles import ServerOracle
+from robust_rlhf.cli import outputs
 from robust_rlhf.cli.main import main
 from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.storage import write_text
 from tests import tiny
 from tests.scripted import serving
-from tests.test_stored import V1
+from tests.stored import F1AE955, V1, unpacked
 
 MODEL = "--dataset_name DATA --model_name_or_path MODEL"
 POLICY = "--dataset_name DATA --model_name_or_path POLICY --reward_model_name_or_path MODEL"
@@ -84,6 +86,33 @@ def test_a_stray_file_in_the_recommended_folder_is_found_before_training(tmp_pat
 def test_a_report_is_not_written_into_a_run(tmp_path, refused, name, kept):
     shutil.copy(V1 / name, tmp_path / "out" / kept)
     assert "Choose another --output_dir" in refused("audit")
+
+
+@pytest.mark.parametrize("change", [None, "edit", "add"])
+def test_a_file_of_ours_is_replaced_only_until_the_user_changes_it(tmp_path, change, capsys):
+    data, out = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.pairs(8)), tmp_path / "out"
+    repair = f"memorization repair --dataset_name {data} --remedies deduplicate --output_dir {out}".split()
+    assert main(repair) == 0
+    out = out.rename(tmp_path / "moved")
+    if change:
+        with (out / ("report.html" if change == "edit" else "notes.txt")).open("a") as file:
+            file.write("Mine.")
+    assert main([*repair, "--output_dir", str(out)]) == (2 if change == "edit" else 0)
+    assert any(b"Mine." in file.read_bytes() for file in out.iterdir()) == bool(change)
+
+
+def test_folders_from_before_the_manifest_can_be_written_to_again_but_not_a_users_file_in_them(tmp_path):
+    work = unpacked(F1AE955 / "work.tar.xz", tmp_path / "work")
+    first = unpacked(V1 / "run.tar.xz", tmp_path / "first") / "out"
+    kinds = {"crome": outputs.CROME, "repaired": outputs.REPAIRED, "penalised": outputs.SHAPE, first: outputs.RUN}
+    for name, written in kinds.items():
+        outputs.check_output(work / name, written)
+        # The manifest starts with what is there.
+        write_text(work / name / "more.txt", "")
+        outputs.check_output(work / name, written)
+    (work / "edits/pairs.jsonl").write_text('{"prompt": "Mine."}')
+    with pytest.raises(RobustRLHFError, match=r"pairs\.jsonl would be replaced"):
+        outputs.check_output(work / "edits", outputs.EDITS)
 
 
 def test_a_damaged_file_is_named_with_what_to_do(tmp_path, classifier_path):

@@ -77,7 +77,13 @@ def work(tmp_path, monkeypatch):
 
 def costly_files(folder):
     """What took training or sampling, and when it was written. Shaped models are made anew from these."""
-    names = ("memorization.parquet", "policy-*/*.safetensors", "margins.parquet", "round.json", "searches-*/*-0.json")
+    names = (
+        "memorization.parquet",
+        "policy-*/*.safetensors",
+        "margins.parquet",
+        "round-*/pairs.jsonl",
+        "searches-*/*-0.json",
+    )
     return {file.stat().st_mtime_ns for name in names for file in folder.rglob(name)}
 
 

@@ -7,6 +7,7 @@ from robust_rlhf import RobustRLHFError, load_pairs
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError
+from robust_rlhf.storage import add_to_manifest
 from tests.tiny import write_jsonl
 
 
@@ -98,6 +99,7 @@ def test_data_that_is_passed_over_is_named_and_statistics_are_not(tmp_path):
 
 def test_our_outputs_are_not_data(tmp_path):
     folder_of(tmp_path, "mine.jsonl crome/pairs.jsonl run/raw/train_log.jsonl")
+    add_to_manifest(tmp_path / "crome/pairs.jsonl")
     stamps = {"result.json": "CheckResult", "crome/result.json": "CromeResult", "run/raw/stage.json": "Stage"}
     for name, kind in stamps.items():
         (tmp_path / name).write_text(json.dumps({"format": kind, "format_version": 1}))

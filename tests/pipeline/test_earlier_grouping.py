@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from robust_rlhf import load_pairs
+from robust_rlhf import load_pairs, migrations
 from robust_rlhf.cli.main import main
+from robust_rlhf.data.kept_splits import kept_split
 from robust_rlhf.pipeline import ensemble, remedies
-from robust_rlhf.workspace import BY_OPENING, begun_by_opening
 from tests import tiny
 
 
@@ -23,18 +23,14 @@ def rows():
 
 @contextmanager
 def earlier_release(folder):
-    """It grouped by the opening turn, and its records do not say so."""
+    """It grouped by the opening turn, kept no split, and its records do not say how it grouped."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (ensemble, remedies):
-            patch.setattr(module, "begun_by_opening", lambda folder: True)
-        for name in ("cli.train", "trainers.augment_sources"):
-            patch.setattr(f"robust_rlhf.{name}.groups_by_opening", lambda args: True)
+        patch.setattr(migrations, "splits", lambda file, pairs: {"by_opening": True, "off_by_default": []})
         yield
+    for file in folder.rglob("split.json"):
+        file.unlink()
     for file in folder.rglob("work.json"):
-        record = json.loads(file.read_text())
-        file.write_text(
-            json.dumps(record | {"settings": {k: v for k, v in record["settings"].items() if k != BY_OPENING}})
-        )
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 1}))
 
 
 def test_an_ensemble_still_holds_each_pair_out_once(rows, classifier_path, tmp_path):
@@ -66,10 +62,9 @@ def test_a_comparison_of_remedies_keeps_its_test_pairs(rows, classifier_path, tm
     assert tested(tmp_path / "new") != [before]
 
 
-def test_a_training_resumes_with_its_split_and_its_injected_pairs(rows, classifier_path, tmp_path, caplog):
+def test_a_training_resumes_with_its_split(rows, classifier_path, tmp_path, caplog):
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
-    more = tiny.write_jsonl(tmp_path / "more.jsonl", [row | {"prompt": row["prompt"] + "!"} for row in rows])
-    flags = f"--model_name_or_path {classifier_path} --dataset_name {data} --augment {more} --eval_strategy epoch"
+    flags = f"--model_name_or_path {classifier_path} --dataset_name {data} --eval_strategy epoch"
     flags += " --watch_shortcuts false --watch_memorization false"
     flags += " --max_steps 2 --save_steps 1 --report_to none --resume_from_checkpoint last"
 
@@ -82,6 +77,11 @@ def test_a_training_resumes_with_its_split_and_its_injected_pairs(rows, classifi
     shutil.rmtree(tmp_path / "old/checkpoint-2")
     resumed, new = train(tmp_path / "old"), train(tmp_path / "new")
     assert "Resuming from" in caplog.text
-    assert all(resumed[name] == before[name] != new[name] for name in ("dataset", "augmentation"))
-    assert begun_by_opening(tmp_path / "old/checkpoint-2")
-    assert not begun_by_opening(tmp_path / "new/checkpoint-2")
+    assert resumed["dataset"] == before["dataset"] != new["dataset"]
+
+
+def test_a_folder_keeps_its_split_though_prompts_come_to_be_grouped_otherwise(rows, tmp_path):
+    pairs, draws = load_pairs(Dataset.from_list(rows)), iter([{"test": [0, 1]}, {"test": [2]}, {"test": [3]}])
+    found = [kept_split(tmp_path, pairs, lambda keys: next(draws), seed)["test"] for seed in (0, 1, 0)]
+    assert found == [[0, 1], [2], [0, 1]]
+    assert kept_split(tmp_path, pairs.select(range(9)), lambda keys: next(draws), 0) == {"test": [3]}

@@ -20,7 +20,7 @@ from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.workspace import folder_for
+from robust_rlhf.workspace import open_stage
 
 
 class _Augmentation(Repair):
@@ -47,7 +47,8 @@ class Reform(_Augmentation):
         options = ReformOptions(**{field.name: getattr(context.options, field.name) for field in fields(ReformOptions)})
         policy, train, seed = context.options.policy_name_or_path, context.parts["train"], context.args.seed
         settings = reform_settings(context.baseline, decided_rows(train, "search from"), policy, seed)
-        folder, trusted = folder_for(context.folder, "reform", settings), context.args.trust_remote_code
+        folder, trusted = context.folder / self.name, context.args.trust_remote_code
+        on_main(lambda: open_stage(folder, settings))
         result = reform(
             context.baseline.on_one_process(), train, policy, folder, options, seed=seed, trust_remote_code=trusted
         )
