@@ -36,6 +36,7 @@ class Setting:
         on_pairs: a reward model, or a policy by DPO. `held_out` is then None if no pairs were held out.
         repairs: what was switched on against shortcuts.
         dataset: the data's name, if a command read it.
+        seen_error: the standard error of the accuracy on seen pairs, where only a sample of them was scored.
     """
 
     folder: str
@@ -45,6 +46,7 @@ class Setting:
     repairs: tuple[str, ...] = ()
     saved: bool = False
     dataset: str | None = None
+    seen_error: float = 0.0
 
 
 def training_summary(result: TrainingResult, setting: Setting) -> list[str]:
@@ -123,7 +125,8 @@ def _memorized(result: TrainingResult, setting: Setting) -> float | None:
     seen, held_out = result.series("memorization/final_seen_accuracy")[1], setting.held_out
     if not seen or held_out is None or held_out.step is not None or held_out.accuracy.high is None:
         return None
-    return seen[-1] if seen[-1] > max(held_out.accuracy.high, float(held_out.accuracy) + _MEMORIZED_GAP) else None
+    at_least = seen[-1] - 1.645 * setting.seen_error
+    return seen[-1] if at_least > max(held_out.accuracy.high, float(held_out.accuracy) + _MEMORIZED_GAP) else None
 
 
 def _next_command(result: TrainingResult, setting: Setting) -> str:

@@ -62,6 +62,8 @@ class MemorizationCallback(PairMonitor):
         ```
     """
 
+    final_sampling_error = 0.0
+
     def __init__(
         self, *, window: int = 512, final_pass: bool = True, seen_sample: int = 128, final_sample: int | None = None
     ) -> None:
@@ -130,6 +132,8 @@ class MemorizationCallback(PairMonitor):
         count = {None: default, -1: len(self.history)}.get(self.final_sample, self.final_sample or 0)
         seen = self._rescore(count if self.final_pass else 0)
         self.history.record_final(seen["pair_id"], seen["margin"])
+        if len(won := wins(_decided(seen))):
+            self.final_sampling_error = float(np.sqrt(won.var() / len(won) * (1 - len(seen) / len(self.history))))
         self._save(Path(self.trainer.args.output_dir))
         if not (self.final_pass and self._can_rescore and (data := self.final_held_out)):
             return _gap(_decided(seen), [])

@@ -173,10 +173,8 @@ class PairTrainer(PlannedSteps):
                     f"The loss is not finite at step {step}, for the pairs with pair_id {ids}. "
                     "Check their text and margin; if it is the whole batch, lower the learning rate or leave fp16."
                 )
-        values, light = (
-            {name: value.detach() for name, value in per_pair.items()},
-            replace(pairs, tokenised=(), plan=None),
-        )
+        values = {name: value.detach() for name, value in per_pair.items()}
+        light = replace(pairs, tokenised=(), plan=None)
         batch = ScoredBatch(light, step, self._unrepeated_rows(pairs.originals), values, means, tokens or {})
         for monitor in hooks_of(self).monitors:
             if isinstance(monitor, PairMonitor):

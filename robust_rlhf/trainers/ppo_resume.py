@@ -8,7 +8,7 @@ from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from robust_rlhf.errors import ConfigError
@@ -54,9 +54,7 @@ class LateStart(TrainerCallback):
     def __init__(self, trainer: Trainer, folder: Path) -> None:
         self.trainer, self.folder = trainer, folder
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *other: Any, **kwargs: Any) -> None:
         saved = json.loads((self.folder / "trainer_state.json").read_bytes())
         for name in ("global_step", "episode", "epoch", "log_history"):
             setattr(state, name, saved[name])

@@ -12,6 +12,7 @@ from scipy.special import expit
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import Count, Share, checked
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean
 from robust_rlhf.storage import Number, read_json, stored
 from robust_rlhf.trainers.hooks import Phase
@@ -43,10 +44,9 @@ class MemorizationStop(PairMonitor):
         stopped_at: the step at which it stopped training, if it did.
     """
 
-    def __init__(self, *, min_gap: float = 0.05, checks_per_epoch: int = 4, sample: int = 256) -> None:
+    @checked
+    def __init__(self, *, min_gap: Share = 0.05, checks_per_epoch: Count = 4, sample: Count = 256) -> None:
         super().__init__()
-        if not 0 < min_gap < 1 or checks_per_epoch < 1 or sample < 1:
-            raise ConfigError("min_gap must be between 0 and 1, and checks_per_epoch and sample 1 or more.")
         self.min_gap, self.checks_per_epoch, self.sample = min_gap, checks_per_epoch, sample
         self._start()
 

@@ -59,6 +59,7 @@ def setting_of(trainer: Trainer) -> Setting:
         on_pairs=on_pairs,
         held_out=_held_out(trainer) if on_pairs else None,
         repairs=tuple(repairs),
+        seen_error=_of_callback(trainer, "final_sampling_error") or 0.0,
     )
 
 

@@ -67,15 +67,18 @@ def test_a_folder_with_no_history_is_named(tmp_path):
 
 
 def test_the_agreement_that_we_quote(public_data):
-    def runs(epochs):
+    def runs(epochs, final=True):
         table = pd.read_csv(public_data / f"memorization_reference/epochs{epochs}.csv.gz")
         columns = [(table.filter(regex=f"run{run}_(epoch|final)"), table[f"run{run}_position"]) for run in range(4)]
-        return table["tm"] - table["tg"], [history_of(path.to_numpy(), place.to_numpy()) for path, place in columns]
+        return table["tm"] - table["tg"], [
+            history_of(path.to_numpy(), place.to_numpy(), final) for path, place in columns
+        ]
 
     truth, histories = runs(3)
     assert np.mean([spearmanr(estimate_memorization(one).table["cm"], truth)[0] for one in histories]) > 0.625
     assert spearmanr(estimate_memorization(*histories).table["cm"], truth)[0] > 0.72
     assert estimate_memorization(*runs(1)[1]).basis.declined
+    assert np.mean([spearmanr(estimate_memorization(one).table["cm"], truth)[0] for one in runs(3, False)[1]]) > 0.595
 
 
 def test_a_pair_that_was_only_met_once_has_no_tm():

@@ -29,6 +29,13 @@ def test_the_next_command_follows_from_what_is_wrong(accuracy, seen, alarms, ope
     assert then.startswith(f"Next: robust-rlhf {command} ")
 
 
+@pytest.mark.parametrize(("error", "said"), [(0.0, True), (0.03, False)])
+def test_a_lucky_sample_of_seen_pairs_is_not_called_memorization(error, said):
+    setting = Setting("out", False, True, HeldOut(Estimate(0.7, 0.66, 0.74, n=500)), seen_error=error)
+    found = training_summary(result_of(**{"memorization/final_seen_accuracy": 0.82}), setting)[1]
+    assert ("memorizes" in found) == said
+
+
 @pytest.mark.parametrize("reliance", [0.0, 0.6])
 def test_no_alarm_is_not_reported_as_no_shortcut(reliance):
     (said,) = training_verdict(
