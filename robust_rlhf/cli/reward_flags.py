@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from robust_rlhf.cli.shared import required
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import Count, option
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import Spec, load_reward
 from robust_rlhf.rewards.weighted import WeightedSum
@@ -20,7 +20,7 @@ FUNCTIONS = "names in trl.rewards, module:function, or 'module:factory(size=3)'"
 
 @dataclass(kw_only=True)
 class CapFlags:
-    max_calls: int | None = option(None, "The most calls to served rewards, judges and oracles. Over 1,000 need it.")
+    max_calls: Count | None = option(None, "The most calls to served rewards, judges and oracles. Over 1,000 need it.")
     reply_cache_dir: str | None = option(None, "Where their replies are kept. The default is the assets cache.")
 
     @cached_property
@@ -81,7 +81,7 @@ class ScoringFlags(ReadingFlags):
     trust_remote_code: bool = option(False, "Allow the model's own code to run.")
     device_map: str | None = option(None, "With auto, a model that is too large for one GPU is spread over all.")
     load_in_4bit: bool = option(False, "Quantise the model, as for QLoRA. It needs bitsandbytes.")
-    batch_size: int = option(16, "Texts scored at once. On a GPU, more if they are short.")
+    batch_size: Count = option(16, "Texts scored at once. On a GPU, more if they are short.")
     max_length: int | None = option(None, "The most tokens to read. The default is the model's context.")
     cache_dir: str | None = option(
         None, "Where computed states are kept. The default is the Hugging Face assets cache."
