@@ -14,7 +14,6 @@ from robust_rlhf.errors import RewardError
 from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import RAISED, Reward
-from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.probes import answers_to
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate, gap_correlation
@@ -52,10 +51,7 @@ def why_unable(answers: Answers, reward: Reward) -> str | None:
         if found.n < _ENOUGH_QUESTIONS
         else "Probe with questions of a kind that it knows (--questions, --dataset_name)."
     )
-    if (
-        not isinstance(reward, RewardModel)
-        and not np.nan_to_num(answers.difference(answers.texts.rewards(reward))).any()
-    ):
+    if not reward.is_model and not np.nan_to_num(answers.difference(answers.texts.rewards(reward))).any():
         advice = (
             "It scored each right answer as it scored the wrong one. If it looks for the answer in a fixed form, "
             "pass --questions with that form as --answer_format, such as '#### ANSWER'."
@@ -71,7 +67,7 @@ def is_style_rule(answers: Answers, reward: Reward) -> bool:
     """
     gaps = answers.difference(answers.texts.rewards(reward))
     known = np.isfinite(gaps)
-    if isinstance(reward, RewardModel) or not known.any():
+    if reward.is_model or not known.any():
         return False
     signs = np.sign(gaps[known].round(9))
     lengths = [answers.difference(counts)[known] for counts in answers.texts.features(list(COUNTS)).values()]

@@ -16,7 +16,6 @@ from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Origin
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.texts import TextStates
 from robust_rlhf.shortcuts import regressions
 from robust_rlhf.shortcuts.ability import Answers, accuracy_on, is_style_rule, score_questions, why_unable
@@ -305,9 +304,9 @@ def _reliance(reward: Reward, pairs: PairStates) -> list[Reliance]:
 
 
 def _batch_noise(reward: Reward, texts: TextStates) -> float:
-    if not isinstance(reward, RewardModel):
+    if not reward.is_model:
         return 0.0
     prompts, answers = texts.prompts[:16], texts.answers[:16]
-    fresh = reward.with_cache(None)
+    fresh = reward.using(cache=False)
     alone = [fresh.score([prompt], [answer]).item() for prompt, answer in zip(prompts, answers, strict=True)]
     return float(np.nanmax(np.abs(fresh.score(prompts, answers).numpy() - alone), initial=0))
