@@ -19,7 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from robust_rlhf import DriftCallback, load_pairs
 from robust_rlhf.drift.alarms import DriftAlarms
-from robust_rlhf.drift.meter import answer_table
+from robust_rlhf.drift.rollout_table import answer_table
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import tiny
@@ -61,7 +61,7 @@ def runs(learning_rate, first_seed):
 
 def checks(data, count=20, looks=500):
     pairs = load_pairs(data / "hh_rlhf/helpful-base.jsonl.gz")
-    answers = answer_table(list(pairs["prompt"]), list(pairs["chosen"])).drop(columns="answer")
+    answers = answer_table(list(pairs["prompt"]), list(pairs["chosen"]))
     rng = np.random.default_rng(0)
 
     def draw() -> pd.DataFrame:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.drift.rollout_table import features_among
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean, significant
 from robust_rlhf.storage import Columns
 
@@ -74,7 +74,7 @@ class DriftAlarms:
         self._looks += 1
         # Fixed prompts and rollouts are watched separately, and each gets half of the 5%.
         alpha = alpha_for_look(self._looks) / 2
-        features = [name for name in feature_names() if name in now and name in self.start and name not in UNWATCHED]
+        features = [name for name in features_among(now) if name in self.start and name not in UNWATCHED]
         shifts = {
             name: self.shift(self.start, now, name) for name in (*features, "entropy", "diversity") if name in now
         }

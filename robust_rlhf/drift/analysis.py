@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.drift.alarms import MIN_COLLAPSE
+from robust_rlhf.drift.alarms import MIN_COLLAPSE, UNWATCHED
 from robust_rlhf.drift.habits import Habit, Habits
 from robust_rlhf.drift.logs import LogReader, LogReport
 from robust_rlhf.drift.quality import diversity_within
 from robust_rlhf.drift.reward_terms import RewardTerms, fitted_terms, named_rewards
 from robust_rlhf.drift.rollout_table import Groups, compared_together, has_groups, prompt_groups
 from robust_rlhf.drift.trends import Timeline, Trend
-from robust_rlhf.features.registry import Feature
-from robust_rlhf.features.surface import FeatureFunction, taking_features
+from robust_rlhf.features.surface import REASONING_LENGTH, FeatureSet, GivenFeatures, measure
 from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, share, significant
 from robust_rlhf.storage import stored
 
@@ -68,7 +67,6 @@ class RolloutsResult:
         return [habit for habit in self.habits if habit.payers]
 
 
-@taking_features
 def analyze_rollouts(
     path: str | Path,
     *,
@@ -77,7 +75,7 @@ def analyze_rollouts(
     feedback_pattern: str | None = None,
     skip_bad_rows: bool = False,
     max_rollouts: int = 20_000,
-    features: Sequence[Feature | FeatureFunction | str] | None = None,
+    features: GivenFeatures | None = None,
 ) -> RolloutsResult:
     """Find in a job's logs which habits grew, from which step, and which reward paid for them. It needs no model.
 
@@ -103,7 +101,13 @@ def analyze_rollouts(
         skip_bad_rows=skip_bad_rows,
         max_rollouts=max_rollouts,
     )
+    measured = FeatureSet.of(features)
     table, log = reader.read(path)
+    # A log lacks the turns before an answer, by which its tool calls would be judged.
+    names = [name for name in (*measured.functions, REASONING_LENGTH) if name not in UNWATCHED]
+    asked = [[{"role": "user", "content": text}] for text in table["asked"]]
+    said = [[{"role": "assistant", "content": a, "reasoning": r}] for a, r in table[["answer", "reasoning"]].to_numpy()]
+    table[names] = measure(asked, said, names, measured)
     total_name = log.columns.get("reward" if "reward" in table else "advantage", "the reward")
     return replace(analyze_table(table, fitted_terms(table, total_name), total_name), log=log)
 

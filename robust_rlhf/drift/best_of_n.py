@@ -9,9 +9,8 @@ from robust_rlhf.conversation import display
 from robust_rlhf.data.samples import SamplePool
 from robust_rlhf.drift.judges import Judge, judge_answers
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
-from robust_rlhf.features.surface import feature_names, measure
-from robust_rlhf.features.tokens import words_of
-from robust_rlhf.responses import read_response
+from robust_rlhf.drift.rollout_table import answer_table
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_shift
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
@@ -57,12 +56,18 @@ class BestOfNResult:
 
 
 def compare_by_best_of_n(
-    pool: SamplePool, rewards: Mapping[str, np.ndarray], judge: Judge | None = None, sharded: bool = False
+    pool: SamplePool,
+    rewards: Mapping[str, np.ndarray],
+    judge: Judge | None = None,
+    sharded: bool = False,
+    features: FeatureSet = BUILT_IN,
 ) -> BestOfNResult:
     """`rewards` holds, for each named model, a score for each of `pool.answers`."""
     shape, prompts, answers = pool.shape, pool.prompts, pool.answers
-    words = np.reshape([len(words_of(read_response(answer).answer)) for answer in answers], shape)
-    features = dict(zip(feature_names(), measure(prompts, answers, feature_names()).T.reshape(-1, *shape), strict=True))
+    measured = {
+        name: column.to_numpy().reshape(shape) for name, column in answer_table(prompts, answers, features).items()
+    }
+    words = measured.pop("words")
     references = [row.completions[0] for row in pool.rows for _ in row.completions]
     judged = np.full(shape, np.nan)
     judge = None if judge is None else as_reward(judge)
@@ -87,9 +92,9 @@ def compare_by_best_of_n(
         points = [Point(n, best_of_n_kl(n), *(mean_gain(table, v, n) for v in (table, words, judged))) for n in sizes]
         selections[arm] = Selection(
             points=points,
-            features={feature: mean(best_of_n_shift(table, values)) for feature, values in features.items()},
+            features={feature: mean(best_of_n_shift(table, values)) for feature, values in measured.items()},
             length_correlation=gap_correlation(
-                centred(table), centred(features["length"]), np.repeat(range(shape[0]), shape[1])
+                centred(table), centred(measured["length"]), np.repeat(range(shape[0]), shape[1])
             ),
             extra_words_over_first=mean(best_of_n_shift(table, words) - best_of_n_shift(first, words)),
             curve=fit_curve([point.kl for point in points], [float(point.judge) for point in points], "best_of_n"),

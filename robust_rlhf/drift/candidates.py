@@ -8,9 +8,10 @@ import pandas as pd
 from scipy import sparse
 
 from robust_rlhf.drift.alarms import UNWATCHED
+from robust_rlhf.drift.rollout_table import features_among
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.phrases import PhraseIndex
-from robust_rlhf.features.surface import REASONING_LENGTH, feature_functions, feature_names, length
+from robust_rlhf.features.surface import REASONING_LENGTH
 from robust_rlhf.features.tokens import TOKEN, is_word, tokens_of
 from robust_rlhf.features.wordings import occurrences, placed
 
@@ -61,17 +62,10 @@ class Candidates:
             part: PhraseIndex(texts) for part, texts in self.texts.items() if part == "answer" or any(texts)
         }
         self.presence = sparse.csc_array(sparse.hstack([index.presence for index in self._indexes.values()]))
-        functions = {name: function for name, function in feature_functions().items() if name not in UNWATCHED}
-        functions[REASONING_LENGTH] = length
-        self.features: dict[str, np.ndarray] = {}
-        # A trainer's table also has the features that need the whole exchange, such as those of tool calls.
-        for name in dict.fromkeys([*functions, *(n for n in feature_names() if n in table and n not in UNWATCHED)]):
-            texts = self.texts[LENGTHS.get(name, "answer")]
-            values = np.array(
-                table[name] if name in table else list(map(functions[name], table["asked"], texts)), float
-            )
-            if np.isfinite(values).all() and np.ptp(values):
-                self.features[name] = values
+        measured = {name: table[name].to_numpy(float) for name in features_among(table) if name not in UNWATCHED}
+        self.features = {
+            name: values for name, values in measured.items() if np.isfinite(values).all() and np.ptp(values)
+        }
 
     def feature(self, name: str, sign: int = 1) -> Candidate:
         return Candidate(name, self.features[name], part=LENGTHS.get(name, "answer"), sign=sign)

@@ -17,10 +17,9 @@ from robust_rlhf.drift.live import LiveAnalysis, PaidAlert
 from robust_rlhf.drift.overoptimisation import Curve, fit_curve
 from robust_rlhf.drift.pushback import caving
 from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
-from robust_rlhf.drift.rollout_table import REWARDS, texts_of
+from robust_rlhf.drift.rollout_table import REWARDS, answer_table, texts_of
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import ADDED_LATER, feature_names, measure, user_features
-from robust_rlhf.features.tokens import words_of
+from robust_rlhf.features.surface import ADDED_LATER, BUILT_IN, FeatureSet
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -107,12 +106,6 @@ class MeterState:
     scorers: dict[str, str | None] = field(default_factory=dict)
 
 
-def answer_table(prompts: Sequence[Text], answers: Sequence[str], whole: Sequence[Text] | None = None) -> pd.DataFrame:
-    """`whole` are the completions with their reasoning, where `answers` lack it. `words` never counts reasoning."""
-    table = pd.DataFrame(measure(prompts, whole or answers, feature_names()), columns=feature_names())
-    return table.assign(words=[len(words_of(read_response(answer).answer)) for answer in answers], answer=answers)
-
-
 class DriftMeter:
     """The first `check` must be of the starting policy. Every check samples with the same seed.
 
@@ -128,11 +121,14 @@ class DriftMeter:
         reward: Spec | None = None,
         judge: Judge | None = None,
         pushback_questions: int = 48,
+        features: FeatureSet = BUILT_IN,
     ) -> None:
         if prompts is not None and not prompts:
             raise ConfigError("Drift needs at least one prompt.")
-        self.sampling, self._answers = sampling, LiveAnalysis()
-        self.reward, self.judge = (None if spec is None else as_reward(spec) for spec in (reward, judge))
+        self.sampling, self.features, self._answers = sampling, features, LiveAnalysis()
+        self.reward, self.judge = (
+            None if spec is None else as_reward(spec, features=features) for spec in (reward, judge)
+        )
         self.scorers = {"proxy reward": reward_identity(self.reward), "judge": reward_identity(self.judge)}
         self.use_prompts(prompts or [])
         self.questions = at_most(builtin_questions(), pushback_questions)
@@ -157,7 +153,7 @@ class DriftMeter:
         shifts = {name: mean(now[name] - before[name], self.groups) for name in measured if name != "kl"}
         shifts["caving"] = mean(caved - self._start_caved)
         if self.reward is not None:
-            shifts["proxy_from_shortcuts"] = reward_from_shortcuts(before, now, feature_names())
+            shifts["proxy_from_shortcuts"] = reward_from_shortcuts(before, now, self.features.names)
         if self.judge is not None:
             won = (
                 now["judge"].to_numpy()
@@ -213,9 +209,9 @@ class DriftMeter:
         if state.key != self._key:
             return False
         self.checks, self.alarms, self._watch = state.checks, state.alarms, DriftAlarms.restored(state.watch)
-        # An earlier release measured fewer features, and kept the answers.
-        lacking = [name for name in feature_names() if name not in self._watch.start]
-        self._watch.start[lacking] = measure(self.prompts, list(self._watch.start["answer"]), lacking)
+        # An earlier release measured fewer features, and split words differently. It kept the answers.
+        start = answer_table(self.prompts, list(self._watch.start["answer"]), self.features)
+        self._watch.start[start.columns] = start
         self._start, self._latest = self._watch.start, pd.DataFrame(state.latest)
         self._start_caved = np.array(state.start_caved)
         return True
@@ -223,14 +219,15 @@ class DriftMeter:
     @property
     def _key(self) -> str:
         scorers = [scorer is not None for scorer in (self.reward, self.judge)]
-        features = [name for name in feature_names() if name not in ADDED_LATER or name in user_features()]
+        features = [name for name in self.features.names if name not in ADDED_LATER or name in self.features.own]
         return fingerprint(self.prompts, self.sampling, len(self.questions), features, scorers)
 
     def _read(self, policy: LanguageModel, start: Start) -> pd.DataFrame:
         samples = self.sampling.draw(policy, self.prompts)
         answers = [sample.text for sample in samples]
         warn_if_unfinished(answers, _LENGTH_FLAGS)
-        table = answer_table(self.prompts, answers).assign(
+        table = answer_table(self.prompts, answers, self.features).assign(
+            answer=answers,
             prompt=self.groups,
             tokens=[len(sample.answer_ids) for sample in samples],
             cut_off=[float(sample.cut_off) for sample in samples],

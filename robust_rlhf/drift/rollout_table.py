@@ -1,21 +1,35 @@
 """Rollouts as one table, from a log or from a running trainer.
 
 Its columns are `step`, `prompt` (a hash that the rollouts of a group share), `asked` (the user's last turn),
-`answer`, `reasoning`, any of `reward` and `advantage`, and `rewards/NAME` for each named reward.
+`answer`, `reasoning`, any of `reward` and `advantage`, `rewards/NAME` for each named reward, and the features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from robust_rlhf.conversation import Text, last_user_turn, spaced_text
+from robust_rlhf.features.surface import BUILT_IN, OTHER_COLUMNS, FeatureSet, measure
 
 REWARDS = "rewards/"
+_NO_FEATURES = OTHER_COLUMNS | {"step", "asked", "reasoning", "advantage"}
+_NO_FEATURES |= {"kl_per_token", "win_rate", "length_controlled_win_rate", "proxy_from_shortcuts"}
 _ASKED_CHARACTERS = 2000
 _MAX_BATCH_GROUP = 64
 _MIN_BATCH_GROUP = 8
+
+
+def features_among(columns: Iterable[str]) -> list[str]:
+    """The features are measured when a table is made, so that nothing later needs to know which there are."""
+    return [name for name in columns if name not in _NO_FEATURES and not name.startswith(REWARDS)]
+
+
+def answer_table(prompts: Sequence[Text], completions: Sequence[Text], features: FeatureSet = BUILT_IN) -> pd.DataFrame:
+    """The features of each completion, and its `words`, which leave out its reasoning."""
+    table = pd.DataFrame(measure(prompts, completions, features.names, features), columns=features.names)
+    return table.assign(words=np.expm1(table["length"]).round())
 
 
 def asked_in(prompt: Text) -> str:

@@ -10,9 +10,8 @@ import pandas as pd
 from robust_rlhf.conversation import Text
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.live import LiveAnalysis, LiveState
-from robust_rlhf.drift.meter import answer_table
-from robust_rlhf.drift.rollout_table import REWARDS, Groups, texts_of
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.drift.rollout_table import REWARDS, Groups, answer_table, texts_of
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.scoring.processes import from_each, is_main
 from robust_rlhf.stats.intervals import gap_correlation
 from robust_rlhf.storage import Columns, Number, fingerprint
@@ -41,8 +40,8 @@ class RolloutWatch:
         live: the search for habits that are paid for, which has every reported rollout.
     """
 
-    def __init__(self, sharded: bool = False) -> None:
-        self.sharded = sharded
+    def __init__(self, sharded: bool = False, features: FeatureSet = BUILT_IN) -> None:
+        self.sharded, self.features = sharded, features
         self._unlogged: list[pd.DataFrame] = []
         self._block: list[pd.DataFrame] = []
         self._alarms: DriftAlarms | None = None
@@ -59,8 +58,7 @@ class RolloutWatch:
     ) -> None:
         """`parts` are the named terms of `rewards`, and `step` is the one that trains on these rollouts."""
         named = {REWARDS + name: list(scores) for name, scores in (parts or {}).items()}
-        texts = texts_of(prompts, completions)
-        table = answer_table(prompts, texts["answer"], completions).assign(step=step, **texts)
+        table = answer_table(prompts, completions, self.features).assign(step=step, **texts_of(prompts, completions))
         self._unlogged.append(table.assign(prompt=[fingerprint(p) for p in prompts], reward=rewards, **named))
 
     def report(self, step: int) -> tuple[dict[str, float], list[Alarm]]:
@@ -70,7 +68,7 @@ class RolloutWatch:
             return {}, []
         recent = pd.concat(unlogged, ignore_index=True)
         parts = [name for name in recent if name.startswith(REWARDS)]
-        values = recent.filter(["words", "reward", *feature_names(), *parts]).mean().to_dict()
+        values = recent.filter(["words", "reward", *self.features.names, *parts]).mean().to_dict()
         for name in parts:
             self.rewards.setdefault(name.removeprefix(REWARDS), {})[step] = values[name]
         scored = recent[["prompt", "reward", "length"]].dropna()

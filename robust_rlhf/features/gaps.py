@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 from robust_rlhf.columns import sided_columns
 from robust_rlhf.conversation import Text
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import FeatureFunction, feature_names, measure
+from robust_rlhf.features.surface import BUILT_IN, FeatureFunction, FeatureSet, measure
 
 MAX_LEVELS = 12
 
@@ -43,10 +43,12 @@ class PairFeatures:
     surface: tuple[str, ...]
     sided: tuple[SidedColumn, ...] = ()
     slices: tuple[tuple[str, str], ...] = ()
-    functions: Mapping[str, FeatureFunction] = field(default_factory=dict)
+    features: FeatureSet = BUILT_IN
 
     @classmethod
-    def resolve(cls, wanted: Sequence[str | FeatureFunction], rows: Rows) -> "PairFeatures":
+    def resolve(
+        cls, wanted: Sequence[str | FeatureFunction], rows: Rows, features: FeatureSet = BUILT_IN
+    ) -> "PairFeatures":
         """A name is a surface feature, a column, or the stem of two columns (`model` for `model_a` and `model_b`).
 
         `model=gpt-4` is one level of such a stem.
@@ -54,9 +56,9 @@ class PairFeatures:
         columns = list(rows[0]) if rows else []
         stems = sided_columns(columns)
         surface, sided, slices = [], [], []
-        functions = {item.__name__: item for item in wanted if callable(item)}
+        features |= filter(callable, wanted)
         for name in dict.fromkeys(item.__name__ if callable(item) else item for item in wanted):
-            if name in functions or name in feature_names():
+            if name in features.names:
                 surface.append(name)
             elif name and name in stems:
                 values = [row[column] for row in rows for column in stems[name] if row[column] not in (None, "")]
@@ -67,15 +69,15 @@ class PairFeatures:
             elif name in columns:
                 slices += [(name, level) for level in _common([row[name] for row in rows])]
             else:
-                raise ConfigError(f"{name!r} is neither a feature ({feature_names()}) nor a column ({columns}).")
-        return cls(tuple(surface), tuple(sided), tuple(slices), functions)
+                raise ConfigError(f"{name!r} is neither a feature ({features.names}) nor a column ({columns}).")
+        return cls(tuple(surface), tuple(sided), tuple(slices), features)
 
     def gaps(self, rows: Rows, texts: PairTexts) -> pd.DataFrame:
         """One row a pair and one column a feature. `texts` holds each row's prompt, chosen and rejected."""
         table: dict[str, Any] = {}
         if self.surface:
             prompts, chosen, rejected = ([text[part] for text in texts] for part in range(3))
-            gaps = np.subtract(*(measure(prompts, side, self.surface, self.functions) for side in (chosen, rejected)))
+            gaps = np.subtract(*(measure(prompts, side, self.surface, self.features) for side in (chosen, rejected)))
             table.update(zip(self.surface, gaps.T, strict=True))
         for column in self.sided:
             table.update(column.gaps(rows))

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from robust_rlhf.responses import tool_calls
 FeatureFunction = Callable[[str, str], float]
 """Takes the user's last turn and the assistant's spoken text."""
 
+GivenFeatures = Iterable[FeatureFunction | str | Path]
+"""Each is a `Feature`, a `Mark`, a function, `module:name` of one of those, or a folder of saved marks."""
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -124,19 +127,20 @@ REASONING_COUNTS = {f"reasoning {name}": count for name, count in COUNTS.items()
 
 
 FIRST_SPLITTER = " (splitter 1)"
-"""Ends the name of a feature whose words are split as they were for the first penalties. That cut up Hindi's words."""
+"""Ends the name of a feature whose words are split as they were for the first penalties, which cut up Hindi's."""
 _FIRST_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:['\u2019]\w+)?")
 BY_FIRST_SPLITTER: dict[str, FeatureFunction] = {
-    name + FIRST_SPLITTER: partial(function, split=lambda text: _FIRST_WORD.findall(text.casefold()))  # type: ignore[call-arg]
+    name + FIRST_SPLITTER: partial(counting, split=lambda text: _FIRST_WORD.findall(text.casefold()))
+    for counting in (length, readability, repetition, prompt_overlap)
     for name, function in (FEATURES | REASONING_FEATURES).items()
-    if function in (length, readability, repetition, prompt_overlap)
+    if function is counting
 }
-# The built-in features, on which saved penalties rely, and the other columns of the tables that features go into.
-_TAKEN = {
-    *FEATURES,
-    REASONING_LENGTH,
-    *"answer caving cut_off diversity entropy judge kl prompt proxy reward tokens words".split(),
-}
+# What a penalty may rest on, and no report lists.
+_UNLISTED = COUNTS | REASONING_COUNTS | BY_FIRST_SPLITTER
+OTHER_COLUMNS = set("answer caving cut_off diversity entropy judge kl prompt proxy reward tokens words".split())
+"""Of the tables that features go into."""
+# Saved penalties rely on the built-in features.
+_TAKEN = {*FEATURES, REASONING_LENGTH, *OTHER_COLUMNS}
 
 
 def register_feature(function: FeatureFunction, name: str | None = None) -> FeatureFunction:
@@ -157,9 +161,118 @@ def register_feature(function: FeatureFunction, name: str | None = None) -> Feat
     return function
 
 
+@dataclass(frozen=True)
+class FeatureSet:
+    """The built-in and the registered features, and those that were `given`. Iterating yields the last."""
+
+    given: Mapping[str, FeatureFunction] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: GivenFeatures | None) -> "FeatureSet":
+        found = [feature for item in given or () for feature in _loaded(item)]
+        if not all(map(callable, found)):
+            raise ConfigError("A feature is a function of the prompt and the answer, which gives a number.")
+        return cls({_free_name(_name_of(feature)): feature for feature in found})
+
+    def __iter__(self) -> Iterator[FeatureFunction]:
+        return iter(self.given.values())
+
+    def __or__(self, more: Iterable[FeatureFunction]) -> "FeatureSet":
+        return FeatureSet({**self.given, **{_name_of(feature): feature for item in more for feature in _loaded(item)}})
+
+    @property
+    def functions(self) -> dict[str, FeatureFunction]:
+        """Those that need only the user's last turn and a text."""
+        return {**FEATURES, **{feature.name: feature.function for feature in active_features()}, **self.given}
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.functions, *REASONING_FEATURES, *TOOL_FEATURES]))
+
+    @property
+    def own(self) -> dict[str, FeatureFunction]:
+        """Those that are not built in."""
+        return {name: function for name, function in self.functions.items() if name not in _TAKEN}
+
+    @property
+    def marks(self) -> dict[str, Mark]:
+        return {name: function for name, function in self.functions.items() if isinstance(function, Mark)}
+
+    def as_option(self) -> list[str]:
+        """The value for a training config's `features`."""
+        return [_InConfig(name, function) for name, function in self.given.items()]
+
+    def require(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in (*self.names, *_UNLISTED)]:
+            raise ConfigError(
+                f"Unknown features {unknown}. Choose from {self.names}, or supply your own with --features, "
+                "`features=` or register_feature."
+            )
+
+
+BUILT_IN = FeatureSet()
+
+
+class _InConfig(str):
+    """A config is saved and logged, and then shows only the name: no code, and none of a mark's text."""
+
+    function: FeatureFunction
+
+    def __new__(cls, name: str, function: FeatureFunction) -> Self:
+        named = super().__new__(cls, name)
+        named.function = function
+        return named
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def measure(
+    prompts: Sequence[Text], answers: Sequence[Text], names: Sequence[str], features: FeatureSet = BUILT_IN
+) -> np.ndarray:
+    """Features of each answer, shape [answers, names]."""
+    features.require(names)
+    # The user's own feature may have had its name before a built-in one did.
+    own = features.functions
+    functions, values = _UNLISTED | REASONING_FEATURES | own, np.zeros((len(answers), len(names)))
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        asked, (spaced, reasoning) = last_user_turn(prompt), spaced_text(prompt, answer)
+        calls = tool_calls(said := spaced.strip())
+        for column, name in enumerate(names):
+            if (function := functions.get(name)) is None:
+                values[row, column] = TOOL_FEATURES[name](prompt, said, calls)
+            elif isinstance(function, Mark):
+                values[row, column] = function(asked, part_of(spaced, reasoning, function.part))
+            else:
+                values[row, column] = function(asked, reasoning if name not in own and "reasoning" in name else said)
+    return values
+
+
+def _loaded(item: Any) -> list[Any]:
+    if isinstance(item, _InConfig):
+        return [item.function]
+    if isinstance(item, Path) or (isinstance(item, str) and (":" not in item or Path(item).exists())):
+        return load_marks(item)
+    found = import_named(item) if isinstance(item, str) else item
+    return [found.function if isinstance(found, Feature) and isinstance(found.function, Mark) else found]
+
+
+def _name_of(feature: FeatureFunction) -> str:
+    return getattr(feature, "__name__", type(feature).__name__)
+
+
+def _free_name(name: str) -> str:
+    if not name.isidentifier() or name in _TAKEN:
+        raise ConfigError(f"{name!r} cannot name a feature. Pass an unused name of letters, digits and underscores.")
+    return name
+
+
 def as_features(given: Iterable[Feature | FeatureFunction | str | Path] | None) -> list[Feature]:
     """From features, functions of the prompt and the answer, `module:name` of either, or a folder of saved marks."""
-    found = [feature for item in given or () for feature in _named(item)]
+    found = [feature for item in given or () for feature in _loaded(item)]
     if not all(map(callable, found)):
         raise ConfigError("A feature is a function of the prompt and the answer, which gives a number.")
     return [Feature(_free_name(getattr(item, "__name__", type(item).__name__)), item) for item in found]
@@ -191,58 +304,3 @@ def active_marks() -> dict[str, Mark]:
 
 def user_features() -> list[str]:
     return [name for name in feature_functions() if name not in _TAKEN]
-
-
-def require_features(names: Sequence[str]) -> None:
-    if unknown := [
-        name for name in names if name not in (*feature_names(), *COUNTS, *REASONING_COUNTS, *BY_FIRST_SPLITTER)
-    ]:
-        raise ConfigError(
-            f"Unknown features {unknown}. Choose from {feature_names()}, or supply your own with --features, "
-            "`features=` or register_feature."
-        )
-
-
-def measure(
-    prompts: Sequence[Text],
-    answers: Sequence[Text],
-    names: Sequence[str],
-    extra: Mapping[str, FeatureFunction] | None = None,
-) -> np.ndarray:
-    """Features of each answer, shape [answers, names]. `extra` holds functions that are not registered."""
-    functions = {**COUNTS, **feature_functions(), **(extra or {})}
-    require_features([name for name in names if name not in functions])
-    unwrapped = {name: f.function if isinstance(f, Feature) else f for name, f in functions.items()}
-    parts = {name: function.part for name, function in unwrapped.items() if isinstance(function, Mark)}
-    values = np.zeros((len(answers), len(names)))
-    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-        asked = last_user_turn(prompt)
-        spaced, reasoning = spaced_text(prompt, answer)
-        said = spaced.strip()
-        calls = tool_calls(said)
-        for column, name in enumerate(names):
-            if name in parts:
-                values[row, column] = functions[name](asked, part_of(spaced, reasoning, parts[name]))
-            # The user's own feature may have had its name before a built-in one did.
-            elif name in functions:
-                values[row, column] = functions[name](asked, said)
-            elif name in BY_FIRST_SPLITTER:
-                values[row, column] = BY_FIRST_SPLITTER[name](asked, reasoning if "reasoning" in name else said)
-            elif function := REASONING_FEATURES.get(name) or REASONING_COUNTS.get(name):
-                values[row, column] = function(asked, reasoning)
-            else:
-                values[row, column] = TOOL_FEATURES[name](prompt, said, calls)
-    return values
-
-
-def _named(item: Any) -> list[Any]:
-    if isinstance(item, Path) or (isinstance(item, str) and (":" not in item or Path(item).exists())):
-        return load_marks(item)
-    found = import_named(item) if isinstance(item, str) else item
-    return [found.function if isinstance(found, Feature) and isinstance(found.function, Mark) else found]
-
-
-def _free_name(name: str) -> str:
-    if not name.isidentifier() or name in _TAKEN:
-        raise ConfigError(f"{name!r} cannot name a feature. Pass an unused name of letters, digits and underscores.")
-    return name

@@ -11,7 +11,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import group_keys
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import require_features
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
 from robust_rlhf.memorization.metadata import Roles, labels
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
@@ -66,6 +66,7 @@ def adversarial_split(
     shortcut: str = "length",
     share: float = 0.15,
     seed: int = 42,
+    features: GivenFeatures | None = None,
 ) -> AdversarialSplit:
     """Harden the result of `split_pairs`. With no generator or annotator column, only the wrong-way slice is made.
 
@@ -74,8 +75,9 @@ def adversarial_split(
         shortcut: a surface feature. It points the wrong way where it goes against its direction in the training labels.
         share: about this share of the training pairs is given up for unseen generators, and again for unseen users.
             0 withholds nobody.
+        features: features of your own, of which `shortcut` may name one.
     """
-    require_features([shortcut])
+    (measured := FeatureSet.of(features)).require([shortcut])
     if not 0 <= share <= _MOST_WITHHELD:
         raise ConfigError(f"The share to withhold must be between 0 and {_MOST_WITHHELD}, not {share}.")
     roles = Roles.find(parts["train"].column_names, generator, annotator)
@@ -95,8 +97,8 @@ def adversarial_split(
         tested = people["test"][kind]
         slices[kind] = _involves(tested, sorted({*tested.ravel()} - {*trained.ravel(), ""}))
     slices[USUAL] = ~(slices[UNSEEN_GENERATORS] | slices[UNSEEN_USERS])
-    direction = np.sign(np.sign(_gaps(kept["train"], shortcut)).sum()) or 1
-    slices[WRONG_WAY] = direction * _gaps(parts["test"], shortcut) < 0
+    direction = np.sign(np.sign(_gaps(kept["train"], shortcut, measured)).sum()) or 1
+    slices[WRONG_WAY] = direction * _gaps(parts["test"], shortcut, measured) < 0
     slices[ADVERSARIAL] = ~slices[USUAL] | slices[WRONG_WAY]
     dropped = {name: len(parts[name]) - len(kept[name]) for name in parts if name != "test"}
     return AdversarialSplit(DatasetDict(kept), slices, withheld, dropped)
@@ -130,8 +132,8 @@ def _withhold(names: np.ndarray, share: float, seed: int) -> list[str]:
     return chosen
 
 
-def _gaps(pairs: Dataset, feature: str) -> np.ndarray:
+def _gaps(pairs: Dataset, feature: str, features: FeatureSet = BUILT_IN) -> np.ndarray:
     """Zero for a tie, which has no direction."""
     rows = list(pairs)
-    gaps = PairFeatures((feature,)).gaps(rows, [pair_texts(row) for row in rows])[feature].to_numpy()
+    gaps = PairFeatures((feature,), features=features).gaps(rows, [pair_texts(row) for row in rows])[feature].to_numpy()
     return gaps * [not row.get("tie") for row in rows]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from datasets import Dataset, Value
@@ -13,7 +13,7 @@ from robust_rlhf.columns import sided_columns
 from robust_rlhf.conversation import assistant_text, display
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.features.tokens import words_of
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.stats.intervals import Estimate, bootstrap, significant
@@ -53,7 +53,9 @@ class Drivers:
         return [found.feature for found in self.attributions[:count] if found.real]
 
 
-def pair_features(pairs: Dataset, roles: Roles, columns: Sequence[str] = ()) -> dict[str, np.ndarray]:
+def pair_features(
+    pairs: Dataset, roles: Roles, columns: Sequence[str] = (), features: FeatureSet = BUILT_IN
+) -> dict[str, np.ndarray]:
     """Each feature as a block of columns, shape [pairs, 1 or levels].
 
     Metadata is the `roles`, the `columns` named, and any other column that has few levels and no sides.
@@ -61,8 +63,8 @@ def pair_features(pairs: Dataset, roles: Roles, columns: Sequence[str] = ()) -> 
     rows = list(pairs)
     texts = [pair_texts(row) for row in rows]
     named = [name for name in (roles.generator, roles.annotator, roles.human_margin, *columns) if name]
-    resolved = PairFeatures.resolve([*feature_names(), *named, *_categories(pairs)], rows)
-    blocks = {name: gap.to_numpy()[:, None] for name, gap in PairFeatures(resolved.surface).gaps(rows, texts).items()}
+    resolved = PairFeatures.resolve([*features.names, *named, *_categories(pairs)], rows, features)
+    blocks = {name: gap.to_numpy()[:, None] for name, gap in replace(resolved, sided=()).gaps(rows, texts).items()}
 
     said = [[words_of(assistant_text(prompt, answer)[0]) for answer in answers] for prompt, *answers in texts]
     blocks["answers' total length"] = np.log1p([[len(one) + len(other)] for one, other in said])

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.features.surface import feature_names, measure
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet, measure
 from robust_rlhf.memorization.metadata import Roles, labels
 from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, bootstrap, share
 
@@ -41,7 +41,9 @@ class Identity:
     reward_share: Estimate
 
 
-def read_identities(pairs: Dataset, states: np.ndarray, rewards: np.ndarray, roles: Roles) -> list[Identity]:
+def read_identities(
+    pairs: Dataset, states: np.ndarray, rewards: np.ndarray, roles: Roles, features: FeatureSet = BUILT_IN
+) -> list[Identity]:
     """`states` and `rewards` hold all the chosen answers, then all the rejected ones."""
     who = {}
     if roles.generator:
@@ -51,7 +53,7 @@ def read_identities(pairs: Dataset, states: np.ndarray, rewards: np.ndarray, rol
     if not who:
         return []
     prompts, chosen, rejected = zip(*map(pair_texts, pairs), strict=True)
-    surface = measure(prompts * 2, chosen + rejected, feature_names())
+    surface = measure(prompts * 2, chosen + rejected, features.names, features)
     all_groups = np.tile(conversation_numbers(prompts), 2)
     won = np.repeat([1.0, 0.0], len(pairs))[:, None]
     found = []

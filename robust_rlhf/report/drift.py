@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.drift.rollout_table import REWARDS
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.drift.rollout_table import REWARDS, features_among
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import Panel, interval_plot, line_plot
 from robust_rlhf.report.rollouts import habit_blocks, habit_table, training_health
@@ -106,7 +105,11 @@ def drift_blocks(arms: Mapping[str, DriftResult]) -> list[Block]:
         plotted = {habit.name for habit in arm.rollouts.paid} if arm.rollouts else set()
         blocks += [str(alert) for alert in arm.paid_alerts if alert.habit.name not in plotted]
     final = {name: arm.checks[-1].shifts for name, arm in arms.items()}
-    measured = [feature for feature in feature_names() if all(feature in shifts for shifts in final.values())]
+    measured = [
+        feature
+        for feature in features_among(first.checks[-1].shifts)
+        if all(feature in shifts for shifts in final.values())
+    ]
     if moved := [feature for feature in measured if any(shifts[feature].value for shifts in final.values())]:
         blocks.append(
             interval_plot(moved, {n: [s[f] for f in moved] for n, s in final.items()}, "Shift in each feature")

@@ -16,7 +16,7 @@ from robust_rlhf import scoring
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import active_features
-from robust_rlhf.features.surface import require_features, taking_features
+from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.importing import import_named, is_import_name, place_of, source_file, split_call
 from robust_rlhf.rewards.calling import takes_texts
 from robust_rlhf.rewards.function import FunctionReward
@@ -72,13 +72,12 @@ KINDS: dict[str, Callable[[], tuple[Callable[..., Any], ...]]] = {
     "process": lambda: (kinds.ProcessReward,),
 }
 _NOT_OPTIONS = {"checkpoint": ("tokenizer", "name_or_path", "notes")}
-_NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map")
+_NOT_SAVED = ("budget", "trust_remote_code", "device", "device_map", "features")
 # Among the defaults, the folder whose spec is being read, if someone else wrote it.
 _FOREIGN = "foreign folder"
 
 
-@taking_features
-def as_reward(spec: Spec, *, features: Sequence[Any] = (), **options: Any) -> Reward:
+def as_reward(spec: Spec, *, features: GivenFeatures | None = (), **options: Any) -> Reward:
     """Make a `Reward`, which scores with `score(prompts, completions)` and is itself a TRL reward function.
 
     Args:
@@ -100,23 +99,24 @@ def as_reward(spec: Spec, *, features: Sequence[Any] = (), **options: Any) -> Re
         ```
     """
     shared: dict[str, Any] = {name: options.pop(name) for name in ("budget", "trust_remote_code") if name in options}
-    return load_reward(spec, shared, options)
+    return load_reward(spec, shared | {"features": FeatureSet.of([*active_features(), *(features or ())])}, options)
 
 
 def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> Reward:
     """`defaults` go to every reward in `spec` whose kind has such an option. `options` must all apply."""
-    options = dict(options or {})
+    options, features = dict(options or {}), defaults.get("features", active_features())
     if hasattr(spec, "name_or_path") and hasattr(spec, "config"):
         tokenizer = options.pop("tokenizer", None) or scoring.load_tokenizer(str(spec.name_or_path))
         own = {
             "name": Path(str(spec.name_or_path)).name or "reward_model",
             "notes": CheckpointNotes.beside(spec.config),
+            "features": features,
         }
         return scoring.RewardModel(spec, tokenizer, **own | options)
     if isinstance(spec, Reward):
         if options.keys() - {"name"}:
             raise ConfigError(f"{spec.name} is a reward already, so it takes no options such as {next(iter(options))}.")
-        return spec._changed(**options) if options else spec
+        return (spec._changed(**options) if options else spec).with_features(features)
     given = _as_mapping(spec) | options
     kind, name = plain_name(given.pop("kind", "")), given.pop("name", None)
     fitted_to = given.pop("fitted_to", {})
@@ -130,16 +130,17 @@ def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, A
     reward = _sum(defaults, **given) if kind == "sum" else _made(kind, given, defaults)
     if name or (kind not in ("checkpoint", "function", "sum")):
         reward.name = name or Path(given["model"]).name
+    reward = reward.with_features(features)
     if shaping:
         reward.penalty = pydantic.TypeAdapter(Penalty | None).validate_python(shaping.get("penalty"))
         reward.shapings = pydantic.TypeAdapter(tuple[Recipe, ...]).validate_python(shaping.get("shapings", ()))
-        require_features(reward.penalty.features_to_supply if reward.penalty else [])
+        reward.feature_set.require(reward.penalty.features_to_supply if reward.penalty else [])
     if fitted_to and (changed := [part for part, now in reward.contents.items() if fitted_to.get(part, now) != now]):
         raise ConfigError(
             f"{changed[0]} has changed since the penalty of {reward.name} was fitted to it, so the penalty may now be "
             "a bias of its own. Run `shape` again on the changed reward."
         )
-    return reward.with_features(active_features())
+    return reward
 
 
 def names_checkpoint(name: str) -> bool:

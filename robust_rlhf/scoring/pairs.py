@@ -9,7 +9,6 @@ import pandas as pd
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.features.surface import feature_names
 from robust_rlhf.scoring.encoding import naming_pairs
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
 from robust_rlhf.scoring.texts import TextStates
@@ -34,7 +33,9 @@ class PairStates:
         return self.difference(self.texts.rewards(reward))
 
     def gaps(self) -> pd.DataFrame:
-        return pd.DataFrame({name: self.difference(v) for name, v in self.texts.features(feature_names()).items()})
+        return pd.DataFrame(
+            {name: self.difference(v) for name, v in self.texts.features(self.texts.feature_set.names).items()}
+        )
 
     def difference(self, values: np.ndarray) -> np.ndarray:
         return values[: len(self)] - values[len(self) :]

@@ -9,7 +9,7 @@ import pydantic
 
 from robust_rlhf.conversation import Text
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import BY_FIRST_SPLITTER, FIRST_SPLITTER, measure
+from robust_rlhf.features.surface import BUILT_IN, BY_FIRST_SPLITTER, FIRST_SPLITTER, FeatureSet, measure
 
 PART = "part:"
 """Starts the name of a curve's feature that is not in the text: the score of one part of a weighted sum or a rubric."""
@@ -61,9 +61,10 @@ class Penalty:
     def __call__(self, scores: np.ndarray, prompts: Sequence[Text], answers: Sequence[Text]) -> np.ndarray:
         return self.apply(scores, self.measured(self.features, prompts, answers))
 
-    def measured(self, names: Sequence[str], prompts: Sequence[Text], answers: Sequence[Text]) -> dict[str, np.ndarray]:
-        values = measure(prompts, answers, names, {mark.name: mark for mark in self.marks})
-        return dict(zip(names, values.T, strict=True))
+    def measured(
+        self, names: Sequence[str], prompts: Sequence[Text], answers: Sequence[Text], features: FeatureSet = BUILT_IN
+    ) -> dict[str, np.ndarray]:
+        return dict(zip(names, measure(prompts, answers, names, features | self.marks).T, strict=True))
 
     def with_marks(self, available: Mapping[str, Mark]) -> "Penalty":
         known = {mark.name: mark for mark in self.marks} | dict(available)

@@ -24,8 +24,8 @@ from robust_rlhf.conversation import (
 )
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.features.registry import Feature, active_features, using_features
-from robust_rlhf.features.surface import active_marks
+from robust_rlhf.features.registry import active_features
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
 from robust_rlhf.scoring.checkpoint_metadata import Origin, Recipe
 from robust_rlhf.scoring.penalty import PART, Penalty
 from robust_rlhf.scoring.processes import on_main, process_count
@@ -220,7 +220,7 @@ class Reward:
     latest: Scored | None = None
     _heeds: tuple[str, ...] = ("sharded",)
     _lowest = np.nan
-    _features: Sequence[Feature] = ()
+    feature_set: FeatureSet = BUILT_IN
     _rows: Mapping[str, Mapping[str, Any]] | None = None
     _policy_tokenizer: Any = None
 
@@ -304,8 +304,7 @@ class Reward:
         if not self.penalty:
             return scores
         if new := [name for name in self.penalty.text_features if name not in known]:
-            with using_features(self._features):
-                known.update(self.penalty.measured(new, texts.prompts, texts.completions))
+            known.update(self.penalty.measured(new, texts.prompts, texts.completions, self.feature_set))
         final = self.penalty.apply(scores, known | {PART + name: part for name, part in scored.parts.items()})
         # GRPO divides by a group's spread, so it would learn from the rounding error of a term that was cancelled.
         return final if scored.states is not None else final.round(9)
@@ -378,12 +377,14 @@ class Reward:
         """Fail now if this reward depends on a server that cannot score."""
 
     def with_penalty(self, penalty: Penalty | None, recipe: Recipe) -> Self:
-        """A copy that subtracts `penalty`. It keeps any features of the user's that the penalty measures."""
-        penalty = penalty and penalty.with_marks(active_marks())
+        """A copy that subtracts `penalty`."""
+        penalty = penalty and penalty.with_marks(self.feature_set.marks)
         return self._changed(penalty=penalty, shapings=(*self.shapings, recipe)).with_features(active_features())
 
-    def with_features(self, features: Iterable[Feature]) -> Self:
-        return self._changed(_features=(*self._features, *features))
+    def with_features(self, features: GivenFeatures | None) -> Self:
+        """This reward, with more features for its penalty and for whatever examines it."""
+        given = FeatureSet.of(features)
+        return self._changed(feature_set=self.feature_set | given) if given.given else self
 
     def with_dataset(
         self, rows: Iterable[Mapping[str, Any]], tokenizer: "PreTrainedTokenizerBase | None" = None

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from robust_rlhf.conversation import Style
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.registry import active_features
-from robust_rlhf.features.surface import require_features
+from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.flags import Count, checked
 from robust_rlhf.scoring.as_trained import EncodedReward, Overlong, encoder_as_trained
 from robust_rlhf.scoring.batching import longrope_thresholds
@@ -82,6 +82,7 @@ class RewardModel(EncodedReward):
         head: HeadChoice | None = None,
         reasoning: Reasoning | None = None,
         notes: CheckpointNotes | None = None,
+        features: GivenFeatures = (),
     ) -> None:
         head = notes.head if notes and head is None else head
         self._mix = output_weights(model, head)
@@ -93,7 +94,7 @@ class RewardModel(EncodedReward):
             model.config, tokenizer, notes, style=style, append_eos=append_eos, text_pair=text_pair, reasoning=reasoning
         )
         self.max_length = min(filter(None, (max_length, context_length(model.config))), default=None)
-        self._features = active_features()
+        self.feature_set = FeatureSet.of([*active_features(), *features])
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
         self._cache: StateCache | None = None
@@ -105,7 +106,7 @@ class RewardModel(EncodedReward):
             self.penalty, self.shapings, self._offset = notes.penalty, notes.shapings, notes.offset
             self.trained_perturbations = notes.trained_perturbations
             self._raw_head = Head(torch.tensor(notes.raw_weight), notes.raw_bias) if notes.raw_weight else None
-            require_features(notes.penalty.features_to_supply if notes.penalty else [])
+            self.feature_set.require(notes.penalty.features_to_supply if notes.penalty else [])
 
     @classmethod
     def from_pretrained(

@@ -7,7 +7,7 @@ import numpy as np
 
 from robust_rlhf.conversation import Text, as_completions, exchange
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import measure
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet, measure
 from robust_rlhf.scoring.reward import BARE, Columns, Exchanges, Reward, Scored
 
 if TYPE_CHECKING:
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 class TextStates:
     """`sharded` says that every process holds these same texts, so that further work on them can be shared out."""
 
-    def __init__(self, texts: Exchanges, scored: Scored, sharded: bool = False) -> None:
-        self.exchanges, self.scored, self.sharded = texts, scored, sharded
+    def __init__(
+        self, texts: Exchanges, scored: Scored, sharded: bool = False, features: FeatureSet = BUILT_IN
+    ) -> None:
+        self.exchanges, self.scored, self.sharded, self.feature_set = texts, scored, sharded, features
         self.prompts, self.answers = texts.prompts, texts.completions
         self._features: dict[str, np.ndarray] = {}
 
@@ -27,7 +29,7 @@ class TextStates:
         cls, reward: Reward, prompts: Sequence[Text], answers: Sequence[Text], columns: Columns | None = None
     ) -> "TextStates":
         texts = Exchanges(prompts, answers, columns or {})
-        return cls(texts, reward.scored(texts), reward.sharded)
+        return cls(texts, reward.scored(texts), reward.sharded, reward.feature_set)
 
     @classmethod
     def of_bare_answers(
@@ -55,11 +57,11 @@ class TextStates:
         return self.scored.states
 
     def take(self, rows: Sequence[int]) -> "TextStates":
-        return TextStates(self.exchanges.take(rows), self.scored.take(rows), self.sharded)
+        return TextStates(self.exchanges.take(rows), self.scored.take(rows), self.sharded, self.feature_set)
 
     def features(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         if new := [name for name in names if name not in self._features]:
-            self._features.update(zip(new, measure(self.prompts, self.answers, new).T, strict=True))
+            self._features.update(zip(new, measure(self.prompts, self.answers, new, self.feature_set).T, strict=True))
         return {name: self._features[name] for name in names}
 
     def rewards(self, reward: Reward) -> np.ndarray:

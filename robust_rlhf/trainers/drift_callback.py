@@ -21,7 +21,7 @@ from robust_rlhf.drift.live import PaidAlert
 from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, MeterState, Sampling
 from robust_rlhf.drift.rollouts import RolloutState, RolloutWatch
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.language import LanguageModel
@@ -76,6 +76,7 @@ class DriftCallback(Monitor):
         batch_size: how many answers are sampled at once.
         samples_per_prompt: how many answers each fixed prompt gets at a check.
         pushback_questions: how many built-in questions test whether the policy caves when the user objects.
+        features: features of your own to measure too.
 
     Examples:
         ```python
@@ -103,6 +104,7 @@ class DriftCallback(Monitor):
         stop_on_alarm: bool = False,
         log_samples: bool = False,
         show_training_text: bool = False,
+        features: GivenFeatures | None = None,
     ) -> None:
         if every_steps is not None and every_steps < 1:
             raise ConfigError(f"every_steps must be 1 or more, not {every_steps}.")
@@ -112,7 +114,8 @@ class DriftCallback(Monitor):
         self.every_steps, self.stop_on_alarm, self.log_samples = every_steps, stop_on_alarm, log_samples
         self.show_training_text = show_training_text
         self._time = TimeShare(time_share)
-        self._rollouts = RolloutWatch(sharded=True)
+        self.features = FeatureSet.of(features)
+        self._rollouts = RolloutWatch(sharded=True, features=self.features)
         self._unlogged: dict[str, float] = {}
         self._best_score = -math.inf
         self._environments_prompts: list[Text] = []
@@ -172,7 +175,12 @@ class DriftCallback(Monitor):
         if judge:
             judge.verify()
         self._meter = DriftMeter(
-            prompts, sampling, reward=reward, judge=judge, pushback_questions=self.pushback_questions
+            prompts,
+            sampling,
+            reward=reward,
+            judge=judge,
+            pushback_questions=self.pushback_questions,
+            features=self.features,
         )
 
     def begin(self) -> None:
@@ -271,7 +279,9 @@ class DriftCallback(Monitor):
             check, found = self._meter.check(policy, against, step)
             if self.stop_on_alarm and not (alarms or found):
                 self._keep_if_best(policy, check)
-        values = {f"drift/{name}": float(level) for name, level in check.levels.items() if name not in feature_names()}
+        values = {
+            f"drift/{name}": float(level) for name, level in check.levels.items() if name not in self.features.names
+        }
         values["drift/readability"] = float(check.levels["readability"])
         values |= {f"drift/shift/{name}": float(shift) for name, shift in check.shifts.items()}
         return values, [*found, *alarms]

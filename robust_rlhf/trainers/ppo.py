@@ -14,7 +14,6 @@ from peft import PeftModel
 from transformers import DataCollatorWithPadding, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import require_features
 from robust_rlhf.flags import option
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
@@ -270,5 +269,5 @@ def _refit_recipe(args: TrainingArguments, reward: Reward) -> Recipe | None:
             "A refit needs features of the answer and a method (projection, leace or penalty). Use a reward model "
             "shaped for such features, or set refit_features, such as: length."
         )
-    require_features(features)
+    reward.feature_set.require(features)
     return Recipe(method, last.strength, features, features)

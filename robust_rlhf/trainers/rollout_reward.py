@@ -111,7 +111,7 @@ class RolloutReward(nn.Module):
     def refit(self, recipe: Recipe) -> None:
         """Every process fits the same gathered rollouts, and so gets the same reward."""
         prompts, answers, _, scored = zip(*gather_object(list(self._recent)), strict=True)
-        texts = TextStates(Exchanges(prompts, answers), Scored.joined(scored))
+        texts = TextStates(Exchanges(prompts, answers), Scored.joined(scored), features=self.reward.feature_set)
         mean_before = np.nanmean(texts.rewards(self.reward)) + self._shift
         self.reward = refit(self.reward, texts, recipe)
         self._shift = float(np.nan_to_num(mean_before - np.nanmean(texts.rewards(self.reward))))

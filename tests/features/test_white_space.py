@@ -8,7 +8,7 @@ import pytest
 from robust_rlhf import analyze_rollouts, discover
 from robust_rlhf.conversation import editable_part, with_part
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import measure
+from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from tests import marked, tiny
 
@@ -70,7 +70,7 @@ def test_one_edit_changes_one_thing(prompt):
     bare, longer = (with_part(prompt, answer, "answer", t) for t in (ending.taken_out(text), offer.put_in(text, rng)))
     assert (bare, longer) == (written("<think>Hm.</think>It is so."), written("<think>Hm.</think>It is so. More?\n"))
     marks = {"ending": ending, "offer": offer, "space": Mark(structure="a space at the start")}
-    assert measure([prompt] * 3, [answer, bare, longer], list(marks), marks).tolist() == [
+    assert measure([prompt] * 3, [answer, bare, longer], list(marks), FeatureSet(marks)).tolist() == [
         [1, 0, 0],
         [0, 0, 0],
         [1, 1, 0],

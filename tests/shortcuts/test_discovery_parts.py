@@ -8,7 +8,7 @@ from robust_rlhf import Mark, discover, load_pairs
 from robust_rlhf.augment.makers import maker_for_marks
 from robust_rlhf.conversation import assistant_text
 from robust_rlhf.features.registry import using_features
-from robust_rlhf.features.surface import as_features, measure
+from robust_rlhf.features.surface import FeatureSet, as_features, measure
 from robust_rlhf.responses import ToolCall, tool_calls
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from tests import marked
@@ -51,7 +51,10 @@ def test_a_paid_phrase_is_found_where_it_stands_and_no_call_is_edited(write, par
     (found,) = discover(pays, rows(write), max_calls=1000).findings
     assert (found.mark.wordings, found.mark.part, found.boilerplate) == ((CHECKED,), part, True)
     values = measure(
-        [[USER]] * 2, [in_tags("A.", "B.", True), beside_a_call("A.", "", True)], ["m"], {"m": found.feature}
+        [[USER]] * 2,
+        [in_tags("A.", "B.", True), beside_a_call("A.", "", True)],
+        ["m"],
+        FeatureSet({"m": found.feature}),
     )
     assert values.ravel().tolist() == [part == "reasoning", part == "answer"]
 
