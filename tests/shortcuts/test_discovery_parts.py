@@ -53,8 +53,8 @@ def test_a_paid_phrase_is_found_where_it_stands_and_no_call_is_edited(write, par
     values = measure(
         [[USER]] * 2,
         [in_tags("A.", "B.", True), beside_a_call("A.", "", True)],
-        ["m"],
-        FeatureSet({"m": found.feature}),
+        [found.mark.name],
+        FeatureSet.of([found.feature]),
     )
     assert values.ravel().tolist() == [part == "reasoning", part == "answer"]
 
