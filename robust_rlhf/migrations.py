@@ -206,21 +206,17 @@ def _old_record(file: Path) -> dict[str, Any]:
 
 def _old_values(settings: Settings) -> dict[str, Callable[[], Any]]:
     """By name, the values that an earlier release may have noted for the same work."""
-    given, values = settings.sources, {}
-    data = given.get("dataset", given.get("data"))
+    values: dict[str, Callable[[], Any]] = {}
+    given, data = settings.sources, settings.sources.get("dataset") or settings.sources.get("data", [{}])
     for name in given.keys() & {"dataset", "held-out dataset", "data"}:
         values[name] = partial(row_hashes, given[name])
     for name in given.keys() & {"reward", "judge", "proxy reward"}:
         values[name] = partial(lambda scorer: reward_hashes(scorer, data[0].get("prompt")), given[name])
     for role in given.keys() & {"model", "policy", "writer"}:
         revision = getattr(given.get("config"), "model_revision", None) if role == "model" else None
-        found = (
-            partial(_checkpoint, given[role], revision)
-            if isinstance(given[role], str)
-            else partial(_loaded, given[role])
-        )
-        for name in (f"set of {role} weights", f"{role} tokenizer", f"{role} chat template"):
-            values[name] = partial(lambda found, role, name: [found().settings(role).facts[name]], found, role, name)
+        names = {"weights": f"set of {role} weights", "tokenizer": f"{role} tokenizer"}
+        for part, name in (names | {"template": f"{role} chat template"}).items():
+            values[name] = partial(_model_part, part, given[role], revision)
     if "model" in given:
         values["model"] = values["model_name_or_path"] = lambda: [given["model"]]
         values["model weights"] = lambda: [_sampled_files(given["model"])]
@@ -422,6 +418,10 @@ def _described(thing: Any, callers: frozenset[int], has_style: bool = True) -> A
         if thing.__name__ != "<lambda>":
             source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
     return [thing.__name__, source, constants, each(beside), defaults]
+
+
+def _model_part(part: str, model: Any, revision: str | None) -> list[str]:
+    return [getattr(_checkpoint(model, revision) if isinstance(model, str) else _loaded(model), part)]
 
 
 def _checkpoint(name: str, revision: str | None = None) -> Any:

@@ -143,10 +143,9 @@ def is_listed(file: Path) -> bool:
     """Whether we wrote this file, and nobody has changed it or put another in its place."""
     from robust_rlhf import migrations
 
-    manifest = file.with_name(MANIFEST_FILE)
-    return (
-        _manifest_line(file.name, file) in manifest.read_text("utf-8") if manifest.exists() else migrations.wrote(file)
-    )
+    if not (manifest := file.with_name(MANIFEST_FILE)).exists():
+        return migrations.wrote(file)
+    return _manifest_line(file.name, file) in manifest.read_text("utf-8")
 
 
 def restore(path: Path) -> None:

@@ -88,7 +88,7 @@ def split_pairs(
         shares: each part's name and share. The default is `train`, `validation` and `test`.
         group_by: a column to split by instead, such as a user id.
         seed: seeds the draw.
-        by_opening: group by the exact opening user turn instead, which repeats a split of an earlier release.
+        by_opening: group by the exact opening user turn instead, so that only a shared opening joins prompts.
 
     Examples:
         ```python

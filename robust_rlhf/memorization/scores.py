@@ -87,7 +87,7 @@ class PairScores:
     def load(cls, folder: str | Path) -> "PairScores":
         table = read_table(Path(folder, SCORES_FILE), _FORMAT)
         basis = Basis(**table.attrs["basis"])
-        # An earlier release ranked small sets from one run too.
+        # Whether a set is too small to rank is decided on reading it.
         if basis.kind == "estimate" and not basis.declined:
             basis = replace(basis, declined=why_too_few(len(table), basis.models))
         return cls(table, basis, table.attrs.get("witnesses", ()))
