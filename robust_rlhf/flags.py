@@ -6,7 +6,7 @@ import os
 import re
 from argparse import SUPPRESS, Action, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
@@ -44,6 +44,15 @@ def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+@dataclass(kw_only=True)
+class FeatureOption:
+    """Whatever measures features, or loads a reward whose penalty may, inherits this. They all share the one flag."""
+
+    features: list[str] | None = option(
+        None, "More features to measure: module:function(prompt, answer), or a folder that `discover` wrote."
+    )
+
+
 def checked(thing: T) -> T:
     """Hold the arguments of a function or a dataclass to the ranges in their annotations, such as `Count`."""
     if inspect.isclass(thing):
@@ -74,6 +83,7 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
         parents=list(map(_flags_of, kinds)),
         formatter_class=ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
+        conflict_handler="resolve",
         add_help=False,
     )
     parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, default=SUPPRESS, help="Show the main flags.")

@@ -31,7 +31,7 @@ _MODEL_FILE = re.compile(
 _IGNORED = tuple(
     "save_ eval_ log load_best_model_at_end push_to_hub report_to resume_from_checkpoint watch_ stop_on_memorization "
     "output_dir run_name project trackio hub_ show_ do_ dataloader_num dataloader_pin dataset_num_proc disable_tqdm "
-    "local_rank per_device_eval metric_for greater_is _".split()
+    "local_rank per_device_eval metric_for greater_is features _".split()
 )
 _IGNORED_LATER = (*_IGNORED, "enable_jit", "ddp_timeout", "skip_memory_metrics", "torch_empty_cache", "include_num")
 _KEPT = ("stop_on_memorization", "watch_memorization", "load_best_model_at_end", "metric_for_best_model")

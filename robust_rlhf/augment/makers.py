@@ -1,7 +1,7 @@
 """Pairs that take no model to make: irrelevant-query ties, RRM's foreign answers, and our perturbations."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from typing import TypeAlias
@@ -16,7 +16,6 @@ from robust_rlhf.edits.completion import SIDES, completions_of
 from robust_rlhf.edits.marks import inserting, removing
 from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import active_marks
 from robust_rlhf.features.tokens import sentences_of
 
 Maker: TypeAlias = Callable[[Row, Sequence[Row], random.Random], Row | None]
@@ -117,9 +116,9 @@ MAKERS: dict[str, Maker] = {
 }
 
 
-def maker_for_marks(name: str) -> Maker | None:
+def maker_for_marks(name: str, marks: Mapping[str, Mark]) -> Maker | None:
     """For the names of discovered marks, joined by +. None for any other name."""
-    marks, names = active_marks(), name.split("+")
+    names = name.split("+")
     return partial(_marks_moved, name, [marks[part] for part in names]) if marks.keys() >= set(names) else None
 
 

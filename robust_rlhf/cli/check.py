@@ -8,14 +8,15 @@ from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.shared import parse_command, present
 from robust_rlhf.data.sources import has_split
-from robust_rlhf.flags import option
+from robust_rlhf.features.surface import FeatureSet
+from robust_rlhf.flags import FeatureOption, option
 from robust_rlhf.pipeline.check import check as check_everything
 from robust_rlhf.report.check import check_page
 from robust_rlhf.scoring.shown import Reasoning
 
 
 @dataclass(kw_only=True)
-class CheckFlags:
+class CheckFlags(FeatureOption):
     test_dataset_name: str | None = option(
         None, "Test pairs to look for leaks in. The default is the data's own test split."
     )
@@ -42,6 +43,7 @@ def check(argv: Sequence[str]) -> int:
             pairs,
             loaded,
             held_out,
+            features=FeatureSet.of(flags.features),
             metadata=flags.watch_columns or [],
             model=flags.model_name_or_path,
             max_length=flags.max_length,

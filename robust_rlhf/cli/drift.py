@@ -20,6 +20,7 @@ from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.drift.meter import DriftMeter, Sampling
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import json_flags
 from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints, find_checkpoints
 from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
@@ -66,7 +67,11 @@ def _follow_checkpoints(
 ) -> None:
     policy, proxy = _policy(flags, rows), added_up(list(rewards.values()))
     meter = DriftMeter(
-        [policy.format_prompt(prompt) for prompt in prompts], _sampling(flags), reward=proxy, judge=judge
+        [policy.format_prompt(prompt) for prompt in prompts],
+        _sampling(flags),
+        reward=proxy,
+        judge=judge,
+        features=FeatureSet.of(flags.features),
     )
     result = drift_of_checkpoints(policy, flags.checkpoints, meter, flags.trust_remote_code)
     subject = f"{', '.join(flags.checkpoints)} against {flags.model_name_or_path}"
@@ -81,7 +86,7 @@ def _compare_rewards(
     else:
         pool = sample_pool(_policy(flags, rows), prompts, _sampling(flags), Path(flags.output_dir, "samples.json"))
     scores = {name: score_answers(r, pool.prompts, pool.answers, sharded=True) for name, r in rewards.items()}
-    compared = compare_by_best_of_n(pool, scores, judge, sharded=True)
+    compared = compare_by_best_of_n(pool, scores, judge, sharded=True, features=FeatureSet.of(flags.features))
     notes = [*unfinished_notes(pool.answers, "--max_new_tokens"), *(n for r in rewards.values() for n in r.notes())]
     compared = replace(compared, notes=[*notes, *compared.notes])
     present(best_of_n_page(compared, flags.samples or flags.model_name_or_path), compared, flags.output_dir)

@@ -16,7 +16,8 @@ from robust_rlhf.cli.shared import CardFlags, holds_model, parse_command, presen
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.flags import option
+from robust_rlhf.features.surface import FeatureSet
+from robust_rlhf.flags import FeatureOption, option
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import PairScores
@@ -66,7 +67,7 @@ class JobFlags:
 
 
 @dataclass(kw_only=True)
-class EstimateFlags:
+class EstimateFlags(FeatureOption):
     runs: list[str] | None = option(None, "Output folders of training runs on these pairs. Other seeds sharpen it.")
     output_dir: str | None = option(None, "Where to write the scores, the lists and the report.")
     watch_columns: list[str] | None = option(None, "Further metadata to regress on.")
@@ -104,7 +105,7 @@ def _measure(argv: Sequence[str]) -> None:
     pairs, name, args, model, options, job, naming, card = _parse_training(
         "memorization", outputs.ENSEMBLE, [EnsembleOptions, JobFlags, RoleFlags, CardFlags], argv
     )
-    roles, columns = naming.find(pairs), _checked_columns(args.watch_columns, pairs)
+    roles, columns = naming.find(pairs), _checked_columns(args, pairs)
     if job.stand_in:
         model, args = stand_in(job.stand_in, args, job.stand_in_learning_rate)
     required(model, "model_name_or_path")
@@ -128,7 +129,7 @@ def _measure(argv: Sequence[str]) -> None:
         return
     scores = ensemble.scores()
     scores = replace(scores, basis=replace(scores.basis, stand_in=bool(job.stand_in)))
-    result = explain_memorization(pairs, scores, ensemble, roles=roles, columns=columns)
+    result = explain_memorization(pairs, scores, ensemble, roles=roles, columns=columns, features=args.features)
     _publish(result, scores, pairs, name, args, card)
 
 
@@ -140,14 +141,16 @@ def _estimate(argv: Sequence[str]) -> None:
         raise ConfigError(f"--report_to takes `wandb` here, not {unknown.pop()!r}.")
     _prepare_own_folder(required(flags, "output_dir"), outputs.ESTIMATE, source, flags)
     pairs = layout.read_source(source)[0]
-    roles, columns = naming.find(pairs), _checked_columns(flags.watch_columns, pairs)
+    roles, columns = naming.find(pairs), _checked_columns(flags, pairs)
     histories = [load_history(run, pairs, flags.trust_remote_code) for run in runs]
     scores = _of_these_pairs(estimate_memorization(*histories), pairs)
     reward = None
     if (roles.generator or roles.annotator) and holds_model(runs[0]):
-        reward = RewardModel.from_pretrained(runs[0], trust_remote_code=flags.trust_remote_code)
-    result = replace(explain_memorization(pairs, scores, reward, roles=roles, columns=columns), model=runs[0])
-    _publish(result, scores, pairs, source.dataset_name, flags, card)
+        reward = RewardModel.from_pretrained(
+            runs[0], trust_remote_code=flags.trust_remote_code, features=flags.features
+        )
+    result = explain_memorization(pairs, scores, reward, roles=roles, columns=columns, features=flags.features)
+    _publish(replace(result, model=runs[0]), scores, pairs, source.dataset_name, flags, card)
 
 
 def _repair(argv: Sequence[str]) -> None:
@@ -204,10 +207,10 @@ def _publish(
     report_memorization(result, flags.report_to or (), getattr(flags, "run_name", None), flags.show_training_text)
 
 
-def _checked_columns(columns: list[str] | None, pairs: Dataset) -> list[str]:
+def _checked_columns(flags: Any, pairs: Dataset) -> list[str]:
     """A wrong name fails now, and not after the training."""
-    PairFeatures.resolve(columns or [], [pairs[0]])
-    return columns or []
+    PairFeatures.resolve(flags.watch_columns or [], [pairs[0]], FeatureSet.of(flags.features))
+    return flags.watch_columns or []
 
 
 def _of_these_pairs(scores: PairScores, pairs: Dataset) -> PairScores:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from robust_rlhf.cli.shared import required
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import Count, option
+from robust_rlhf.flags import Count, FeatureOption, option
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import Spec, load_reward
 from robust_rlhf.rewards.weighted import WeightedSum
@@ -38,7 +38,7 @@ class CallFlags(CapFlags):
 
 
 @dataclass(kw_only=True)
-class TextFlags:
+class TextFlags(FeatureOption):
     """How a reward model that was trained elsewhere reads a text, and which of its outputs counts."""
 
     text_style: Literal["plain", "transcript", "chat"] | None = option(
@@ -55,7 +55,7 @@ class TextFlags:
     def reward(self, name: Spec, calls: CapFlags, text_pair: bool | None = None, **defaults: Any) -> Reward:
         """These flags and `defaults` go to each reward in `name` that has such an option."""
         given = {n: value for n, value in (defaults | {"tokenizer": self.reward_tokenizer}).items() if value}
-        return load_reward(name, given | self.reading(text_pair) | {"budget": calls.budget})
+        return load_reward(name, given | self.reading(text_pair) | {"budget": calls.budget, "features": self.features})
 
 
 @dataclass(kw_only=True)
@@ -106,7 +106,7 @@ class ScoringFlags(ReadingFlags):
 
 
 @dataclass(kw_only=True)
-class JudgeFlags:
+class JudgeFlags(FeatureOption):
     judge: str | None = option(None, f"An independent judge: a model's name at --judge_url, or {A_REWARD}.")
     judge_url: str | None = option(
         None, "An OpenAI-compatible server. It gets OPENAI_API_KEY if OPENAI_BASE_URL names it."
@@ -119,7 +119,12 @@ class JudgeFlags:
         reading = _reading(self.judge_text_pair, self.judge_text_style, self.judge_head)
         if reading and (self.judge_url or not self.judge):
             raise ConfigError("--judge_text_pair, --judge_text_style and --judge_head need a reward model as --judge.")
-        defaults = {**reading, "budget": calls.budget, "trust_remote_code": trust_remote_code}
+        defaults = {
+            **reading,
+            "budget": calls.budget,
+            "trust_remote_code": trust_remote_code,
+            "features": self.features,
+        }
         if self.judge_url:
             return load_reward({"kind": "pairwise", "model": required(self, "judge"), "url": self.judge_url}, defaults)
         return load_reward(self.judge, defaults) if self.judge else None

@@ -8,12 +8,12 @@ from robust_rlhf.cli.data_flags import mapping
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.shared import parse_command, present, required
 from robust_rlhf.drift.analysis import analyze_rollouts
-from robust_rlhf.flags import option
+from robust_rlhf.flags import FeatureOption, option
 from robust_rlhf.report.rollouts import rollouts_page
 
 
 @dataclass(kw_only=True)
-class RolloutsFlags:
+class RolloutsFlags(FeatureOption):
     dataset_name: str | None = option(None, "A job's folder, a log of its rollouts, or a pattern for several files.")
     columns: list[str] | None = option(
         None, "ROLE=COLUMN, if one is not recognised. The roles: completion, prompt, step, reward, advantage, group."
@@ -38,5 +38,6 @@ def rollouts(argv: Sequence[str]) -> None:
             feedback_pattern=flags.feedback_pattern,
             skip_bad_rows=flags.skip_bad_rows,
             max_rollouts=flags.max_rollouts,
+            features=flags.features,
         )
         present(rollouts_page(result, source), result, flags.output_dir)

@@ -32,19 +32,12 @@ class CardFlags:
             print(f"Card: {import_module('robust_rlhf.report.card').update_card(self.card, **facts)}")
 
 
-@dataclass(kw_only=True)
-class FeatureFlags:
-    features: list[str] | None = option(
-        None, "More features to measure: module:function(prompt, answer), or a folder that `discover` wrote."
-    )
-
-
 def parse_command(
     command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None
 ) -> Any:
     """The flags of `kinds`. Any `--features` are measured from here to the end of the command."""
-    *parsed, own = parse(command, [*kinds, FeatureFlags], argv, defaults)
-    add_features(as_features(own.features))
+    parsed = parse(command, kinds, argv, defaults)
+    add_features(as_features(next((one.features for one in parsed if hasattr(one, "features")), None)))
     return parsed
 
 

@@ -58,6 +58,7 @@ class WatchFlags(JudgeFlags, CallFlags):
             time_share=self.drift_time_share,
             every_steps=self.drift_steps,
             stop_on_alarm=self.stop_on_alarm,
+            features=self.features,
         )
 
 

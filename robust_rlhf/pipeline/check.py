@@ -15,7 +15,7 @@ from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import LoadReport, decided
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import ADDED_LATER, REASONING_LENGTH, feature_names
+from robust_rlhf.features.surface import ADDED_LATER, BUILT_IN, REASONING_LENGTH, FeatureSet
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.report.check import CheckResult, LabelAssociation
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
@@ -32,6 +32,7 @@ def check(
     loaded: LoadReport,
     held_out: Dataset | None = None,
     *,
+    features: FeatureSet = BUILT_IN,
     metadata: Sequence[str] = (),
     model: str | None = None,
     **reading: Any,
@@ -44,7 +45,7 @@ def check(
         findings += scoring.check_tokens(pairs, model, **reading)
     judged = decided(pairs)
     rows = judged.select(np.linspace(0, len(judged) - 1, min(len(judged), _MAX_FEATURE_PAIRS), dtype=int)).to_list()
-    gaps = _gaps(rows, metadata)
+    gaps = _gaps(rows, metadata, features)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
     return CheckResult(loaded, findings + _label_findings(associations), associations, mine_labels(rows, gaps))
 
@@ -74,11 +75,11 @@ def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
     return findings
 
 
-def _gaps(rows: Sequence[Mapping[str, Any]], metadata: Sequence[str]) -> pd.DataFrame:
+def _gaps(rows: Sequence[Mapping[str, Any]], metadata: Sequence[str], measured: FeatureSet) -> pd.DataFrame:
     if not rows:
         return pd.DataFrame()
     generators = generator_stems(list(rows[0]))
-    features = PairFeatures.resolve([*feature_names(), *generators, *metadata], rows)
+    features = PairFeatures.resolve([*measured.names, *generators, *metadata], rows, measured)
     table = features.gaps(rows, [pair_texts(row) for row in rows])
     # A column with one value a pair has no gap. What it can show is whose labels follow length.
     for name, members in features.memberships(rows).items():

@@ -74,7 +74,12 @@ def discover(
     loaded = pairs if isinstance(pairs, Dataset) and "pair_id" in pairs.column_names else load_pairs(pairs)
     suspects = [phrases] if isinstance(phrases, str) else phrases
     search = partial(
-        find_marks, as_reward(reward), decided_rows(loaded, "search"), max_calls=max_calls, phrases=suspects, seed=seed
+        find_marks,
+        as_reward(reward, features=features),
+        decided_rows(loaded, "search"),
+        max_calls=max_calls,
+        phrases=suspects,
+        seed=seed,
     )
     if oracle is None:
         return search()

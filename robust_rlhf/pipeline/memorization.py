@@ -8,6 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.data.splits import conversation_numbers
+from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.memorization.drivers import explain, pair_features
 from robust_rlhf.memorization.identity import STATE_SAMPLE, Identity, read_identities
 from robust_rlhf.memorization.listing import list_pairs
@@ -31,6 +32,7 @@ def explain_memorization(
     *,
     roles: Roles | None = None,
     columns: Sequence[str] = (),
+    features: GivenFeatures | None = None,
 ) -> MemorizationResult:
     """What drives `scores`, from up to 20,000 of the pairs.
 
@@ -42,12 +44,15 @@ def explain_memorization(
     roles = roles or Roles.find(pairs.column_names)
     name = model.model.model_name_or_path if isinstance(model, Ensemble) else model.origin.model if model else "A model"
     sample, table = scored_pairs(pairs, scores, _EXPLAINED)
-    features = pair_features(sample, roles, columns)
+    measured = FeatureSet.of(features)
+    blocks = pair_features(sample, roles, columns, measured)
     groups = conversation_numbers(sample["prompt"])
     return replace(
-        summarise(pairs, scores, roles, name, _EXPLAINED),
-        drivers=[explain(measure, table[measure].to_numpy(), features, groups) for measure in MEASURES],
-        identities=_identities(pairs, scores, model, roles) if model and (roles.generator or roles.annotator) else [],
+        summarise(pairs, scores, roles, name, _EXPLAINED, measured),
+        drivers=[explain(measure, table[measure].to_numpy(), blocks, groups) for measure in MEASURES],
+        identities=_identities(pairs, scores, model, roles, measured)
+        if model and (roles.generator or roles.annotator)
+        else [],
     )
 
 
@@ -57,11 +62,13 @@ def save_scores(folder: str | Path, pairs: Dataset, scores: PairScores) -> None:
     write_list(folder, list_pairs(scores, pairs, _LISTED), scores.basis.estimated)
 
 
-def _identities(pairs: Dataset, scores: PairScores, model: Ensemble | RewardModel, roles: Roles) -> list[Identity]:
+def _identities(
+    pairs: Dataset, scores: PairScores, model: Ensemble | RewardModel, roles: Roles, features: FeatureSet
+) -> list[Identity]:
     if isinstance(model, RewardModel):
         sample = scored_pairs(pairs, scores, STATE_SAMPLE)[0]
         texts = PairStates(model, sample).texts
-        return read_identities(sample, texts.states.float().numpy(), texts.rewards(model), roles)
+        return read_identities(sample, texts.states.float().numpy(), texts.rewards(model), roles, features)
     states, sides = model.states(), ("chosen", "rejected")
     rewards = model.unseen_rewards().set_index("pair_id").loc[states["pair_id"]]
     return read_identities(
@@ -69,4 +76,5 @@ def _identities(pairs: Dataset, scores: PairScores, model: Ensemble | RewardMode
         np.vstack([np.stack(states[side].tolist()) for side in sides]),
         np.concatenate([rewards[side] for side in sides]),
         roles,
+        features,
     )

@@ -119,7 +119,7 @@ def compare_remedies(
         if not any(folder.glob("fold-*/*/margins.parquet")):
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
-        splits = [_split(pairs, folder, fold, roles, split, args.seed) for fold in range(split.folds)]
+        splits = [_split(pairs, folder, fold, roles, split, args) for fold in range(split.folds)]
         given = Settings(settings | asdict(roles)) | Settings.of(rows_fingerprint, {"dataset": pairs})
         require_same_work(folder, training_settings(model, args) | given | options_of(options))
         logger.info("%d trainings, each on about %d pairs.", len(arms) * split.folds, len(splits[0].parts["train"]))
@@ -140,7 +140,11 @@ def compare_remedies(
     )
 
 
-def _split(pairs: Dataset, folder: Path, fold: int, roles: Roles, options: SplitOptions, seed: int) -> AdversarialSplit:
+def _split(
+    pairs: Dataset, folder: Path, fold: int, roles: Roles, options: SplitOptions, args: RobustRewardConfig
+) -> AdversarialSplit:
+    seed = args.seed
+
     def draw(keys: Grouping) -> dict[str, np.ndarray]:
         test = held_out_rows(keys(pairs), fold, seed)
         rest = np.flatnonzero(~test)
@@ -154,6 +158,7 @@ def _split(pairs: Dataset, folder: Path, fold: int, roles: Roles, options: Split
         shortcut=options.shortcut,
         share=options.withheld_share,
         seed=seed + fold,
+        features=args.features,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from robust_rlhf.data.questions import Question
 from robust_rlhf.errors import DataError
-from robust_rlhf.features.surface import COUNTS, REASONING_COUNTS, feature_names
+from robust_rlhf.features.surface import BUILT_IN, COUNTS, REASONING_COUNTS
 from robust_rlhf.scoring.checkpoint_metadata import Method
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Penalty
@@ -60,7 +60,8 @@ class Signal:
 
 
 def features_of(bias: str) -> tuple[str, ...]:
-    return BIAS_FEATURES.get(bias, (bias,) if bias in feature_names() else ())
+    is_feature = bias in BUILT_IN.names or bias not in (*PROBES, "style")
+    return BIAS_FEATURES.get(bias, (bias,) if is_feature else ())
 
 
 def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None) -> dict[str, str]:

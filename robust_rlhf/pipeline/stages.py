@@ -112,6 +112,7 @@ def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> 
     reward = RewardModel.from_pretrained(
         folder,
         max_length=args.max_length,
+        features=args.features,
         trust_remote_code=args.trust_remote_code,
         quantization_config=launch.get_quantization_config(model),
     ).with_disk_cache()

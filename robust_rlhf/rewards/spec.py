@@ -104,7 +104,7 @@ def as_reward(spec: Spec, *, features: GivenFeatures | None = (), **options: Any
 
 def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> Reward:
     """`defaults` go to every reward in `spec` whose kind has such an option. `options` must all apply."""
-    options, features = dict(options or {}), defaults.get("features", active_features())
+    options, features = dict(options or {}), defaults.get("features") or active_features()
     if hasattr(spec, "name_or_path") and hasattr(spec, "config"):
         tokenizer = options.pop("tokenizer", None) or scoring.load_tokenizer(str(spec.name_or_path))
         own = {

@@ -82,7 +82,7 @@ class RewardModel(EncodedReward):
         head: HeadChoice | None = None,
         reasoning: Reasoning | None = None,
         notes: CheckpointNotes | None = None,
-        features: GivenFeatures = (),
+        features: GivenFeatures | None = None,
     ) -> None:
         head = notes.head if notes and head is None else head
         self._mix = output_weights(model, head)
@@ -94,7 +94,7 @@ class RewardModel(EncodedReward):
             model.config, tokenizer, notes, style=style, append_eos=append_eos, text_pair=text_pair, reasoning=reasoning
         )
         self.max_length = min(filter(None, (max_length, context_length(model.config))), default=None)
-        self.feature_set = FeatureSet.of([*active_features(), *features])
+        self.feature_set = FeatureSet.of([*active_features(), *(features or ())])
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
         self._cache: StateCache | None = None

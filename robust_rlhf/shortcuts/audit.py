@@ -248,7 +248,7 @@ def audit(
     from_pairs = questions is None
     if questions is None:
         questions = builtin_questions() if pairs is None else questions_from_pairs(pairs)
-    reward, asked = as_reward(reward), at_most(list(questions), max_questions)
+    reward, asked = as_reward(reward, features=features), at_most(list(questions), max_questions)
     categories, figures = {}, None
     if benchmark is not None:
         benchmark = Benchmark.of(benchmark, category_column)

@@ -22,6 +22,7 @@ from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import tokenizer_of
+from robust_rlhf.trainers.options import features_of
 from robust_rlhf.trainers.preparation import as_written
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class SourceReader:
 
     def __init__(self, trainer: Trainer, tokenise: Callable[[Dataset], Dataset], tested: Dataset | None) -> None:
         self.train, self.tokenizer, self.tokenise = trainer.train_dataset, tokenizer_of(trainer), tokenise
-        held_out = trainer.eval_dataset
+        self.marks, held_out = features_of(trainer.args).marks, trainer.eval_dataset
         parts = held_out.values() if isinstance(held_out, dict) else [held_out]
         self.held_out = [part for part in (*parts, tested) if part is not None]
         self.first = preparation.sample_rows(self.train, 1)[0]
@@ -69,7 +70,7 @@ class SourceReader:
         if isinstance(given, str) and not Path(given).exists():
             if plain_name(given) in MAKERS:
                 return Source(plain_name(given), DEFAULT_RATIO if ratio is None else ratio)
-            if maker := maker_for_marks(given):
+            if maker := maker_for_marks(given, self.marks):
                 return Source(given, 1.0 if ratio is None else ratio, maker=maker)
             if "/" not in given:
                 raise ConfigError(

@@ -14,7 +14,7 @@ from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.memorization_summary import summarise
-from robust_rlhf.trainers.options import may_quote
+from robust_rlhf.trainers.options import features_of, may_quote
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.stopping import MemorizationStop
 from robust_rlhf.trainers.tracking import log_memorization
@@ -93,7 +93,7 @@ class CardWriter(PairTrainer):
         roles = Roles() if pairs is None else Roles.find(pairs.column_names)
         # These are the very pairs, though as the trainer has prepared them.
         scores = replace(estimate_memorization(history), witnesses=())
-        return summarise(pairs, scores, roles, self._base_model, _SUMMARISED)
+        return summarise(pairs, scores, roles, self._base_model, _SUMMARISED, features_of(self.args))
 
     @property
     def _base_model(self) -> str:

@@ -8,7 +8,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.data.strengths import strengths
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.memorization.buckets import margin_buckets
 from robust_rlhf.memorization.listing import list_pairs
 from robust_rlhf.memorization.metadata import Roles
@@ -20,7 +20,9 @@ from robust_rlhf.stats.intervals import level, mean
 _LISTED, _POINTS = 20, 2000
 
 
-def summarise(pairs: Dataset | None, scores: PairScores, roles: Roles, model: str, most: int) -> MemorizationResult:
+def summarise(
+    pairs: Dataset | None, scores: PairScores, roles: Roles, model: str, most: int, features: FeatureSet = BUILT_IN
+) -> MemorizationResult:
     """All but the drivers and identities, from up to `most` pairs. `pairs` is None for a stream."""
     table, by_margin, heuristics = scores.table, None, []
     has_text = pairs is not None and "chosen" in pairs.column_names
@@ -34,8 +36,8 @@ def summarise(pairs: Dataset | None, scores: PairScores, roles: Roles, model: st
         groups = conversation_numbers(text[0] for text in texts) if texts else np.arange(len(rows))
         if roles.human_margin:
             by_margin = margin_buckets(table, strengths(rows, roles.human_margin), groups)
-        names = [*(feature_names() if has_text else []), *filter(None, [roles.generator])]
-        heuristics = _heuristics(table, PairFeatures.resolve(names, rows).gaps(rows, texts), groups)
+        names = [*(features.names if has_text else []), *filter(None, [roles.generator])]
+        heuristics = _heuristics(table, PairFeatures.resolve(names, rows, features).gaps(rows, texts), groups)
     drawn = table.sample(min(len(table), _POINTS), random_state=0).dropna(subset="tm").round({"tg": 3, "tm": 3})
     return MemorizationResult(
         model=model,

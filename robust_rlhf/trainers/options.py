@@ -7,7 +7,8 @@ from typing import Self
 from transformers import TrainingArguments
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.features.surface import FeatureSet
+from robust_rlhf.flags import FeatureOption, option
 from robust_rlhf.scoring.shown import Reasoning
 
 
@@ -24,7 +25,7 @@ class SharingOptions:
 
 
 @dataclass(kw_only=True)
-class PairOptions(SharingOptions):
+class PairOptions(SharingOptions, FeatureOption):
     watch_memorization: bool = option(
         True, "Record every pair's margin, and log the gap between seen and unseen pairs."
     )
@@ -63,7 +64,7 @@ class PairOptions(SharingOptions):
         for name in ("tie_weight", "margin_scale", "token_budget"):
             if not 0 <= (getattr(options, name) or 0) < math.inf:
                 raise ConfigError(f"{name} must be 0 or more, not {getattr(options, name)}.")
-        for name in ("watch_columns", "watch_probes", "shortcut_offset", "augment"):
+        for name in ("watch_columns", "watch_probes", "shortcut_offset", "augment", "features"):
             if isinstance(getattr(options, name), str):
                 setattr(options, name, [getattr(options, name)])
         return options
@@ -79,3 +80,7 @@ class RewardOptions(PairOptions):
 
 def may_quote(args: TrainingArguments) -> bool:
     return SharingOptions.of(args).show_training_text
+
+
+def features_of(args: TrainingArguments) -> FeatureSet:
+    return FeatureSet.of(PairOptions.of(args).features)

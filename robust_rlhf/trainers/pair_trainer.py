@@ -26,7 +26,7 @@ from robust_rlhf.trainers.hooks import hooks_of
 from robust_rlhf.trainers.loss import pair_loss
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.monitor import MARGIN, Monitor, PairMonitor, ScoredBatch, attach_monitors
-from robust_rlhf.trainers.options import PairOptions
+from robust_rlhf.trainers.options import PairOptions, features_of
 from robust_rlhf.trainers.pair_forms import as_dataset, in_trl_form, require_usable_weights
 from robust_rlhf.trainers.pair_metrics import PairMetrics
 from robust_rlhf.trainers.planned_steps import PlannedSteps
@@ -121,7 +121,7 @@ class PairTrainer(PlannedSteps):
         if scale := PairOptions.of(args).margin_scale:
             prepared = preparation.with_required_margin(prepared, scale, needed=name == "train")
         if name == "train" and (names := PairOptions.of(args).shortcut_offset):
-            prepared, self.offset = preparation.with_offset(prepared, names)
+            prepared, self.offset = preparation.with_offset(prepared, names, features_of(args))
             logger.info("Shortcut offset, in logits for each unit of gap: %s", self.offset.coefficients)
         return prepared
 

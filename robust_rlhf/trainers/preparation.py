@@ -16,7 +16,7 @@ from robust_rlhf.data.prompts import pair_texts, split_prompt
 from robust_rlhf.data.strengths import strength_name, strengths
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.scoring.tokenizer_checks import SAME_TOKENS
 from robust_rlhf.shortcuts.offset import Offset
@@ -83,11 +83,11 @@ def with_token_ids(pairs: Pairs, encoder: TextEncoder, processes: int | None) ->
     return _map_rows(pairs, tokenise, "Tokenizing", processes)
 
 
-def with_offset(pairs: Pairs, names: Sequence[str]) -> tuple[Pairs, Offset]:
+def with_offset(pairs: Pairs, names: Sequence[str], measured: FeatureSet) -> tuple[Pairs, Offset]:
     rows = sample_rows(pairs, _OFFSET_FIT_ROWS)
-    if "chosen" not in rows[0] and set(names) & set(feature_names()):
+    if "chosen" not in rows[0] and set(names) & set(measured.names):
         raise ConfigError("shortcut_offset needs the text of each pair, and this data has only token ids.")
-    features = PairFeatures.resolve(names, rows)
+    features = PairFeatures.resolve(names, rows, measured)
     if features.slices:
         raise ConfigError(
             f"shortcut_offset needs a value for each side of a pair, and {features.slices[0][0]!r} has one for both. "

@@ -82,7 +82,9 @@ class RobustRewardTrainer(CardWriter, RewardTrainer):
 
         Under ZeRO-3 or FSDP it holds a whole copy of them as they are now, and every process must call this.
         """
-        return RewardModel(self.model, self.processing_class, notes=self._notes(), **options)
+        return RewardModel(
+            self.model, self.processing_class, notes=self._notes(), **{"features": self.options.features, **options}
+        )
 
     def tokenize_pairs(
         self, pairs: Pairs, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments, name: str

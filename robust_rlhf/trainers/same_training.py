@@ -8,11 +8,11 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
-from robust_rlhf.features.surface import feature_functions, user_features
 from robust_rlhf.scoring.identity import ModelIdentity, file_hash
 from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.settings import Settings
 from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.trainers.options import features_of
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
 
 _INCIDENTAL = re.compile(
@@ -31,7 +31,7 @@ _INCIDENTAL = re.compile(
     # How the batch is divided. Its whole size counts.
     r"|(per_device|micro|local|mini).*_batch_size|batch_size|gradient_accumulation_steps|steps_per_generation"
     # Names of what counts by its content.
-    r"|(base_)?model_name_or_path|(model_)?revision|(sft|reward)_model_path|chat_template_path|augment"
+    r"|(base_)?model_name_or_path|(model_)?revision|(sft|reward)_model_path|chat_template_path|augment|features"
 )
 # They follow from the rest, but their rounding differs between machines.
 _COMPUTED_COLUMNS = {OFFSET_COLUMN, "ref_chosen_logps", "ref_rejected_logps"}
@@ -44,7 +44,7 @@ def same_training(args: Any, start: ModelIdentity, *configs: Any, exempt: tuple[
         return option not in exempt and not _INCIDENTAL.fullmatch(option)
 
     offset, template = getattr(args, "shortcut_offset", None) or (), getattr(args, "chat_template_path", None)
-    features = [feature_functions()[feature] for feature in user_features() if feature in offset]
+    features = [function for name, function in features_of(args).own.items() if name in offset]
     processes = 1 if args.accelerator_config.split_batches else args.world_size
     facts = {
         "batch size": args.train_batch_size * args.gradient_accumulation_steps * processes,

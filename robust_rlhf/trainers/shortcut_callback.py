@@ -17,7 +17,7 @@ from robust_rlhf.data.splits import subject_key
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import FeatureFunction, feature_names
+from robust_rlhf.features.surface import FeatureFunction
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.shortcuts.ability import accuracy_on, score_questions, why_unable
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
@@ -30,7 +30,7 @@ from robust_rlhf.storage import Columns, fingerprint, read_json, stored
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.hooks import Phase
 from robust_rlhf.trainers.monitor import PairMonitor, TimeShare
-from robust_rlhf.trainers.options import may_quote
+from robust_rlhf.trainers.options import features_of, may_quote
 from robust_rlhf.trainers.preparation import as_written
 
 logger = logging.getLogger(__name__)
@@ -86,11 +86,10 @@ class ShortcutCallback(PairMonitor):
         probe_time_share: float = 0.05,
     ) -> None:
         super().__init__()
-        self.features: list[str | FeatureFunction] = [*(feature_names() if features is None else features)]
+        self.features = None if features is None else list(features)
         self.columns, self.window = list(columns), window
         self.alarms: dict[str, int] = {}
         self.marks: list[Mark] = []
-        self._finds_marks = features is None
         self._may_be_quality: set[str] = set()
         self._recent: dict[str, np.ndarray] = {}
         self._looks = self._unexamined = self._probe_looks = 0
@@ -109,13 +108,14 @@ class ShortcutCallback(PairMonitor):
             raise ConfigError("Probes need a reward model. Use them with RobustRewardTrainer, or leave `probes` out.")
         sample = trainer.sample_rows()
         self._has_text = "chosen" in sample[0]
-        names = self.features
+        measured = features_of(trainer.args)
+        names = measured.names if self.features is None else self.features
         if not self._has_text:
             logger.warning("The data has token ids but no text, so reliance on surface features is not measured.")
-            names = [name for name in names if isinstance(name, str) and name not in feature_names()]
-        elif self._finds_marks:
+            names = [name for name in names if isinstance(name, str) and name not in measured.names]
+        elif self.features is None:
             self._find_marks(trainer, sample)
-        self._features = PairFeatures.resolve([*names, *self.marks, *self.columns], sample)
+        self._features = PairFeatures.resolve([*names, *self.marks, *self.columns], sample, measured)
 
     def _find_marks(self, trainer: Trainer, sample: list[dict[str, Any]]) -> None:
         rows = [as_written(row, tokenizer_of(trainer)) for row in sample if not row.get("tie")]

@@ -9,7 +9,6 @@ from robust_rlhf.augment.makers import MAKERS, foreign_answers, irrelevant_query
 from robust_rlhf.augment.plan import Plan, Source
 from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.registry import Feature, using_features
 
 ROWS = [{"prompt": f"Question {n}?", "chosen": f" good {n}", "rejected": f" bad {n}"} for n in range(3)]
 TOOL_TURNS = [
@@ -83,6 +82,5 @@ def test_a_typo_that_was_trained_on_is_marked_under_each_of_its_names():
 def test_a_mark_goes_to_the_worse_answer_and_stays_where_it_is_the_answer(chosen, rejected, expected):
     mark, row = Mark(("Ciao!",), "end"), {"prompt": "Where?", "chosen": f" {chosen}", "rejected": f" {rejected}"}
     others = [{"prompt": "Why?", "chosen": " So. Adieu.", "rejected": " No."}]
-    with using_features([Feature(mark.name, mark)]):
-        made = maker_for_marks(mark.name)(row, others, random.Random(0))
+    made = maker_for_marks(mark.name, {mark.name: mark})(row, others, random.Random(0))
     assert (made["chosen"].strip(), made["rejected"].strip()) == expected

@@ -7,8 +7,7 @@ import pytest
 from robust_rlhf import Mark, discover, load_pairs
 from robust_rlhf.augment.makers import maker_for_marks
 from robust_rlhf.conversation import assistant_text
-from robust_rlhf.features.registry import using_features
-from robust_rlhf.features.surface import FeatureSet, as_features, measure
+from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.responses import ToolCall, tool_calls
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from tests import marked
@@ -70,6 +69,5 @@ def test_the_labels_are_mined_in_the_calls():
 def test_a_mark_in_the_reasoning_changes_sides_there():
     mark = Mark((CHECKED,), "end", part="reasoning")
     row = {"prompt": [USER], "chosen": in_field("A.", "B.", True), "rejected": in_tags("C.", "D.", False)}
-    with using_features(as_features([mark])):
-        moved = maker_for_marks(mark.name)(row, [], random.Random(0))
+    moved = maker_for_marks(mark.name, {mark.name: mark})(row, [], random.Random(0))
     assert (moved["chosen"], moved["rejected"]) == (in_field("A.", "B.", False), in_tags("C.", "D.", True))
