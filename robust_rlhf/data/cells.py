@@ -25,7 +25,7 @@ _LIST = re.compile(rf"\s*\[(?:\s*+(?:{_LIST_ITEM})\s*+,?)++\s*\]\s*", re.VERBOSE
 # Two kinds of mark, or one kind twice, leave only one reading.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _ONE_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
-_NO_SCORE = {"", "-", "nan", "none", "null", "n/a", "na", "#n/a", "inf", "-inf", "infinity", "-infinity"}
+_NO_SCORE = {"", "-", "nan", "none", "null", "n/a", "na", "#n/a"}
 _TRUTH = {"true": True, "yes": True, "y": True, "x": True, "false": False, "no": False, "n": False}
 
 

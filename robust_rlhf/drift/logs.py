@@ -207,9 +207,9 @@ class LogReader:
         return parts or ("", completion)
 
     def _score(self, cell: Any, column: str) -> float:
-        if isinstance(cell, float):
-            return cell if math.isfinite(cell) else math.nan
-        return math.nan if (score := self._numbers.read(cell, column)) is None else score
+        """A reward that overflowed or failed may have logged an infinity."""
+        is_infinite = str(cell).strip().casefold().lstrip("-") in ("inf", "infinity")
+        return math.nan if is_infinite or (score := self._numbers.read(cell, column)) is None else score
 
     def _with_rewards_only(self, table: pd.DataFrame) -> pd.DataFrame:
         scores = [name for name in table if name.startswith(REWARDS) or name in ("reward", "advantage")]
