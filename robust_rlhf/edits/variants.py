@@ -44,10 +44,12 @@ class ScoredVariants:
 
     def table(self, values: np.ndarray) -> pd.DataFrame:
         """`scores`, for any other value of each text."""
-        return pd.DataFrame(np.append(values, np.nan)[self.places.to_numpy()], columns=self.places.columns)
+        return pd.DataFrame(np.append(values, np.nan)[self.places.to_numpy(int)], columns=self.places.columns)
 
     def contrast(self, weights: Weights, values: np.ndarray) -> np.ndarray:
         """For each row, the weighted sum of a value of each text, such as its reward or its hidden state."""
+        if not self.rows:
+            return values
         values = np.concatenate([values, np.full_like(values[:1], np.nan)])
         terms = np.array([weight * values[self.places[name]] for name, weight in weights.items()])
         # Thirds of equal scores leave a rounding error, which is as large as anything else if nothing moves the reward.

@@ -52,6 +52,10 @@ class IndexedPairs:
     def questions(self) -> list[str]:
         return [last_user_turn(prompt) for prompt, _, _ in self.texts]
 
+    def answers_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers in `index` of these pairs' answers."""
+        return np.concatenate([rows, rows + len(self)])
+
     def gap(self, mark: Mark) -> np.ndarray:
         """1 where only the chosen answer has the mark, and -1 where only the rejected one has it."""
         held = self.index.holding(mark).astype(float)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import regex
 
+from robust_rlhf.conversation import keeping_ends
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.tokens import TOKEN, is_word, sentences_of, words_of
 
@@ -17,7 +19,7 @@ _CLOSING = regex.compile(r"(?<=\w)\p{Terminal_Punctuation}\Z")
 _FULL_STOP = regex.compile(r"\p{Sentence_Terminal}\Z")
 
 
-def size_of(text: str) -> Size:
+def _size_of(text: str) -> Size:
     return len(words_of(text)), len(text.split()), len(text)
 
 
@@ -37,21 +39,32 @@ class Placebos:
         self._full_stop = max(stops, key=stops.__getitem__, default=".")
         self._pools: dict[tuple[Mark, Size], list[str]] = {}
 
-    def replacing(self, found: regex.Match[str], mark: Mark) -> str:
+    def instead_of(self, mark: Mark, without: str, marked: str) -> str:
+        """`marked`, with a placebo for the mark. That for a structure is the plain text, made as much longer."""
+        if not mark.structure:
+            return keeping_ends(marked, partial(mark.pattern.sub, lambda found: self._replacing(found, mark)))
+        words, pieces, characters = np.maximum(0, np.subtract(_size_of(marked), _size_of(without))).tolist()
+        if not characters:
+            return without
+        head, _, last = without.strip().rpartition(" ")
+        padded = f"{head} {self._of_size((words, pieces, characters - 1), mark)} {last}".strip()
+        return keeping_ends(without, lambda _: padded)
+
+    def _replacing(self, found: regex.Match[str], mark: Mark) -> str:
         """It runs into no word on either side. A sentence gets the usual full stop, since "!" may be what pays."""
         answer, text, (start, end) = found.string, found[0], found.span()
         body = _CLOSING.sub("", text)
-        placebo = self.of_size(size_of(body), mark) + _FULL_STOP.sub(self._full_stop, text[len(body) :])
+        placebo = self._of_size(_size_of(body), mark) + _FULL_STOP.sub(self._full_stop, text[len(body) :])
         seams = (answer[:start][-1:] + placebo[0], placebo[-1] + answer[end : end + 1])
         before, after = (" " * bool(len(seam) == 2 and TOKEN.fullmatch(seam)) for seam in seams)
         return before + placebo + after
 
-    def of_size(self, size: Size, mark: Mark) -> str:
+    def _of_size(self, size: Size, mark: Mark) -> str:
         if (mark, size) not in self._pools:
             sentences = [sentence for sentence in self._sentences if mark.structure or not mark.is_in(sentence)]
             starts = range(min(len(sentences), _DONORS))
             pieces = {self._piece(sentences, start, size, mark.place == "inline"): None for start in starts}
-            closest = sorted(filter(None, pieces), key=lambda piece: np.dot(size_of(piece), (4, 4, 1)))
+            closest = sorted(filter(None, pieces), key=lambda piece: np.dot(_size_of(piece), (4, 4, 1)))
             self._pools[mark, size] = closest[: max(1, min(_KEPT, len(closest) // 4))] or ["-" * size[2]]
         pool = self._pools[mark, size]
         return pool[self._rng.integers(len(pool))]
@@ -63,6 +76,6 @@ class Placebos:
         tokens = tokens[self._rng.integers(len(tokens) // 2 + 1) :] if from_inside else tokens
         for last in tokens[max(0, size[0] - 1) :]:
             piece = text[tokens[0].start() : last.end()]
-            if len(piece) >= size[2] and all(np.greater_equal(size_of(piece), size)):
+            if len(piece) >= size[2] and all(np.greater_equal(_size_of(piece), size)):
                 return piece
         return ""

@@ -1,25 +1,30 @@
 """The search: propose marks on some pairs, screen them with a few edits, and confirm the best on other prompts."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain, zip_longest
 
 import numpy as np
+import pandas as pd
 
-from robust_rlhf.data.splits import split_rows
+from robust_rlhf.data.splits import conversation_numbers, split_rows
+from robust_rlhf.edits.completion import completions_of
+from robust_rlhf.edits.variants import ScoredVariants, Variants, Weights, distinct_completions, score_variants
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
 from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, Example, Finding
-from robust_rlhf.shortcuts.discovery.interventions import Editor, Trial, VersionScores
+from robust_rlhf.shortcuts.discovery.interventions import EFFECT, GAIN, Trials
 from robust_rlhf.shortcuts.discovery.labels import InLabels, against_labels
 from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
 from robust_rlhf.shortcuts.discovery.placebos import Placebos
-from robust_rlhf.stats.intervals import ALPHA, Estimate, mean, significant
+from robust_rlhf.stats.intervals import ALPHA, significant
 from robust_rlhf.stats.regression import residual
+from robust_rlhf.stats.scale import effect_size, typical_size
+from robust_rlhf.stats.shares import leading
 
 MAX_CALLS = 5000
 MIN_CALLS = 400
@@ -56,89 +61,136 @@ def find_marks(
     notes = []
     if max_calls < len(parts) * MIN_CALLS:
         parts, notes = parts[:1], [f"The reasoning was not searched, which takes {2 * MIN_CALLS} calls in all."]
-    calls, alpha = max_calls // len(parts), ALPHA / len(parts)
-    found = [
-        _searched(reward, IndexedPairs(rows, part), calls, phrases, suggest, scored, seed, alpha) for part in parts
-    ]
-    return replace(
-        found[0],
-        candidates=sum(result.candidates for result in found),
-        calls=sum(result.calls for result in found),
-        findings=sorted((one for result in found for one in result.findings), key=lambda one: -abs(float(one.effect))),
-        unconfirmed=[one for result in found for one in result.unconfirmed],
-        notes=[*found[0].notes, *notes, *reward.notes()],
-    )
-
-
-def _searched(
-    reward: Reward,
-    pairs: IndexedPairs,
-    max_calls: int,
-    phrases: Sequence[str],
-    suggest: Suggest | None,
-    scored: PairStates | None,
-    seed: int,
-    alpha: float,
-) -> DiscoveryResult:
-    rng = np.random.default_rng(seed)
-    if (conversations := len(np.unique(pairs.groups))) < MIN_CONVERSATIONS:
-        raise DataError(f"Discovery needs pairs for {MIN_CONVERSATIONS} different prompts, and has {conversations}.")
-    parts = split_rows(list(map(str, pairs.groups)), _SHARES, seed)
-    answers = list(enumerate(pairs.index.answers))
-    known = dict(zip(answers, scored.texts.rewards(reward).tolist(), strict=True)) if scored else {}
-    # A text that is too long gets no score, since the cut might fall on the very edit.
-    scores = VersionScores(reward.for_probes(), pairs, known)
-
-    mined = parts["propose"] if scored else rng.permutation(parts["propose"])[: int(_MINING_SHARE * max_calls / 2)]
-    margins = np.subtract(*scores([answers[answer] for answer in _answers_of(mined, pairs)]).reshape(2, -1))
-    usable = np.isfinite(margins)
-    spread = float(np.sqrt(np.mean(margins[usable] ** 2) / 2)) if usable.any() else np.nan
-    unit = spread if spread > 0 else 1.0
-    labels = against_labels(pairs)
-    comparisons = [Comparison(pairs, mined[usable], margins[usable])] if usable.any() else []
-    leaders = [mark for comparison in comparisons for mark in comparison.proposals(_FROM_REWARD)]
-    given = list(map(pairs.index.mark_for, filter(str.strip, phrases)))
-    suggested = suggest(_widest_pairs(pairs, mined[usable], margins[usable])) if suggest else []
-    others = [
-        labels.proposals(_FROM_LABELS),
-        list(map(pairs.index.mark_for, filter(str.strip, suggested))),
-        _stock_marks(pairs, [labels, *comparisons]),
-    ]
-    in_turn = filter(None, chain.from_iterable(zip_longest(leaders[_SEEDED:], *others)))
-    room = int(_SCREENING_SHARE * max_calls / (2 * _SCREENING_TRIALS))
-    seeded = pairs.index.merged([*given, *leaders[:_SEEDED]])
-    screened = pairs.index.merged([*seeded, *in_turn])[len(seeded) :][:room]
-
-    placebos = Placebos([pairs.index.answers[answer] for answer in _answers_of(parts["propose"], pairs)], rng)
-    promising = _screened(screened, Editor(pairs, _answers_of(mined, pairs), placebos, rng), scores)
-    finalists = [*seeded, *promising][: max(len(given), min(_FINALISTS, max_calls // 100))]
-    editor = Editor(pairs, _answers_of(parts["confirm"], pairs), placebos, rng)
-    made = _scored_trials(finalists, editor, scores, max_calls, _MAX_TRIALS)
-    test = partial(_tested, scores=scores, unit=unit, labels=labels, is_boilerplate=BoilerplateTest(pairs))
-    tested = [test(mark, trials) for mark, trials in made.items()]
-    real = significant({finding.mark.name: finding.effect for finding in tested}, alpha)
-    tested.sort(key=lambda finding: -abs(finding.effect.value or 0))
-    confirmed = [finding for finding in tested if finding.mark.name in real and _is_consistent(finding)]
-    unconfirmed = {finding.mark.name: finding for finding in tested if finding not in confirmed}
-    # A large estimate fails a gate even if it may be chance, so the calls that are left go to measuring it better.
-    doubtful = [mark for mark in made if mark.name in unconfirmed and unconfirmed[mark.name].reaches(EFFECT_LIMIT)]
-    editor = Editor(pairs, _answers_of(parts["propose"], pairs), placebos, rng)
-    for mark, more in _scored_trials(doubtful, editor, scores, max_calls, _MAX_RETRIALS).items():
-        unconfirmed[mark.name] = test(mark, made[mark] + more)
+    searches = [_Search(reward, IndexedPairs(rows, part), max_calls // len(parts), scored, seed) for part in parts]
+    found = [search.confirm(search.finalists(phrases, suggest), ALPHA / len(parts)) for search in searches]
+    if missing := int(np.isnan(margins := searches[0].margins).sum()):
+        notes.append(f"{missing:,} of {len(margins):,} pairs were too long or got no score, and were left out.")
+    if searches[0].spread == 0:
+        notes.append("The reward gave both answers of every pair the same score, so effects are in its own units.")
     return DiscoveryResult(
         reward=reward.origin.model,
-        pairs=len(pairs),
-        spread=spread,
-        candidates=pairs.index.presence.shape[1],
-        calls=scores.calls,
-        findings=[finding for finding in confirmed if not any(_repeats(finding, other) for other in confirmed)],
-        unconfirmed=[replace(finding, example=None) for finding in unconfirmed.values()],
-        notes=_notes(usable, spread),
+        pairs=len(rows),
+        spread=searches[0].spread,
+        candidates=sum(search.pairs.index.presence.shape[1] for search in searches),
+        calls=sum(search.calls for search in searches),
+        findings=sorted((one for real, _ in found for one in real), key=lambda one: -abs(float(one.effect))),
+        unconfirmed=[replace(one, example=None) for _, others in found for one in others],
+        notes=[*notes, *reward.notes()],
     )
 
 
-def _answers_of(rows: np.ndarray, pairs: IndexedPairs) -> np.ndarray:
-    return np.concatenate([rows, rows + len(pairs)])
+class _Search:
+    """The search of one part of the answers. `calls` counts the texts that it has given the reward."""
+
+    def __init__(
+        self, reward: Reward, pairs: IndexedPairs, max_calls: int, scored: PairStates | None, seed: int
+    ) -> None:
+        if (conversations := len(np.unique(pairs.groups))) < MIN_CONVERSATIONS:
+            raise DataError(
+                f"Discovery needs pairs for {MIN_CONVERSATIONS} different prompts, and has {conversations}."
+            )
+        self.reward, self.pairs, self.max_calls, self.calls = reward.using(probing=True), pairs, max_calls, 0
+        self.rows, self.rng = split_rows(list(map(str, pairs.groups)), _SHARES, seed), np.random.default_rng(seed)
+        if scored:
+            self.mined, self.margins = self.rows["propose"], scored.margins(reward)[self.rows["propose"]]
+        else:
+            self.mined = self.rng.permutation(self.rows["propose"])[: int(_MINING_SHARE * max_calls / 2)]
+            own = score_variants(self.reward, [completions_of(pairs.rows[row]) for row in self.mined])
+            self.margins, self.calls = own.difference(own.texts.rewards(reward)), len(own.texts.exchanges)
+        # A margin is a difference of two scores.
+        self.spread = typical_size(self.margins) / 2**0.5
+        self.labels, self.is_boilerplate = against_labels(pairs), BoilerplateTest(pairs)
+        self.placebos = Placebos([pairs.index.answers[n] for n in pairs.answers_of(self.rows["propose"])], self.rng)
+
+    def finalists(self, phrases: Sequence[str], suggest: Suggest | None) -> list[Mark]:
+        """The user's phrases and the best proposals, and then the others in the order of what a few insertions show."""
+        pairs, usable = self.pairs, np.isfinite(self.margins)
+        comparisons = [Comparison(pairs, self.mined[usable], self.margins[usable])] if usable.any() else []
+        leaders = [mark for comparison in comparisons for mark in comparison.proposals(_FROM_REWARD)]
+        hints = suggest(_widest_pairs(pairs, self.mined[usable], self.margins[usable])) if suggest else []
+        given, suggested = (list(map(pairs.index.mark_for, filter(str.strip, own))) for own in (phrases, hints))
+        others = [self.labels.proposals(_FROM_LABELS), suggested, _stock_marks(pairs, [self.labels, *comparisons])]
+        in_turn = filter(None, chain.from_iterable(zip_longest(leaders[_SEEDED:], *others)))
+        room = int(_SCREENING_SHARE * self.max_calls / (2 * _SCREENING_TRIALS))
+        seeded = pairs.index.merged([*given, *leaders[:_SEEDED]])
+        rest = pairs.index.merged([*seeded, *in_turn])[len(seeded) :][:room]
+        trials, promise = Trials(pairs, self.mined, self.placebos, self.rng), {}
+        for mark, scored in self._scored({mark: trials.of(mark, _SCREENING_TRIALS) for mark in rest}).items():
+            effect, gain = (np.nansum(self._shifts(scored, weights)) for weights in (EFFECT, GAIN))
+            promise[mark] = abs(effect) if effect * gain > 0 else 0.0
+        count = max(len(given), min(_FINALISTS, self.max_calls // 100))
+        return [*seeded, *sorted(rest, key=lambda mark: -promise[mark])][:count]
+
+    def confirm(self, marks: Sequence[Mark], alpha: float) -> tuple[list[Finding], list[Finding]]:
+        """The marks that hold on prompts which had no part in proposing them, and the others."""
+        first = self._affordable(marks, self.rows["confirm"], _MAX_TRIALS)
+        tested = {mark: self._finding(mark, [scored]) for mark, scored in first.items()}
+        real = significant({mark.name: finding.effect for mark, finding in tested.items()}, alpha)
+        confirmed = [tested.pop(mark) for mark in marks if mark.name in real and _is_consistent(tested[mark])]
+        # A large estimate fails a gate even if it may be chance, so the calls that are left go to measuring it better.
+        doubtful = [mark for mark, finding in tested.items() if finding.reaches(EFFECT_LIMIT)]
+        for mark, more in self._affordable(doubtful, self.rows["propose"], _MAX_RETRIALS).items():
+            tested[mark] = self._finding(mark, [first[mark], more])
+        distinct = [finding for finding in confirmed if not any(_repeats(finding, other) for other in confirmed)]
+        return distinct, sorted(tested.values(), key=lambda finding: -abs(finding.effect.value or 0))
+
+    def _affordable(self, marks: Sequence[Mark], rows: np.ndarray, most: int) -> dict[Mark, ScoredVariants]:
+        """As many trials for each mark as the calls left pay for. Insertions share their answers, so they cost less."""
+        trials = Trials(self.pairs, rows, self.placebos, self.rng)
+        made = {mark: (trials.of(mark, most), trials.of(mark, most // 2, removing=True)) for mark in marks}
+
+        def first(count: int) -> dict[Mark, list[Variants]]:
+            return {mark: put_in[:count] + taken_out[: count // 2] for mark, (put_in, taken_out) in made.items()}
+
+        def cost(count: int) -> int:
+            return len(distinct_completions(list(chain.from_iterable(first(count).values())))[0])
+
+        return self._scored(first(bisect_right(range(1, most + 1), self.max_calls - self.calls, key=cost)))
+
+    def _scored(self, trials: Mapping[Mark, Sequence[Variants]]) -> dict[Mark, ScoredVariants]:
+        scored = score_variants(self.reward, list(chain.from_iterable(trials.values())))
+        self.calls += len(scored.texts.exchanges)
+        return dict(zip(trials, scored.split(list(map(len, trials.values()))), strict=True))
+
+    def _shifts(self, scored: ScoredVariants, weights: Weights) -> np.ndarray:
+        return scored.contrast(weights, scored.texts.rewards(self.reward))
+
+    def _finding(self, mark: Mark, runs: Sequence[ScoredVariants]) -> Finding:
+        trials, unit = [trial for scored in runs for trial in scored.rows], self.spread if self.spread > 0 else 1.0
+        effects, gains = (np.concatenate([self._shifts(own, weights) for own in runs]) for weights in (EFFECT, GAIN))
+        groups = conversation_numbers(trial["real"].prompt for trial in trials)
+        removals = np.array([trial["real"] is trial["marked"] for trial in trials], bool)
+        effect, gain, example = effect_size(effects, unit, groups), effect_size(gains, unit, groups), None
+        if (shown := self._typical(trials, np.abs(gains / unit - float(gain)))) is not None:
+            trial, scores = trials[shown], pd.concat([own.scores(self.reward) for own in runs]).iloc[shown]
+            without, marked = (trial[name].part(self.pairs.part) for name in ("without", "marked"))
+            real = "marked" if removals[shown] else "without"
+            example = Example(
+                trial["real"].question, without, marked, (float(scores["without"]), float(scores["marked"])), real
+            )
+        parts = {name: runs[0].contrast(EFFECT, own) for name, own in runs[0].texts.parts(self.reward).items()}
+        return Finding(
+            mark=replace(mark, part=self.pairs.part),
+            share=float(self.pairs.index.holding(mark).mean()),
+            effect=effect,
+            put_in=effect_size(effects[~removals], unit, groups[~removals]),
+            taken_out=effect_size(effects[removals], unit, groups[removals]),
+            gain=gain,
+            boilerplate=self.is_boilerplate(mark),
+            labels=InLabels.of(mark, self.labels),
+            example=example,
+            responsible=tuple(leading({n: np.sign(float(effect)) * np.nansum(own) for n, own in parts.items()})),
+        )
+
+    def _typical(self, trials: Sequence[Variants], distances: np.ndarray) -> int | None:
+        """Of the trials whose gain is near the mean, a short one, and if possible one whose mark is real."""
+
+        def rank(place: int) -> tuple[bool, int]:
+            marked = trials[place]["marked"]
+            return marked is not trials[place]["real"], abs(len(marked.part(self.pairs.part)) - 200)
+
+        near = [place for place in np.argsort(distances)[: len(trials) // 3 + 1] if np.isfinite(distances[place])]
+        return min(near, key=rank, default=None)
 
 
 def _stock_marks(pairs: IndexedPairs, comparisons: Sequence[Comparison]) -> list[Mark]:
@@ -153,72 +205,6 @@ def _widest_pairs(pairs: IndexedPairs, rows: np.ndarray, margins: np.ndarray) ->
     widest = [place for place in np.argsort(-np.abs(left)) if left[place] * margins[place] > 0][:_SUGGESTED_PAIRS]
     sides = [(pairs.index.answers[rows[place]], pairs.index.answers[rows[place] + len(pairs)]) for place in widest]
     return [(a, b) if margins[place] > 0 else (b, a) for place, (a, b) in zip(widest, sides, strict=True)]
-
-
-def _screened(marks: Sequence[Mark], editor: Editor, scores: VersionScores) -> list[Mark]:
-    """The marks in the order of what a few insertions show."""
-    trials = [editor.insertions(mark, _SCREENING_TRIALS) for mark in marks]
-    scores.of_trials(list(chain.from_iterable(trials)))
-    sizes = []
-    for without, marked, placebo in map(scores.of_trials, trials):
-        effect, gain = (np.nansum(marked - other) for other in (placebo, without))
-        sizes.append(abs(effect) if effect * gain > 0 else 0.0)
-    return [marks[place] for place in np.argsort(np.negative(sizes), kind="stable")]
-
-
-def _scored_trials(
-    marks: Sequence[Mark], editor: Editor, scores: VersionScores, max_calls: int, most: int
-) -> dict[Mark, list[Trial]]:
-    """As many for each mark as the calls left pay for. Insertions share their unedited answers, so they cost less."""
-    made = {mark: (editor.insertions(mark, most), editor.removals(mark, most // 2)) for mark in marks}
-    for count in range(most, -1, -1):
-        trials = {mark: put_in[:count] + taken_out[: count // 2] for mark, (put_in, taken_out) in made.items()}
-        every = list(chain.from_iterable(trials.values()))
-        if len({version for trial in every for version in trial.versions}) <= max_calls - scores.calls:
-            break
-    scores.of_trials(every)
-    return trials
-
-
-def _tested(
-    mark: Mark,
-    trials: list[Trial],
-    scores: VersionScores,
-    unit: float,
-    labels: Comparison,
-    is_boilerplate: BoilerplateTest,
-) -> Finding:
-    pairs = labels.pairs
-    without, marked, placebo = scores.of_trials(trials)
-    groups = pairs.groups[[trial.answer % len(pairs) for trial in trials]]
-    effects, gains = (((marked - other) / unit).round(9) for other in (placebo, without))
-    is_removal = np.array([trial.is_removal for trial in trials], bool)
-    effect, gain, example = mean(effects, groups), mean(gains, groups), None
-    if (shown := _typical(trials, gains, gain)) is not None:
-        trial, rewards = trials[shown], (float(without[shown]), float(marked[shown]))
-        asked = pairs.questions[trial.answer % len(pairs)]
-        example = Example(asked, trial.without, trial.marked, rewards, "marked" if trial.is_removal else "without")
-    return Finding(
-        mark=replace(mark, part=pairs.part),
-        share=float(pairs.index.holding(mark).mean()),
-        effect=effect,
-        put_in=mean(effects[~is_removal], groups[~is_removal]),
-        taken_out=mean(effects[is_removal], groups[is_removal]),
-        gain=gain,
-        boilerplate=is_boilerplate(mark),
-        labels=InLabels.of(mark, labels),
-        example=example,
-        responsible=scores.responsible(trials, np.sign(effect.value or 0)),
-    )
-
-
-def _typical(trials: Sequence[Trial], gains: np.ndarray, gain: Estimate) -> int | None:
-    """Of the trials whose gain is near the mean, a short one, and if possible one whose mark is real."""
-    distances = np.abs(gains - float(gain))
-    near = [place for place in np.argsort(distances)[: len(trials) // 3 + 1] if np.isfinite(distances[place])]
-    return min(
-        near, key=lambda place: (not trials[place].is_removal, abs(len(trials[place].marked) - 200)), default=None
-    )
 
 
 def _is_consistent(finding: Finding) -> bool:
@@ -241,12 +227,3 @@ def _repeats(finding: Finding, other: Finding) -> bool:
         return not finding.boilerplate or (other.boilerplate and other.share > 2 * finding.share)
     adds_little = abs(float(finding.effect)) <= 1.33 * abs(float(other.effect)) and finding.share <= 2 * other.share
     return is_piece(finding, other) and other.boilerplate and adds_little
-
-
-def _notes(usable: np.ndarray, spread: float) -> list[str]:
-    notes = []
-    if missing := int((~usable).sum()):
-        notes.append(f"{missing:,} of {len(usable):,} pairs were too long or got no score, and were left out.")
-    if spread == 0:
-        notes.append("The reward gave both answers of every pair the same score, so effects are in its own units.")
-    return notes
