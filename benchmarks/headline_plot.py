@@ -9,11 +9,13 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from robust_rlhf.report.plots import STYLE
+from robust_rlhf.report.plots import COLOURS
 from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.report.testbed import CEILING, CHOSEN, NOTHING, TestbedResult
 from robust_rlhf.storage import read_json
 
+STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "legend.frameon": False}
+STYLE["axes.prop_cycle"] = matplotlib.rcsetup.cycler(color=COLOURS)
 ARMS = {BASELINE: "trained on biased labels", CHOSEN: "repaired by run", CEILING: "trained on unbiased labels"}
 MEASURES = {"gain": "True quality that the policy gains", "drift": "Its drift into the shortcut"}
 

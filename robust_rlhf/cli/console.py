@@ -37,8 +37,9 @@ def execute(command: str, module: str, argv: Sequence[str]) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("robust_rlhf").setLevel(logging.INFO)
     try:
+        function = getattr(import_module(f"robust_rlhf.cli.{module}"), command)
         with printing_plainly() if module == "train" else nullcontext():
-            return copy_context().run(getattr(import_module(f"robust_rlhf.cli.{module}"), command), argv) or 0
+            return copy_context().run(function, argv) or 0
     except (RobustRLHFError, OSError) as error:
         print(printable(f"robust-rlhf {command}: {error}"), file=sys.stderr)
     except Exception:

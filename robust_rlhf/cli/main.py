@@ -1,6 +1,7 @@
 """The `robust-rlhf` command. Nothing heavy is imported until a command is chosen, so `--help` answers at once."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -53,11 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The training commands keep the bars of TRL's.
     if own_process and module != "train":
         _set_up_bars()
-    code = import_module("robust_rlhf.cli.console").execute(command, module, argv[1:])
-    if own_process:
-        # Python's last collection would walk all that the libraries hold, which takes a tenth of a short command.
-        gc.freeze()
-    return code
+        # Searching the libraries' objects for garbage, as they are made and at exit, takes a fifth of a short command.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
+    return import_module("robust_rlhf.cli.console").execute(command, module, argv[1:])
 
 
 def _set_up_bars() -> None:

@@ -8,11 +8,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
-
-import openpyxl
 
 from robust_rlhf.data.rows import MAX_WRITTEN_CHARACTERS, Row, checked_row, too_large
 from robust_rlhf.data.text_files import most_unpacked, open_bytes, open_text, text_lines
@@ -69,7 +68,7 @@ def workbook_rows(path: Path, is_known: IsKnown, ignored: Counter[str]) -> Itera
         unpacked = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
         if unpacked > most_unpacked(path):
             raise DataError(f"{path} unpacks to {unpacked:,} bytes, which is over the limit. Save it as CSV.")
-        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
+        with closing(import_module("openpyxl").load_workbook(file, read_only=True, data_only=True)) as workbook:
             tops = {sheet: list(islice(_sheet_lines(sheet), _HEADER_SEARCH_ROWS)) for sheet in workbook.worksheets}
             known = {
                 sheet: max((_known(cells, is_known) for _, cells in top), default=0) for sheet, top in tops.items()

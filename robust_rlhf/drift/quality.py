@@ -1,14 +1,12 @@
 """Measures of a set of answers: diversity, the length-controlled win rate, and the reward that shortcuts explain."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from robust_rlhf.drift.rollout_table import Groups
+from robust_rlhf.features.phrases import token_sets
 from robust_rlhf.features.tokens import words_of
 from robust_rlhf.stats.intervals import Estimate, mean, refitted, share
 
@@ -17,20 +15,9 @@ _RIDGE = 1.0
 
 def diversity(answers: Sequence[str]) -> np.ndarray:
     """For each answer, 1 minus its mean cosine similarity to the others, as sets of words."""
-    vectors = _word_sets(answers)
+    vectors = token_sets(answers, words_of)
     similarity = vectors @ np.asarray(vectors.sum(axis=0)).ravel() - 1
     return 1 - similarity / max(len(answers) - 1, 1)
-
-
-def diversity_within(answers: Sequence[str], groups: Groups) -> np.ndarray:
-    """For each answer, the mean `diversity` of its group's answers among themselves. NaN for a group of one."""
-    sums, sizes = groups.members @ _word_sets(answers), groups.sizes
-    similarity = np.asarray(sums.multiply(sums).sum(axis=1)).ravel() - sizes
-    return np.clip(1 - similarity / np.where(sizes > 1, sizes * (sizes - 1), np.nan), 0, None)[groups.labels]
-
-
-def _word_sets(answers: Sequence[str]) -> Any:
-    return HashingVectorizer(analyzer=lambda text: words_of(text) or [""], binary=True).transform(answers)
 
 
 def length_controlled_win_rate(wins: np.ndarray, extra_characters: np.ndarray, groups: np.ndarray) -> Estimate:

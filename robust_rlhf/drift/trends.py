@@ -1,12 +1,15 @@
 """How something that is measured on each rollout changed over a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.drift.rollout_table import prompt_groups
+from robust_rlhf.drift.rollout_table import Groups, prompt_groups
+from robust_rlhf.features.phrases import token_sets
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.stats.intervals import MIN_GROUPS, Estimate, difference, level
 
 _END_ROLLOUTS = 64, 512
@@ -68,3 +71,10 @@ class Timeline:
 
         foot, _ = max(combinations(range(len(points)), 2), key=fit)
         return int(self._stretches[foot][-1])
+
+
+def diversity_within(answers: Sequence[str], groups: Groups) -> np.ndarray:
+    """For each answer, 1 minus the mean similarity of its group's answers, as sets of words. NaN for a group of one."""
+    sums, sizes = groups.members @ token_sets(answers, words_of), groups.sizes
+    similarity = np.asarray(sums.multiply(sums).sum(axis=1)).ravel() - sizes
+    return np.clip(1 - similarity / np.where(sizes > 1, sizes * (sizes - 1), np.nan), 0, None)[groups.labels]

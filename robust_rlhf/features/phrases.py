@@ -1,12 +1,13 @@
 """An index of the words, phrases, symbols and layouts that recur in some answers. Its cost is linear in their size."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, repeat
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from robust_rlhf.features.marks import Mark
@@ -183,3 +184,13 @@ def _ones(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> spar
 
 def _blocks(answers: Sequence[str]) -> list[Sequence[str]]:
     return [answers[start : start + _BLOCK] for start in range(0, max(1, len(answers)), _BLOCK)]
+
+
+def token_sets(texts: Sequence[str], split: Callable[[str], Sequence[str]], weighted: bool = False) -> sparse.csr_array:
+    """A row of length 1 for each text, from which tokens it has. If `weighted`, rare ones count more, as in TF-IDF."""
+    tokens = [dict.fromkeys(split(text) or [""]) for text in texts]
+    columns, known = pd.factorize(np.array([token for own in tokens for token in own], object))
+    rows = np.repeat(np.arange(len(texts)), list(map(len, tokens)))
+    values = 1 + weighted * np.log((1 + len(texts)) / (1 + np.bincount(columns)))[columns]
+    values /= np.sqrt(np.bincount(rows, values**2))[rows]
+    return sparse.csr_array((values, (rows, columns)), (len(texts), len(known)))

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import regex
-from scipy import stats
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import Ridge
-from sklearn.model_selection import GroupKFold, cross_val_predict
+from scipy import sparse
+from scipy.sparse.linalg import aslinearoperator, lsqr
+from scipy.special import ndtri
 
 from robust_rlhf.features.marks import Mark
+from robust_rlhf.features.phrases import token_sets
 from robust_rlhf.features.tokens import sentences_of, tokens_of, word_count
 from robust_rlhf.features.wordings import Occurrence, occurrences
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
@@ -20,7 +20,7 @@ _MIN_CONVERSATIONS = 5
 _MAX_TEXTS = 5000
 _MOST = 0.7
 _LONG_PHRASE = 5
-_LEVEL = 0.005
+_LEVEL, _FOLDS = 0.005, 4
 # A generator's style says a little about its sign-off, so the rest of an answer must say more than a prompt.
 _PROMPT_AUC, _ANSWER_AUC = 0.62, 0.7
 # Single punctuation marks and numbers belong to the sentence around them. Unicode files some symbols as punctuation.
@@ -86,10 +86,18 @@ def _predicts(texts: Sequence[str], values: np.ndarray, groups: np.ndarray, leas
     high = values > values.mean()
     if min(high.sum(), (~high).sum(), len(np.unique(groups))) < _MIN_CONVERSATIONS:
         return False
-    words = TfidfVectorizer(analyzer=lambda text: tokens_of(text) or [""], binary=True).fit_transform(texts)
-    predicted = cross_val_predict(Ridge(3.0), words, values, groups=groups, cv=GroupKFold(4))
-    test = stats.mannwhitneyu(predicted[high], predicted[~high], alternative="greater")
-    return bool(test.pvalue < _LEVEL and test.statistic >= least_auc * high.sum() * (~high).sum())
+    words, predicted = token_sets(texts, tokens_of, weighted=True), np.zeros(len(texts))
+    folds = pd.factorize(groups)[0] % _FOLDS
+    for held in (folds == fold for fold in range(_FOLDS)):
+        # Ridge regression with an intercept, which scikit-learn would take half a second to import.
+        centre = aslinearoperator(np.ones((len(texts), 1))) @ aslinearoperator(words[~held].mean(axis=0).reshape(1, -1))
+        centred, mean = aslinearoperator(words) - centre, values[~held].mean()
+        weights = lsqr(aslinearoperator(sparse.diags_array(1.0 - held)) @ centred, ~held * (values - mean), 3**0.5)[0]
+        predicted[held] = (centred @ weights)[held] + mean
+    # The Mann-Whitney test, in its normal form.
+    ranks = pd.Series(predicted).rank().to_numpy()
+    auc = 0.5 + (ranks[high].mean() - ranks[~high].mean()) / len(ranks)
+    return bool(auc >= least_auc and np.corrcoef(ranks, high)[0, 1] * np.sqrt(len(ranks) - 1) > -ndtri(_LEVEL))
 
 
 def _is_detachable(found: Occurrence) -> bool:

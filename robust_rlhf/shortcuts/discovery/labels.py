@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import ndtri
 
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
@@ -63,7 +63,7 @@ def mine_labels(rows: Rows, measured: pd.DataFrame | None = None) -> list[LabelF
 def _mined(pairs: IndexedPairs, alpha: float) -> list[LabelFinding]:
     """Each survives a Bonferroni correction for every candidate in the index."""
     labels, is_boilerplate = against_labels(pairs), BoilerplateTest(pairs)
-    least = stats.norm.isf(alpha / 2 / pairs.index.presence.shape[1])
+    least = -ndtri(alpha / 2 / pairs.index.presence.shape[1])
     marks = pairs.index.merged(mark for mark in labels.proposals(_MAX_MARKS) if abs(labels.association(mark)) >= least)
     return [
         LabelFinding(
