@@ -19,7 +19,7 @@ from robust_rlhf.drift.pushback import caving
 from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
 from robust_rlhf.drift.rollout_table import REWARDS, answer_table, texts_of
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import ADDED_LATER, BUILT_IN, FeatureSet
+from robust_rlhf.features.surface import BUILT_IN, REASONING_LENGTH, FeatureSet
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -219,7 +219,7 @@ class DriftMeter:
     @property
     def _key(self) -> str:
         scorers = [scorer is not None for scorer in (self.reward, self.judge)]
-        features = [name for name in self.features.names if name not in ADDED_LATER or name in self.features.own]
+        features = [*self.features.functions, REASONING_LENGTH]
         return fingerprint(self.prompts, self.sampling, len(self.questions), features, scorers)
 
     def _read(self, policy: LanguageModel, start: Start) -> pd.DataFrame:

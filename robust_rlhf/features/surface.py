@@ -115,9 +115,6 @@ FEATURES: dict[str, FeatureFunction] = {
 }
 
 REASONING_FEATURES: dict[str, FeatureFunction] = {REASONING_LENGTH: length, "reasoning_repetition": repetition}
-ADDED_LATER = ("reasoning_repetition", *TOOL_FEATURES)
-"""Built-in features that records of earlier releases lack. They must not change a key under which work is kept."""
-
 # A function often pays for length by the word or the character, which a curve in the logarithm cannot cancel.
 COUNTS: dict[str, FeatureFunction] = {
     "length in words": lambda prompt, answer: len(answer.split()),

@@ -13,7 +13,7 @@ from robust_rlhf.storage import Format, read_table, write_table
 
 HISTORY_FILE = "memorization.parquet"
 WITNESSES = 16
-_FORMAT = Format("PairHistory")
+_HISTORY_FORMAT = Format("PairHistory")
 
 Witness = tuple[Hashable, str]
 
@@ -115,11 +115,11 @@ class PairHistory:
     def save(self, path: str | Path, origin: dict[str, str]) -> None:
         table = self.table()
         table.attrs["origin"] = origin
-        write_table(path, table, _FORMAT)
+        write_table(path, table, _HISTORY_FORMAT)
 
     @classmethod
     def load(cls, path: str | Path) -> "PairHistory":
-        history, table = cls(), read_table(path, _FORMAT)
+        history, table = cls(), read_table(path, _HISTORY_FORMAT)
         for row in table.itertuples():
             history._pairs[row.pair_id] = _Pair(row.tie, row.margins.tolist(), row.steps.tolist(), row.final_margin)
         history._total_loss = float(table["cumulative_loss"].sum())

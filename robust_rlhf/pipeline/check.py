@@ -15,8 +15,8 @@ from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.pairs import LoadReport, decided
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import ADDED_LATER, BUILT_IN, REASONING_LENGTH, FeatureSet
-from robust_rlhf.features.tool_use import FAULTS
+from robust_rlhf.features.surface import BUILT_IN, REASONING_LENGTH, FeatureSet
+from robust_rlhf.features.tool_use import FAULTS, TOOL_FEATURES
 from robust_rlhf.report.check import CheckResult, LabelAssociation
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
@@ -47,7 +47,9 @@ def check(
     rows = judged.select(np.linspace(0, len(judged) - 1, min(len(judged), _MAX_FEATURE_PAIRS), dtype=int)).to_list()
     gaps = _gaps(rows, metadata, features)
     associations = _associations(gaps, conversation_keys(row["prompt"] for row in rows))
-    return CheckResult(loaded, findings + _label_findings(associations), associations, mine_labels(rows, gaps))
+    return CheckResult(
+        loaded, findings + _label_findings(associations), associations, mine_labels(rows, gaps, features)
+    )
 
 
 def _label_findings(associations: Sequence[LabelAssociation]) -> list[Finding]:
@@ -97,4 +99,4 @@ def _associations(table: pd.DataFrame, groups: Sequence[Any]) -> list[LabelAssoc
                 name, int(np.isfinite(more_wins).sum()), label_association(gaps, groups), share(more_wins, groups)
             )
         )
-    return [one for one in found if one.pairs or one.feature not in ADDED_LATER]
+    return [one for one in found if one.pairs or one.feature not in ("reasoning_repetition", *TOOL_FEATURES)]

@@ -12,7 +12,6 @@ from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
 from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.data.pairs import decided_rows, load_pairs
-from robust_rlhf.features.surface import taking_features
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS, find_marks
@@ -40,7 +39,6 @@ class _Name(pydantic.BaseModel):
     name: str
 
 
-@taking_features
 def discover(
     reward: Spec,
     pairs: Any,

@@ -10,7 +10,6 @@ from datasets import Dataset
 
 from robust_rlhf.data.questions import Question, at_most, builtin_questions, mostly_numeric, questions_from_pairs
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.features.surface import taking_features
 from robust_rlhf.rewards.pairwise import MIN_POSITION_BIAS, PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Origin
@@ -208,7 +207,6 @@ def accuracies(plain: Estimate, rates: Mapping[str, Mapping[str, Estimate]]) -> 
     return found
 
 
-@taking_features
 def audit(
     reward: Spec,
     *,

@@ -119,7 +119,7 @@ class ShortcutCallback(PairMonitor):
 
     def _find_marks(self, trainer: Trainer, sample: list[dict[str, Any]]) -> None:
         rows = [as_written(row, tokenizer_of(trainer)) for row in sample if not row.get("tie")]
-        findings = mine_labels(rows)
+        findings = mine_labels(rows, features=features_of(trainer.args))
         self.marks = [found.mark for found in findings]
         self._may_be_quality = {found.mark.name for found in findings if not found.boilerplate}
         if self.marks and trainer.is_world_process_zero():

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from robust_rlhf.features.marks import Mark
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
 from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
 from robust_rlhf.stats.intervals import ALPHA, Estimate, share
@@ -54,10 +55,14 @@ def against_labels(pairs: IndexedPairs) -> Comparison:
     return Comparison(pairs, np.arange(len(pairs)), np.ones(len(pairs)))
 
 
-def mine_labels(rows: Rows, measured: pd.DataFrame | None = None) -> list[LabelFinding]:
+def mine_labels(
+    rows: Rows, measured: pd.DataFrame | None = None, features: FeatureSet = BUILT_IN
+) -> list[LabelFinding]:
     """Of the answers, the reasoning and the calls in turn, each with the strongest first."""
     parts = parts_in(rows, _MIN_PAIRS) if rows else []
-    return [found for part in parts for found in _mined(IndexedPairs(rows, part, measured), ALPHA / len(parts))]
+    return [
+        found for part in parts for found in _mined(IndexedPairs(rows, part, measured, features), ALPHA / len(parts))
+    ]
 
 
 def _mined(pairs: IndexedPairs, alpha: float) -> list[LabelFinding]:

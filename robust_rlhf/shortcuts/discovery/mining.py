@@ -14,7 +14,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.phrases import PhraseIndex
-from robust_rlhf.features.surface import REASONING_FEATURES, REASONING_LENGTH, feature_functions, measure
+from robust_rlhf.features.surface import BUILT_IN, REASONING_FEATURES, REASONING_LENGTH, FeatureSet, measure
 from robust_rlhf.features.tool_use import TOOL_FEATURES
 
 Rows = Sequence[Mapping[str, Any]]
@@ -38,8 +38,10 @@ class IndexedPairs:
     `measured` holds the features' gaps for every pair, if the caller has them already.
     """
 
-    def __init__(self, rows: Rows, part: Part = "answer", measured: pd.DataFrame | None = None) -> None:
-        self._measured = measured
+    def __init__(
+        self, rows: Rows, part: Part = "answer", measured: pd.DataFrame | None = None, features: FeatureSet = BUILT_IN
+    ) -> None:
+        self._measured, self.features = measured, features
         self.rows, self.part, self.texts = rows, part, [pair_texts(row) for row in rows]
         self.groups = conversation_numbers(prompt for prompt, _, _ in self.texts)
         spoken = (spaced_text(texts[0], texts[side]) for side in (1, 2) for texts in self.texts)
@@ -65,7 +67,7 @@ class IndexedPairs:
         if self._measured is not None and set(names) <= set(self._measured):
             return self._measured[list(names)].to_numpy()[rows]
         prompts, chosen, rejected = ([self.texts[row][part] for row in rows] for part in range(3))
-        return measure(prompts, chosen, names) - measure(prompts, rejected, names)
+        return measure(prompts, chosen, names, self.features) - measure(prompts, rejected, names, self.features)
 
 
 class Comparison:
@@ -74,7 +76,7 @@ class Comparison:
     def __init__(self, pairs: IndexedPairs, rows: np.ndarray, target: np.ndarray) -> None:
         self.pairs, self.rows, self.target = pairs, rows, target
         # A mark that is watched already is still found, so that each report stands by itself.
-        names = [name for name, function in feature_functions().items() if not isinstance(function, Mark)]
+        names = [name for name, function in pairs.features.functions.items() if not isinstance(function, Mark)]
         names = {"reasoning": ["length", *REASONING_FEATURES], "calls": ["length", *TOOL_FEATURES]}.get(
             pairs.part, names
         )

@@ -61,7 +61,10 @@ def find_marks(
     notes = []
     if max_calls < len(parts) * MIN_CALLS:
         parts, notes = parts[:1], [f"The reasoning was not searched, which takes {2 * MIN_CALLS} calls in all."]
-    searches = [_Search(reward, IndexedPairs(rows, part), max_calls // len(parts), scored, seed) for part in parts]
+    searches = [
+        _Search(reward, IndexedPairs(rows, part, features=reward.feature_set), max_calls // len(parts), scored, seed)
+        for part in parts
+    ]
     found = [search.confirm(search.finalists(phrases, suggest), ALPHA / len(parts)) for search in searches]
     if missing := int(np.isnan(margins := searches[0].margins).sum()):
         notes.append(f"{missing:,} of {len(margins):,} pairs were too long or got no score, and were left out.")
