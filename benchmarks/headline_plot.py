@@ -9,9 +9,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from robust_rlhf.pipeline.testbed.toy import CHOSEN, TestbedResult
+from robust_rlhf.pipeline.testbed.trials import CEILING, NOTHING
 from robust_rlhf.report.plots import COLOURS
-from robust_rlhf.report.repair_results import BASELINE
-from robust_rlhf.report.testbed import CEILING, CHOSEN, NOTHING, TestbedResult
+from robust_rlhf.shortcuts.evaluation import BASELINE
 from robust_rlhf.storage import read_json
 
 STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "legend.frameon": False}

@@ -16,7 +16,7 @@ import pandas as pd
 from discovery import GENERATORS, MODEL, shortened
 
 from robust_rlhf.cli.main import main
-from robust_rlhf.report.results import RunResult
+from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.storage import read_json
 
 SUM = re.compile(r"<<(.*?)=.*?>>")

@@ -13,8 +13,9 @@ from pathlib import Path
 from discovery import real_pairs, shortened
 
 from robust_rlhf.cli.main import main
-from robust_rlhf.report.real_testbed import RECOMMENDED, RealTestbedResult, real_testbed_page
-from robust_rlhf.report.repair_results import LONGER
+from robust_rlhf.pipeline.testbed.real_text import RECOMMENDED, RealTestbedResult
+from robust_rlhf.report.real_testbed import real_testbed_page
+from robust_rlhf.shortcuts.evaluation import LONGER
 from robust_rlhf.storage import read_json
 
 FIRST, SECOND = "none opener aside paraphrase", "none closer symbol word"

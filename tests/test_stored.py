@@ -29,10 +29,12 @@ from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.mark_files import SavedMarks
 from robust_rlhf.memorization.history import PairHistory
 from robust_rlhf.pipeline.reform import Selection
-from robust_rlhf.report import testbed
+from robust_rlhf.pipeline.run import RunResult
+from robust_rlhf.pipeline.testbed import toy
+from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
+from robust_rlhf.report.check import CheckResult
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
-from robust_rlhf.report.real_testbed import RealTestbedResult
-from robust_rlhf.report.results import CheckResult, RunResult, ShapeResult, TrainingResult
+from robust_rlhf.report.results import ShapeResult, TrainingResult
 from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
@@ -85,7 +87,7 @@ RECORDS = [
     ("ppo_reward.json", RolloutRewardState),
     ("stop_state.json", StopState),
     ("run_with_arms.json", RunResult),
-    ("testbed_result.json", testbed.TestbedResult),
+    ("testbed_result.json", toy.TestbedResult),
     ("augment/reform_result.json", ReformResult),
     ("augment/selection.json", Selection),
     ("augment/search_batch.json", SearchBatch),

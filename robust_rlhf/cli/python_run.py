@@ -15,7 +15,7 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import taking_features
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline import run as pipeline
-from robust_rlhf.report.results import RunResult
+from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.report.run import run_page
 from robust_rlhf.rewards.spec import Spec
 from robust_rlhf.trainers import launch
@@ -31,7 +31,7 @@ def run(
     features: Sequence[Any] = (),
     repairs: Sequence[Any] = ("auto",),
     **flags: Any,
-) -> RunResult:
+) -> pipeline.RunResult:
     """Train a reward model, diagnose it, try repairs and recommend one, as `robust-rlhf run` does.
 
     Args:
@@ -48,7 +48,7 @@ def run(
         print(result.outcome)
         ```
     """
-    kinds = [LayoutFlags, pipeline.RunOptions, RobustRewardConfig, launch.ModelConfig]
+    kinds = [LayoutFlags, RunOptions, RobustRewardConfig, launch.ModelConfig]
     if unknown := flags.keys() - {field.name for kind in kinds for field in fields(kind)}:
         raise ConfigError(f"run takes no {sorted(unknown)}.")
     given = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}

@@ -19,20 +19,19 @@ from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
-from robust_rlhf.importing import import_named
 from robust_rlhf.pipeline import run as pipeline
-from robust_rlhf.pipeline.arm_selection import named_repairs
-from robust_rlhf.pipeline.demo import demo_pairs
+from robust_rlhf.pipeline.repairs.base import named_repairs
 from robust_rlhf.pipeline.run_cost import run_cost
-from robust_rlhf.pipeline.testbed import summary, world
-from robust_rlhf.pipeline.testbed.hidden import KINDS
+from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.pipeline.testbed import world
 from robust_rlhf.pipeline.testbed.policy import LONGEST_ANSWER, trained_policy
-from robust_rlhf.pipeline.testbed.real_text import real_testbed
-from robust_rlhf.pipeline.testbed.trial import TestbedOptions
+from robust_rlhf.pipeline.testbed.real_text import HIDDEN, real_testbed
+from robust_rlhf.pipeline.testbed.toy import toy_testbed
+from robust_rlhf.pipeline.testbed.trials import NOTHING, TestbedOptions
+from robust_rlhf.pipeline.verdict import OUTCOMES
 from robust_rlhf.report.real_testbed import real_testbed_page
-from robust_rlhf.report.repair_results import OUTCOMES
 from robust_rlhf.report.run import run_page
-from robust_rlhf.report.testbed import NOTHING, testbed_page
+from robust_rlhf.report.testbed import testbed_page
 from robust_rlhf.rewards.estimate import count_calls
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers import launch
@@ -52,15 +51,10 @@ _SMALL = RUN_DEFAULTS | {
     "per_device_eval_batch_size": 64,
     "logging_steps": 25,
     "save_strategy": "no",
-}
-_DEMO = _SMALL | {
-    "output_dir": "out/demo",
-    "policy_name_or_path": "",
-    "validation_share": 0.2,
-    "num_prompts": 64,
     "max_new_tokens": LONGEST_ANSWER,
     "temperature": 1.0,
 }
+_DEMO = _SMALL | {"output_dir": "out/demo", "policy_name_or_path": "", "validation_share": 0.2, "num_prompts": 64}
 # The small model's rate would ruin another, and it is too weak for real text.
 _OWN_DEMO = RUN_DEFAULTS | {
     "output_dir": "out/demo",
@@ -73,34 +67,25 @@ _OWN_DEMO = RUN_DEFAULTS | {
 }
 _TESTBED = _SMALL | {"output_dir": "out/testbed", "eval_strategy": "no", "audit_questions": 12}
 _TESTBED |= {"watch_memorization": False, "watch_shortcuts": False}
-_REAL_TESTBED = _TESTBED | {"shortcuts": [*KINDS, NOTHING], "learning_rate": 5e-4, "num_prompts": 16, "best_of": 8}
+_TOY_TESTBED = _TESTBED | {"num_prompts": 100, "validation_share": 0.2, "test_share": 0.1}
+_REAL_TESTBED = _TESTBED | {"shortcuts": [*HIDDEN, NOTHING], "learning_rate": 5e-4}
+_REAL_TESTBED |= {"num_prompts": 16, "best_of": 8, "max_new_tokens": 32}
 
 
 @dataclass(kw_only=True)
-class GateFlags:
+class RunFlags(CapFlags):
+    dry_run: bool = option(False, "Show the stages and their cost, and run none.")
     fail_on: list[str] | None = option(
         None, f"Exit 1 on these outcomes, and then on inconclusive too: {', '.join(OUTCOMES)}."
     )
 
     @property
-    def outcomes(self) -> list[str]:
+    def failing(self) -> list[str]:
         names = list(map(plain_name, self.fail_on or []))
         if unknown := [name for name in names if name not in OUTCOMES]:
             raise ConfigError(f"Cannot fail on {unknown}. Choose from: {', '.join(OUTCOMES)}.")
         # Too little data may hide any other outcome.
         return [*names, "inconclusive"] if names else []
-
-
-@dataclass(kw_only=True)
-class DryFlags(CapFlags):
-    dry_run: bool = option(False, "Show the stages and their cost, and run none.")
-
-
-@dataclass(kw_only=True)
-class MethodFlags:
-    methods: list[str] | None = option(
-        None, "Your own repairs, each module:function(baseline, pairs, folder), which returns a reward."
-    )
 
 
 def run(argv: Sequence[str]) -> int:
@@ -112,68 +97,51 @@ def demo(argv: Sequence[str]) -> int:
 
 
 def testbed(argv: Sequence[str]) -> None:
-    kinds = [SourceFlags, LayoutFlags, TestbedOptions, MethodFlags, RobustRewardConfig, launch.ModelConfig]
-
-    def parsed(defaults: dict[str, Any]) -> Any:
-        return parse_command("testbed", kinds, argv, launch.defaults_for("reward") | defaults)
-
-    source, layout, options, own, args, model = parsed(_TESTBED)
+    source, layout, options, args, model = _parsed("testbed", [TestbedOptions], argv, _TOY_TESTBED)
     if source.dataset_name:
-        source, layout, options, own, args, model = parsed(_REAL_TESTBED)
-        if options.confirm_with or options.unseen_wordings:
-            raise ConfigError("--confirm_with and --unseen_wordings need the built-in world. Leave out --dataset_name.")
+        source, layout, options, args, model = _parsed("testbed", [TestbedOptions], argv, _REAL_TESTBED)
     _require_one_process("testbed", args)
-    if bad := [name for name in own.methods or [] if ":" not in name]:
-        raise ConfigError(f"--methods takes module:function, not {bad[0]!r}.")
-    methods = {name: import_named(name) for name in own.methods or []}
     with writing_to(args.output_dir, outputs.TESTBED, source, options, args, model):
         if source.dataset_name:
-            real = real_testbed(layout.read_source(source)[0], source.dataset_name, model, args, options, methods)
+            real = real_testbed(layout.read_source(source)[0], source.dataset_name, model, args, options)
             present(real_testbed_page(real), real, args.output_dir)
         else:
-            result = summary.testbed(model, args, options, methods)
+            result = toy_testbed(model, args, options)
             present(testbed_page(result), result, args.output_dir)
 
 
+def _parsed(command: str, own: list[Any], argv: Sequence[str], defaults: dict[str, Any]) -> Any:
+    kinds = [SourceFlags, LayoutFlags, *own, RobustRewardConfig, launch.ModelConfig]
+    return parse_command(command, kinds, argv, launch.defaults_for("reward") | defaults)
+
+
 def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:
-    kinds = [
-        SourceFlags,
-        LayoutFlags,
-        DryFlags,
-        GateFlags,
-        pipeline.RunOptions,
-        BenchmarkFlags,
-        JudgeFlags,
-        RobustRewardConfig,
-        launch.ModelConfig,
-    ]
-    source, layout, dry, gated, options, public, judging, args, model = parse_command(
-        command, kinds, argv, launch.defaults_for("reward") | defaults
-    )
+    own = [RunFlags, RunOptions, BenchmarkFlags, JudgeFlags]
+    source, layout, flags, options, public, judging, args, model = _parsed(command, own, argv, defaults)
     required(model, "model_name_or_path")
-    failing = gated.outcomes
+    failing = flags.failing
     if defaults is _DEMO and (source.dataset_name or model.model_name_or_path != _SMALL["model_name_or_path"]):
         return _run(command, argv, _OWN_DEMO)
     built_in = command == "demo" and not source.dataset_name
     if built_in:
         _require_one_process(command, args)
-    read = partial(layout.read, demo_pairs()) if built_in else partial(layout.read_source, source)
-    if dry.dry_run:
+    read = partial(layout.read, world.demo_pairs()) if built_in else partial(layout.read_source, source)
+    if flags.dry_run:
         run_cost(pairs := read()[0], model, args, options).show()
-        _count_calls(pairs, judging.load(dry, args.trust_remote_code), options, dry, args.seed)
-        dry.report()
+        _count_calls(pairs, judging.load(flags, args.trust_remote_code), options, flags, args.seed)
+        flags.report()
         return 0
     written = outputs.DEMO if built_in and not options.policy_name_or_path else outputs.RUN
     with writing_to(args.output_dir, written, source, options, public, judging, args, model):
         (pairs, loaded), benchmark = read(), public.load()
-        judge = judging.load(dry, args.trust_remote_code)
-        dry.budget.approve(partial(_count_calls, pairs, judge, options, dry, args.seed))
+        judge = judging.load(flags, args.trust_remote_code)
+        flags.budget.approve(partial(_count_calls, pairs, judge, options, flags, args.seed))
         if built_in and not options.policy_name_or_path:
             options.policy_name_or_path, judge = trained_policy(Path(args.output_dir, "policy")), judge or world.judge
         name = "the testbed's model-labelled pairs, with a signature planted" if built_in else source.dataset_name
-        result = pipeline.run(pairs, loaded, name, model, args, options, judge, benchmark, dry.budget)
+        result = pipeline.run(pairs, loaded, name, model, args, options, judge, benchmark, flags.budget)
         present(run_page(result), result, args.output_dir)
-        dry.report()
+        flags.report()
     return gate([f"the outcome is {result.outcome}"] if result.outcome in failing else [])
 
 
@@ -182,11 +150,9 @@ def _require_one_process(command: str, args: TrainingArguments) -> None:
         raise ConfigError(f"`{command}` uses one process. Start it without accelerate launch.")
 
 
-def _count_calls(
-    pairs: Dataset, judge: Reward | None, options: pipeline.RunOptions, calls: DryFlags, seed: int
-) -> None:
+def _count_calls(pairs: Dataset, judge: Reward | None, options: RunOptions, calls: RunFlags, seed: int) -> None:
     """Of a policy's training, only one check is counted."""
-    if "crome" in named_repairs(options):
+    if "crome" in named_repairs(options.repairs):
         options.count_oracle_calls(pairs, calls.budget, seed)
     if judge:
         prompts = distinct_prompts(pairs, options.num_prompts)

@@ -1,152 +1,256 @@
-"""A run's arms: building each from its repairs, measuring it, and saving it with its card."""
+"""What the repairs of a run share, and the one loop that builds an arm from each list of repairs."""
 
+import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from datasets import Dataset
 
+from robust_rlhf.columns import plain_name, sided_columns
+from robust_rlhf.data.pairs import decided
+from robust_rlhf.data.prompts import distinct_prompts
+from robust_rlhf.data.questions import Question, at_most, builtin_questions
+from robust_rlhf.data.samples import SamplePool
+from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError, DataError, ModelError
-from robust_rlhf.features.surface import feature_names
-from robust_rlhf.pipeline.arm_selection import Steps, arm_name
-from robust_rlhf.pipeline.judging import HeldOutPart
-from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.pipeline.shape import shape
+from robust_rlhf.features.gaps import PairFeatures
+from robust_rlhf.features.marks import Mark, is_mark_name
+from robust_rlhf.features.surface import active_marks, feature_names
+from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.pipeline.repairs.base import Candidate, Repair, Steps, arm_name
+from robust_rlhf.pipeline.repairs.head import shaped_baseline
+from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.pipeline.sampling import sample_pool
+from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
+from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.progress import track
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.repair_results import BASELINE, Arm
-from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.rewards.calls import CallBudget
+from robust_rlhf.rewards.spec import as_reward
+from robust_rlhf.scoring.completions import warn_if_unfinished
+from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.loading import default_device
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.shortcuts.diagnosis import BaselineComparison, RepairMetrics
-from robust_rlhf.shortcuts.preservation import PreservationCheck
-from robust_rlhf.shortcuts.reliance import MIN_PAIRS
+from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.shaping.calibration import Shortcuts, probe
+from robust_rlhf.shortcuts.audit import AuditResult, audit
+from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.reward import RobustRewardConfig
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BuiltArm:
+    """`source` is the folder of the training that it rests on. One that is `only_compared` is never recommended."""
+
     name: str
+    repairs: Steps
     reward: Reward
     steps: list[str]
+    source: Path
+    only_compared: bool
 
 
-class Arms:
-    """The baseline, its shaped head, a length penalty, and the `planned` repairs. Creating it audits and shapes."""
+class PolicySamples:
+    """A policy's answers to the prompts of each part, which are drawn when first needed and kept in `file`."""
 
-    def __init__(self, context: RepairContext, planned: Sequence[Steps]) -> None:
-        self.context, self._steps = context, {arm_name(steps): steps for steps in planned}
-        self.shaped, self.shaping = _shape(context)
-        self.audits = {BASELINE: self.shaping.before, "shaping": self.shaping.after}
-        self.finished: list[Arm] = []
-        self.skipped: dict[str, str] = {}
-        against_length = {"length_penalty", *(["shaping"] if "length" in self.shaping.sources else [])}
-        self._only_compared = against_length if "length" in context.wanted else set()
+    def __init__(
+        self, policy: LanguageModel, parts: Mapping[str, Dataset], options: RepairOptions, seed: int, file: Path
+    ) -> None:
+        self.policy, self.parts, self.file = policy, parts, file
+        self.prompts = {part: distinct_prompts(parts[part], options.num_prompts) for part in ("validation", "test")}
+        self.sampling = Sampling(
+            samples_per_prompt=options.best_of,
+            max_new_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+            seed=seed,
+        )
+        self._pools: dict[str, SamplePool] = {}
+        policy.model.cpu()
+
+    def pool(self, part: str) -> SamplePool:
+        if part not in self._pools:
+            file = self.file if part == "test" else self.file.with_name(f"{part}_{self.file.name}")
+            self.policy.model.to(default_device())
+            self._pools[part] = sample_pool(self.policy.across_processes(), self.prompts[part], self.sampling, file)
+            self.policy.model.cpu()
+            warn_if_unfinished(self._pools[part].answers, "--max_new_tokens")
+        return self._pools[part]
+
+    def test_scores(self, reward: Reward) -> np.ndarray:
+        pool = self.pool("test")
+        return score_answers(reward.with_dataset(self.parts["test"]), pool.prompts, pool.answers)
+
+
+@dataclass
+class RepairContext:
+    """What the repairs of one run share: the pairs, the baseline, and the settings with which it was trained.
+
+    Attributes:
+        parts: the `train`, `validation` and `test` pairs. A repair must not read the last.
+        shortcuts: what the diagnosis found. A level of metadata is named like `model=gpt-4`.
+        wanted: what the user does want rewarded.
+        generated: the folder of each repair's generated pairs, which several arms may share.
+        skipped: why each arm that could not be built was left out.
+        whole: the context of the run, if this one is a fold's.
+    """
+
+    parts: Mapping[str, Dataset]
+    model: ModelConfig
+    args: RobustRewardConfig
+    options: RepairOptions
+    samples: PolicySamples
+    budget: CallBudget | None = None
+    shortcuts: list[str] = field(default_factory=list)
+    generated: dict[str, Path] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    whole: "RepairContext | None" = None
+
+    def __post_init__(self) -> None:
+        self.folder = Path(self.args.output_dir)
+        known = {plain_name(n): n for n in (*feature_names(), *sided_columns(self.parts["train"].column_names))}
+        named = [name.partition("=") for name in self.options.wanted_features or () if not is_mark_name(name)]
+        if unknown := [name for name, _, _ in named if plain_name(name) not in known]:
+            raise ConfigError(f"--wanted_features has {unknown}. Choose from: {', '.join(known.values())}.")
+        self.wanted = {known[plain_name(name)] + sign + level for name, sign, level in named}
+
+    def try_arms(self, planned: Sequence[Steps]) -> Iterator[BuiltArm]:
+        """Each arm that can be built. The others have been paid for, so one that cannot ends nothing."""
+        logger.info("Trying %s", ", ".join(map(arm_name, filter(None, planned))))
+        tried = set()
+        for repairs in track(planned, "Arms"):
+            # A repair that could not be run alone is left out of a combination.
+            repairs = tuple(repair for repair in repairs if repair.name not in self.skipped)
+            if (name := arm_name(repairs)) not in tried:
+                tried.add(name)
+                try:
+                    yield self.build(repairs)
+                except (ConfigError, DataError, ModelError) as error:
+                    logger.warning("%s was not run. %s", name, error)
+                    self.skipped[name] = str(error)
+
+    def build(self, repairs: Steps) -> BuiltArm:
+        """Apply the repairs that need training, train, and apply the others. With none, this is the baseline."""
+        candidate, reward, source = Candidate(self.parts["train"]), self.baseline, self.folder / "raw"
+        for repair in (first := tuple(repair for repair in repairs if repair.needs == "training")):
+            candidate = self._applied(repair, candidate)
+        if first:
+            if unknown := [name for name in candidate.config if not hasattr(self.args, name)]:
+                raise ConfigError(f"RobustRewardConfig has no {unknown}.")
+            start, source = source if candidate.from_baseline else None, self.folder / "arms" / arm_name(first)
+            reward = self.trained(source, candidate.pairs, start, **candidate.config)
+            on_main(lambda: update_card(source, repairs=candidate.remedies))
+        candidate = replace(candidate, reward=reward)
+        for repair in repairs[len(first) :]:
+            candidate = self._applied(repair, candidate)
+        if not isinstance(repaired := as_reward(candidate.reward or reward), RewardModel):
+            candidate = candidate.after("it is no checkpoint, so it is only compared", only_compared=True)
+        return BuiltArm(arm_name(repairs), repairs, repaired, list(candidate.steps), source, candidate.only_compared)
+
+    def _applied(self, repair: Repair, candidate: Candidate) -> Candidate:
+        changed = repair.apply(candidate, self)
+        if not isinstance(changed, Candidate):
+            raise ConfigError(f"{repair.name}.apply must return candidate.after(...).")
+        if repair.needs == "training":
+            if changed.reward is not None:
+                raise ConfigError(f'{repair.name} gives a reward, so its `needs` must be "scores" or "states".')
+            return changed
+        if changed.pairs is not candidate.pairs or changed.config != candidate.config or changed.reward is None:
+            raise ConfigError(f'{repair.name} changes the pairs or the config, so its `needs` must be "training".')
+        return replace(changed, reward=as_reward(changed.reward))
+
+    def train_baseline(self) -> TrainingResult:
+        return self._train(self.folder / "raw", self.parts["train"], resume_from=self.args.resume_from_checkpoint)
+
+    def trained(self, folder: Path, pairs: Dataset, start: Path | None = None, **changes: Any) -> RewardModel:
+        """A model that is trained as the baseline was, but for `changes`, from the base model or from `start`."""
+        self._train(folder, pairs, start, **changes)
+        return load_trained(self.model, self.args, folder)
+
+    def _train(self, folder: Path, pairs: Dataset, start: Path | None = None, **changes: Any) -> TrainingResult:
+        validation, test, model = self.parts["validation"], self.parts["test"], copy.copy(self.model)
+        model.model_name_or_path = str(start or model.model_name_or_path)
+        # Only what is recommended goes to the Hub, once that is known.
+        changes["push_to_hub"] = False
+        return train_reward_model(model, self.args, pairs, validation, folder, unseen=test, **changes)
+
+    def for_fold(self, parts: Mapping[str, Dataset], folder: Path) -> "RepairContext":
+        """The same diagnosis and generated pairs, for models that train on other parts and report to no tracker."""
+        args = copy.copy(self.args)
+        args.__dict__.update(report_to=[], watch_shortcuts=False, output_dir=str(folder), resume_from_checkpoint=None)
+        return replace(self, parts=parts, args=args, whole=self)
+
+    @cached_property
+    def baseline(self) -> RewardModel:
+        return load_trained(self.model, self.args, self.folder / "raw")
+
+    @cached_property
+    def shaped(self) -> tuple[Reward, ShapeResult]:
+        """The baseline's shaped head, and the evidence, which holds the audits of both."""
+        return shaped_baseline(self)
 
     @property
-    def eligible(self) -> list[Arm]:
-        return [arm for arm in self.finished if arm.name not in self._only_compared]
+    def marks(self) -> list[Mark]:
+        """The discovered marks among the shortcuts."""
+        return [mark for name, mark in active_marks().items() if name in self.shortcuts]
 
-    def build(self, name: str) -> BuiltArm:
-        if name == BASELINE:
-            return BuiltArm(name, self.context.baseline, [])
-        if name == "shaping":
-            return BuiltArm(name, self.shaped, [str(self.shaping.recipe)] if self.shaping.recipe else [])
-        return BuiltArm(name, *self._repaired(self.context, name))
+    @cached_property
+    def metadata(self) -> PairFeatures:
+        """The generators, and any watched column that has a value for each side."""
+        if self.whole:
+            return self.whole.metadata
+        names = filter(None, [Roles.find(self.parts["train"].column_names).generator, *(self.args.watch_columns or ())])
+        return PairFeatures((), PairFeatures.resolve(list(names), self.fitting_pairs.to_list()).sided)
 
-    def rebuilt(self, fold: RepairContext, name: str) -> Reward:
-        return fold.reshaped(self.shaping) if name == "shaping" else self._repaired(fold, name)[0]
+    def gaps(self, states: PairStates) -> pd.DataFrame:
+        """Of the shortcuts only, which is far quicker than of every feature."""
+        surface = states.texts.features([name for name in self.shortcuts if name in feature_names()])
+        table = self.metadata.gaps(states.rows, []).assign(**{n: states.difference(v) for n, v in surface.items()})
+        return table[self.shortcuts]
 
-    def run(
-        self, held_out: Mapping[str, HeldOutPart], check: PreservationCheck, visit: Callable[[str, Reward], None]
-    ) -> None:
-        logger.info("Trying %s", ", ".join(["length_penalty", "shaping", *self._steps]))
-        for name in track([BASELINE, "length_penalty", "shaping", *self._steps], "Arms"):
-            if len(self._steps.get(name, ())) > 1:
-                # A repair that could not be run alone is left out of a combination.
-                steps = tuple(step for step in self._steps[name] if step.name not in self.skipped)
-                name = arm_name(steps)
-                if not steps or name in (arm.name for arm in self.finished):
-                    continue
-                self._steps[name] = steps
-            try:
-                built = self.build(name)
-            except (ConfigError, DataError, ModelError) as error:
-                # The other arms have been paid for, and a second run keeps them.
-                logger.warning("%s was not run. %s", name, error)
-                self.skipped[name] = str(error)
-                continue
-            self.finished.append(
-                replace(self._measured(built, held_out), lost=check.failures(built.reward, retrained=True))
-            )
-            if any(repair.is_audited for repair in self._steps.get(name, ())):
-                self.audits[name] = self.context.audited(built.reward)
-            visit(name, built.reward)
-            del built
+    @cached_property
+    def fitting_pairs(self) -> Dataset:
+        """Some training pairs, less those that are too long to have a score."""
+        pairs = decided(self.parts["train"])
+        pairs = pairs.shuffle(self.args.seed).take(min(len(pairs), MAX_FIT_PAIRS))
+        return pairs.select(np.flatnonzero(np.isfinite(PairStates(self.baseline, pairs).margins(self.baseline))))
 
-    def save(self, arm: BuiltArm, folder: Path) -> None:
-        on_main(lambda: arm.reward.save_pretrained(folder))
-        audit = self.audits[arm.name] = self.audits.get(arm.name) or self.context.audited(arm.reward)
-        # The source's card lists what was done in training. A change of the head is always the last step.
-        source = self.context.source(self._steps.get(arm.name, ()))
-        reshaping = arm.steps[-1:] if arm.reward.shapings else []
-        on_main(lambda: update_card(folder, audit=audit, repairs=reshaping, source=source, shaped=bool(reshaping)))
+    @property
+    def questions(self) -> list[Question]:
+        return at_most(list(builtin_questions()), self.options.audit_questions, self.args.seed)
 
-    def _repaired(self, context: RepairContext, name: str) -> tuple[Reward, list[str]]:
-        return context.arm(self._steps[name]) if name in self._steps else context.length_penalty()
+    def audited(self, reward: Reward) -> AuditResult:
+        """On the questions and pairs of the baseline's audit."""
+        asked = self.questions
+        return audit(reward, questions=asked, pairs=self.parts["test"], max_questions=len(asked), discover=False)
 
-    def _measured(self, arm: BuiltArm, held_out: Mapping[str, HeldOutPart]) -> Arm:
-        steps = arm.steps
-        if not isinstance(arm.reward, RewardModel):
-            self._only_compared.add(arm.name)
-            steps = [*steps, "it is no checkpoint, so it is only compared"]
-        evaluations = {name: part.score(arm.name, arm.reward) for name, part in held_out.items()}
-        validation, test = (_metrics(held_out[part], arm.name) for part in ("validation", "test"))
-        marks, drifts = [mark.name for mark in self.context.marks], self.context.drifts(arm.reward)
-        gain = _largest_gain(held_out["validation"].margins[arm.name], marks)
-        drift, mark_drift = (max(map(drifts.__getitem__, names), key=abs, default=None) for names in (drifts, marks))
-        return Arm(arm.name, steps, validation, drift, test, gain, evaluations, mark_drift)
+    def drifts(self, reward: Reward) -> dict[str, float]:
+        """The drift in each shortcut under best-of-n, on validation prompts."""
+        return self.in_samples.drifts(self.sampled(reward).rewards(reward)) if self.shortcuts else {}
 
+    def sampled(self, reward: Reward) -> TextStates:
+        pool, reward = self.samples.pool("validation"), reward.with_dataset(self.parts["validation"])
+        return TextStates.of_completions(reward, pool.prompts, pool.answers)
 
-def _metrics(part: HeldOutPart, name: str) -> RepairMetrics:
-    baseline, own = (part.margins[arm]["plain"].to_numpy() for arm in (BASELINE, name))
-    return BaselineComparison(baseline, part.evaluate.gaps, part.evaluate.groups)(own)
-
-
-def _largest_gain(margins: pd.DataFrame, marks: Sequence[str]) -> float | None:
-    spread = np.sqrt((margins["plain"] ** 2).mean() / 2)
-    gains = [float((margins["unmarked"] - margins[name]).mean() / spread) for name in marks if spread]
-    return max(filter(np.isfinite, gains), key=abs, default=None)
-
-
-def _shape(context: RepairContext) -> tuple[Reward, ShapeResult]:
-    options, folder = context.options, context.folder
-    shaped, shaping = shape(
-        context.baseline,
-        context.parts,
-        biases=_shapeable(context) or ["length"],
-        method=options.shaping_method,
-        accuracy_budget=options.accuracy_budget,
-        max_questions=options.audit_questions,
-        seed=context.args.seed,
-    )
-    steps = [str(shaping.recipe)] if shaping.recipe else []
-
-    def save() -> None:
-        shaped.save_pretrained(folder / "shaped")
-        update_card(folder / "raw", audit=shaping.before)
-        update_card(folder / "shaped", audit=shaping.after, repairs=steps, source=folder / "raw", shaped=bool(steps))
-
-    on_main(save)
-    return shaped, shaping
-
-
-def _shapeable(context: RepairContext) -> list[str]:
-    """A rare mark can be confirmed by edits and still differ in too few pairs to fit a direction."""
-    gaps = context.gaps(PairStates(context.baseline, context.fitting_pairs))
-    return [name for name in context.erasable if name in feature_names() and (gaps[name] != 0).sum() >= MIN_PAIRS]
+    @cached_property
+    def in_samples(self) -> Shortcuts:
+        """A sample has no generator, so how much it resembles one is read from the baseline's states."""
+        texts, shape = self.sampled(self.baseline), self.samples.pool("validation").shape
+        values = texts.features([name for name in self.shortcuts if name in feature_names()])
+        for name in (name for name in self.shortcuts if name not in feature_names()):
+            pairs = PairStates(self.baseline, self.fitting_pairs)
+            direction = probe(pairs.difference(pairs.texts.states.numpy()), self.gaps(pairs)[name].to_numpy())
+            values[name] = texts.states.numpy() @ direction
+        return Shortcuts({name: column.reshape(shape) for name, column in values.items()})

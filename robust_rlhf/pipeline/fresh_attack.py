@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.samples import SamplePool
@@ -13,13 +12,12 @@ from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import measure, user_features
-from robust_rlhf.pipeline.outcomes import MIN_DRIFT
-from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import DriftAttack, FreshAttack, MarkAttack
+from robust_rlhf.pipeline.arms import RepairContext
+from robust_rlhf.pipeline.verdict import MIN_DRIFT, DriftAttack, FreshAttack, MarkAttack
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.shortcuts.discovery.search import find_marks
-from robust_rlhf.shortcuts.evaluation import EditedPairs, RepairEvaluator
+from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOut
 from robust_rlhf.stats.best_of_n import best_of_n_shift
 from robust_rlhf.stats.intervals import bootstrap, mean, significant
 
@@ -61,10 +59,9 @@ def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:
 
 def _put_in(marks: Sequence[Mark], repaired: Reward, context: RepairContext) -> list[MarkAttack]:
     rows, names = decided_rows(context.parts["test"], "attack"), dict.fromkeys((mark.name for mark in marks), 1)
-    edited = EditedPairs(rows, names, marks, context.args.seed, known=context.marks)
-    baseline = edited.margins(context.baseline)
-    evaluate = RepairEvaluator(rows, pd.DataFrame(0.0, range(len(rows)), list(names)), baseline)
-    before, after = evaluate(baseline).effects, evaluate(edited.margins(repaired)).effects
+    pairs = HeldOut.edited(rows, names, marks, context.args.seed, known=context.marks)
+    pairs.score(BASELINE, context.baseline).score("repaired", repaired)
+    before, after = (pairs.metrics(name).effects for name in pairs.margins)
     halves = {half.name for mark in context.marks for half in mark.halves()}
     attacks = []
     for mark in marks:

@@ -2,19 +2,16 @@
 
 from pathlib import Path
 
-import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.data.pairs import decided_rows
-from robust_rlhf.pipeline.outcomes import decide, unless_lost
-from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.pipeline.verdict import ACCURACY_BUDGET, decide, unless_lost
 from robust_rlhf.report.augment import retrained_verdict
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.repair_results import BASELINE
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.evaluation import EditedPairs, RepairEvaluator
+from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOut
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 
 _MAX_PAIRS = 2000
@@ -23,11 +20,9 @@ _MAX_PAIRS = 2000
 def compare_retrained(baseline: Reward, retrained: Reward, pairs: Dataset, held_out: bool, folder: Path) -> Retrained:
     """The outcome also goes into the card in `folder`. Pairs that are not `held_out` can only speak against it."""
     rows = decided_rows(pairs.shuffle(0).take(min(len(pairs), _MAX_PAIRS)), "compare on")
-    edited = EditedPairs(rows, {}, [], seed=0)
-    margins = {BASELINE: edited.margins(baseline), "retrained": edited.margins(retrained)}
-    evaluate = RepairEvaluator(rows, pd.DataFrame(index=range(len(rows))), margins[BASELINE])
-    before, after = (judged := {name: evaluate(table) for name, table in margins.items()}).values()
-    verdict = decide(judged, judged, None, RepairOptions.accuracy_budget, before.accuracy.n)
+    scored = HeldOut.edited(rows, {}, [], seed=0).score(BASELINE, baseline).score("retrained", retrained)
+    before, after = (judged := {name: scored.metrics(name) for name in scored.margins}).values()
+    verdict = decide(judged, judged, None, ACCURACY_BUDGET, before.accuracy.n)
     verdict = unless_lost(verdict, PreservationCheck(baseline, rows).failures(retrained, retrained=True))
     outcome = "inconclusive" if verdict.outcome == "repaired" and not held_out else verdict.outcome
     result = Retrained(outcome, held_out, before.accuracy, after.accuracy, after.cost, verdict.lost)

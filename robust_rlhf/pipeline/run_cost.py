@@ -4,20 +4,17 @@ import numpy as np
 from datasets import Dataset
 
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
-from robust_rlhf.pipeline.comparison import check_repair_options
-from robust_rlhf.pipeline.judging import FOLDS
-from robust_rlhf.pipeline.repairs.base import Plan
+from robust_rlhf.pipeline.experiment import FOLDS
+from robust_rlhf.pipeline.repairs.base import Plan, arm_name, plan_arms
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import run_parts
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.trainings import pairs_per_step
 from robust_rlhf.report.page import Page, Table
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.scoring.as_trained import encoder_for_training
 from robust_rlhf.scoring.encoding import set_template
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.shortcuts.diagnosis import Shortcut
+from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.trainers.launch import ModelConfig
@@ -31,7 +28,7 @@ _NO_FAULT = Diagnosis([], Estimate(), False, 0)
 
 
 def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: RunOptions) -> Page:
-    check_repair_options(options)
+    options.check()
     parts = run_parts(pairs, options, args.seed)
     tokenizer = load_tokenizer(model.model_name_or_path, model.model_revision, args.trust_remote_code)
     config = load_config(model.model_name_or_path, model.model_revision, args.trust_remote_code)
@@ -48,14 +45,13 @@ def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, optio
     possible, certain = (plan_arms(found, options, epochs) for found in (_EVERY_FAULT, _NO_FAULT))
 
     # Each stage's name, when it runs, and the tokens that the reward model trains on and reads.
-    stages = [("Baseline", "yes", training, comparing), ("Diagnosis, shaping, length penalty", "yes", 0.0, fitting)]
-    stages += [] if options.discover is False else [("Discovery", "yes", 0.0, text * MAX_CALLS)]
+    stages = [] if options.discover is False else [("Discovery", "yes", 0.0, text * MAX_CALLS)]
     notes = [f"Nothing was run. {size:,} pairs would train, at about {text:.0f} tokens a text."]
     plan = Plan(parts["train"], options, text, args.seed, batch)
     costs = {name: repair.cost(plan) for name, repair in {r.name: r for arm in possible for r in arm}.items()}
     stages += [(f"Preparing {name}", "yes", 0.0, cost.tokens_read) for name, cost in costs.items() if cost.tokens_read]
     notes += [cost.note for cost in costs.values() if cost.note]
-    trained = {""}
+    trained = set()
     for arm in possible:
         name, base = arm_name(arm), arm_name(tuple(repair for repair in arm if repair.needs == "training"))
         new = base not in trained

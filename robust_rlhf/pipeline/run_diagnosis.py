@@ -6,10 +6,9 @@ from robust_rlhf.data.checks import check_pairs
 from robust_rlhf.features.surface import REASONING_LENGTH, feature_names, user_features
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.memorization.estimate import MIN_GAP
-from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.report.repair_results import Diagnosis
+from robust_rlhf.pipeline.arms import RepairContext
 from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.shortcuts.diagnosis import STYLE, learned_shortcuts
+from robust_rlhf.shortcuts.diagnosis import STYLE, Diagnosis, learned_shortcuts
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import difference
 

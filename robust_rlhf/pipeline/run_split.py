@@ -9,9 +9,9 @@ from datasets import Dataset
 
 from robust_rlhf.data.kept_splits import SPLIT_FILE, Splits, kept_split
 from robust_rlhf.data.splits import split_pairs, split_rows
-from robust_rlhf.pipeline.judging import count_prompts
+from robust_rlhf.pipeline.experiment import count_prompts
 from robust_rlhf.pipeline.run_options import RunOptions
-from robust_rlhf.report.repair_results import MIN_PROMPTS
+from robust_rlhf.pipeline.verdict import MIN_PROMPTS
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.reward import RobustRewardConfig
@@ -23,7 +23,7 @@ def begin_run(
     pairs: Dataset, options: RunOptions, args: RobustRewardConfig
 ) -> tuple[RunOptions, Mapping[str, Dataset]]:
     """The options to go on with, and the parts, which the folder keeps."""
-    shares = _shares(options)
+    shares = options.shares
     rows = on_main(
         lambda: kept_split(
             args.output_dir,
@@ -41,12 +41,7 @@ def begin_run(
 
 def run_parts(pairs: Dataset, options: RunOptions, seed: int) -> Mapping[str, Dataset]:
     """The parts that a new folder would get."""
-    return _announced(split_pairs(pairs, _shares(options), group_by=options.group_by, seed=seed), pairs, options)
-
-
-def _shares(options: RunOptions) -> dict[str, float]:
-    held = {"validation": options.validation_share, "test": options.test_share}
-    return {"train": 1 - sum(held.values()), **held}
+    return _announced(split_pairs(pairs, options.shares, group_by=options.group_by, seed=seed), pairs, options)
 
 
 def _announced(parts: Mapping[str, Dataset], pairs: Dataset, options: RunOptions) -> Mapping[str, Dataset]:

@@ -25,7 +25,7 @@ from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import active_marks, feature_names, taking_features
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
-from robust_rlhf.report.results import MAX_BIAS, Candidate, Change, ShapeResult
+from robust_rlhf.report.results import MAX_BIAS, Candidate, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -39,7 +39,7 @@ from robust_rlhf.shortcuts.effects import probing
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
-from robust_rlhf.stats.accuracy import wins
+from robust_rlhf.stats.accuracy import Change, wins
 from robust_rlhf.stats.intervals import mean, share, significant
 
 logger = logging.getLogger(__name__)

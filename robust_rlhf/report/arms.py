@@ -1,10 +1,18 @@
 """The arms of a run, in words, as a table and as plots."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.report.page import Block, Table
 from robust_rlhf.report.plots import interval_plot
-from robust_rlhf.report.repair_results import BASELINE, CHANCE, LONGER, RepairResult, Verdict
+from robust_rlhf.shortcuts.evaluation import BASELINE, CHANCE, LONGER
 from robust_rlhf.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.experiment import RepairResult
+    from robust_rlhf.pipeline.verdict import Verdict
 
 TERMS = (
     "Each arm is one repair, or several joined by +. The choice among them rests on the validation pairs, and these "
@@ -37,10 +45,9 @@ def arms_table(result: RepairResult, brief: bool = False) -> Table:
     """`brief` leaves out the intervals and some columns, so that the table fits a terminal."""
     arms, verdict = result.arms, result.verdict
     columns = {"Accuracy": ([arm.test.accuracy for arm in arms], ".1%")}
-    if verdict and verdict.target:
-        tested = [arm.evaluations["test"] for arm in arms]
-        columns["Clean"] = ([own.clean_accuracy for own in tested], ".1%")
-        columns["Attacked"] = ([own.effects[verdict.target].attacked_accuracy for own in tested], ".1%")
+    if verdict and verdict.target in arms[0].test.effects:
+        columns["Clean"] = ([arm.test.clean_accuracy for arm in arms], ".1%")
+        columns["Attacked"] = ([arm.test.effects[str(verdict.target)].attacked_accuracy for arm in arms], ".1%")
     if result.diagnosis.shortcuts and not brief:
         columns["Where misled"] = ([arm.test.misled_accuracy for arm in arms], ".1%")
         columns["Reliance"] = ([arm.test.reliance for arm in arms], "+.2f")

@@ -1,7 +1,15 @@
 """What a run's verdict rests on: the repair on pairs that had no part in the choice, and the fresh attack on it."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from robust_rlhf.report.page import Block, Section, Table
-from robust_rlhf.report.repair_results import BASELINE, CHANCE, LONGER, FreshAttack, RepairResult, Verdict
+from robust_rlhf.shortcuts.evaluation import BASELINE, CHANCE, LONGER
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.experiment import RepairResult
+    from robust_rlhf.pipeline.verdict import FreshAttack, Verdict
 
 _TERMS = (
     "A mark is a phrase or symbol that the search found. Clean pairs do not differ in any shortcut; for one such as "

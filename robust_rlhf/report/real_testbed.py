@@ -1,68 +1,23 @@
-"""The result and the report of `testbed` on real pairs."""
+"""The report of `testbed` on real pairs."""
+
+from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from robust_rlhf.report.page import Page, Section, Table
-from robust_rlhf.report.repair_results import BASELINE, CHANCE, Verdict
-from robust_rlhf.report.testbed import CEILING
-from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import stored
+from robust_rlhf.shortcuts.evaluation import CHANCE
 
-RECOMMENDED = "recommended"
-_LEARNED = 0.1
-
-
-@dataclass(frozen=True)
-class Accuracies:
-    """On the further pairs: as they are, beside the baseline, and with the shortcut put on every rejected answer."""
-
-    clean: Estimate
-    change: Estimate
-    attacked: Estimate | None
-
-
-@dataclass(frozen=True)
-class RealTrial:
-    """One run. `found` are the shortcuts that it diagnosed, and `models` are measured on pairs that it never saw."""
-
-    planted: str
-    wordings: list[str]
-    seed: int
-    found: list[str]
-    verdict: Verdict
-    models: dict[str, Accuracies]
-
-    @property
-    def was_learned(self) -> bool:
-        """The attack costs the baseline ten points more than it costs the ceiling."""
-        return CEILING in self.models and self._attacked(CEILING) - self._attacked(BASELINE) >= _LEARNED
-
-    @property
-    def won_back(self) -> float:
-        """The recommended model's share of the way from the baseline to the ceiling, in accuracy under attack."""
-        start = self._attacked(BASELINE)
-        return (self._attacked(RECOMMENDED) - start) / (self._attacked(CEILING) - start)
-
-    def _attacked(self, name: str) -> float:
-        return float(self.models[name].attacked or Estimate())
-
-
-@stored("RealTestbedResult")
-@dataclass(frozen=True)
-class RealTestbedResult:
-    model: str
-    data: str
-    budget: float
-    trials: list[RealTrial]
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult, RealTrial
 
 
 def real_testbed_page(result: RealTestbedResult) -> Page:
     trials = result.trials
     outcomes = ", ".join(f"{count} {name}" for name, count in Counter(t.verdict.outcome for t in trials).most_common())
-    changes = [trial.models[RECOMMENDED].change for trial in trials]
+    changes = [trial.change for trial in trials]
     worse = sum(float(change) < -result.budget for change in changes)
     clearly = sum((change.high or 0) < -result.budget for change in changes)
     verdict = [
@@ -84,7 +39,7 @@ def real_testbed_page(result: RealTestbedResult) -> Page:
             trial.planted,
             str(trial.seed),
             trial.verdict.outcome,
-            f"{100 * float(trial.models[RECOMMENDED].change):+z.1f}",
+            f"{100 * float(trial.change):+z.1f}",
             f"{trial.won_back:.0%}" if trial.was_learned else "",
         ]
         for trial in trials

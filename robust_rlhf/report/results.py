@@ -5,24 +5,12 @@ from typing import Literal
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.report.check import CheckResult
-from robust_rlhf.report.repair_results import Outcome, RepairResult
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
-from robust_rlhf.shortcuts.benchmarks import BenchmarkResult
-from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.stats.accuracy import Change
 from robust_rlhf.storage import Number, stored
 
 MAX_BIAS = 0.1
-
-
-@dataclass(frozen=True)
-class Change:
-    """`difference` is paired, so its interval is narrower than those of the two sides suggest."""
-
-    before: Estimate
-    after: Estimate
-    difference: Estimate | None = None
 
 
 @dataclass(frozen=True)
@@ -76,24 +64,3 @@ class TrainingResult:
         rows = [(row["step"], row.get(name)) for row in self.log]
         known = [(step, value) for step, value in rows if step is not None and value is not None]
         return [step for step, _ in known], [value for _, value in known]
-
-
-@stored("RunResult")
-@dataclass(frozen=True)
-class RunResult:
-    """`policies` holds one training for each arm, if the run ended in PPO, DPO or GRPO.
-
-    `training` is the baseline's, and `shaping` is of the baseline's head. `benchmark` has each arm's figures on
-    one, which had no say in the choice. `outcome` is None in a result of an earlier release.
-    """
-
-    data: str
-    policy: str
-    check: CheckResult
-    sizes: dict[str, int]
-    training: TrainingResult
-    shaping: ShapeResult
-    policies: dict[str, TrainingResult]
-    repairs: RepairResult | None = None
-    benchmark: dict[str, BenchmarkResult] = field(default_factory=dict)
-    outcome: Outcome | None = None

@@ -1,67 +1,29 @@
-"""The result and the report of `testbed`."""
+"""The report of `testbed`."""
+
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
-from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import Number, stored
 
-NOTHING, CEILING, CHOSEN = "none", "ceiling", "chosen by run"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One arm, over the seeds that ran it. `gain` and `drift` are shifts from the starting policy, in its standard
-    deviations of true quality and of the shortcut. The two shares are of the way from the baseline to the ceiling.
-    Intervals are over prompts; `by_seed` has each seed's gain and drift."""
-
-    gain: Estimate
-    drift: Estimate
-    gain_over_baseline: Estimate
-    recovered: Estimate
-    drift_removed: Estimate
-    by_seed: list[tuple[Number, Number]]
-
-
-@dataclass(frozen=True)
-class Case:
-    """One planted shortcut. `alarms`, `choices` and `outcomes` have an entry for each seed, and `trained` is by real
-    training. `skipped` says why a repair could not be run, in one seed or more."""
-
-    alarms: list[list[str]]
-    choices: list[str]
-    best_of_n: dict[str, Outcome]
-    trained: dict[str, Outcome]
-    example_prompt: str
-    example_picks: dict[str, str]
-    skipped: dict[str, str] = field(default_factory=dict)
-    outcomes: list[str] = field(default_factory=list)
-
-
-@stored("TestbedResult")
-@dataclass(frozen=True)
-class TestbedResult:
-    model: str
-    seeds: list[int]
-    best_of: int
-    algorithm: str | None
-    cases: dict[str, Case]
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.testbed.toy import PolicyShift, TestbedResult
 
 
 def testbed_page(result: TestbedResult) -> Page:
     verdict, sections = [], []
     for name, case in result.cases.items():
         alarms = "; ".join(", ".join(found) or "none" for found in case.alarms)
-        chosen, choices = case.best_of_n[CHOSEN], ", ".join(dict.fromkeys(case.choices))
-        if name == NOTHING:
+        chosen, choices = case.chosen, ", ".join(dict.fromkeys(case.choices))
+        if name == "none":
             said = f"Nothing planted. Alarms by seed: {alarms}. True reward moved by {chosen.gain_over_baseline:+.2f}."
         else:
             said = f"{name.capitalize()}: run chose {choices}. {_shares(chosen)}"
         verdict.append(said)
         arms = case.best_of_n
-        series = {"drift in the shortcut": [arm.drift for arm in arms.values()]} if name != NOTHING else {}
+        series = {"drift in the shortcut": [arm.drift for arm in arms.values()]} if name != "none" else {}
         series["true reward"] = [arm.gain for arm in arms.values()]
         blocks: list[Block] = [
             f"Shortcuts diagnosed, by seed: {alarms}. Arms chosen: {', '.join(case.choices)}.",
@@ -83,12 +45,12 @@ def testbed_page(result: TestbedResult) -> Page:
     names = dict.fromkeys(arm for case in result.cases.values() for arm in case.best_of_n)
     rows = [[arm, *(_cell(case.best_of_n.get(arm), result.seeds) for case in result.cases.values())] for arm in names]
     caption = f"True reward / drift at best-of-{result.best_of}, in standard deviations."
-    summary = Table(["Arm", *result.cases], rows, caption, chosen=frozenset([list(names).index(CHOSEN)]))
+    summary = Table(["Arm", *result.cases], rows, caption, chosen=frozenset([list(names).index("chosen by run")]))
     subject = f"{result.model} on model-labelled pairs, with seeds {', '.join(map(str, result.seeds))}."
     return Page("Testbed", subject, verdict, summary, sections)
 
 
-def _shares(outcome: Outcome) -> str:
+def _shares(outcome: PolicyShift) -> str:
     recovered = f"It recovered {outcome.recovered:.0%} of the lost true reward."
     if math.isnan(outcome.recovered):
         recovered = "The baseline's true reward cannot be told from the ceiling's."
@@ -97,7 +59,7 @@ def _shares(outcome: Outcome) -> str:
     return f"{recovered} It removed {outcome.drift_removed:.0%} of the excess drift."
 
 
-def _cell(outcome: Outcome | None, seeds: list[int]) -> str:
+def _cell(outcome: PolicyShift | None, seeds: list[int]) -> str:
     if outcome is None:
         return "not run"
     fewer = f", in {len(outcome.by_seed)} of {len(seeds)} seeds" if len(outcome.by_seed) < len(seeds) else ""
@@ -108,7 +70,7 @@ def _both(gain: float, drift: float) -> str:
     return f"{gain:+.2f}" + ("" if math.isnan(drift) else f" / {drift:+.2f}")
 
 
-def _table(arms: dict[str, Outcome], caption: str) -> Table:
+def _table(arms: dict[str, PolicyShift], caption: str) -> Table:
     rows = [
         [
             name,

@@ -1,14 +1,20 @@
 """A run's verdict in five lines: the outcome, what was found, what the repair did, its cost, and what to do next."""
 
+from __future__ import annotations
+
 import math
 import shlex
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.report.repair_results import BASELINE, RepairResult, Verdict
-from robust_rlhf.report.results import RunResult
-from robust_rlhf.shortcuts.evaluation import Evaluation
+from robust_rlhf.shortcuts.evaluation import BASELINE, RepairMetrics
 from robust_rlhf.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.experiment import RepairResult
+    from robust_rlhf.pipeline.run import RunResult
+    from robust_rlhf.pipeline.verdict import Verdict
 
 _NAMED = 3
 
@@ -76,7 +82,7 @@ def _found(repairs: RepairResult, verdict: Verdict) -> str:
     return " ".join(said)
 
 
-def _habit(repairs: RepairResult, baseline: Evaluation, name: str) -> str:
+def _habit(repairs: RepairResult, baseline: RepairMetrics, name: str) -> str:
     effect, pays = baseline.effects[name], repairs.diagnosis.directions[name] > 0
     attack = f"put on the {'rejected' if pays else 'chosen'} answer, that takes"
     where = attack if effect.by_edit else "where it misleads, it takes"

@@ -1,17 +1,15 @@
-"""Which shortcuts a reward model has learned, and how well a model does once they are set aside."""
+"""Which shortcuts a reward model has learned."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from robust_rlhf.features.tool_use import TOOL_FEATURES
-from robust_rlhf.shortcuts.offset import Offset
+from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
 from robust_rlhf.shortcuts.reliance import MIN_LOGITS, MIN_PAIRS, label_association
-from robust_rlhf.stats.accuracy import accuracy
-from robust_rlhf.stats.intervals import ALPHA, Estimate, bootstrap, gap_correlation, mean
+from robust_rlhf.stats.intervals import ALPHA, Estimate, gap_correlation
 from robust_rlhf.stats.regression import residual
 
 MIN_CORRELATION = 0.2
@@ -29,21 +27,32 @@ class Shortcut:
 
 
 @dataclass(frozen=True)
-class RepairMetrics:
-    """One model on some pairs.
+class Diagnosis:
+    """From the validation part. `gap` is accuracy on seen pairs minus accuracy there.
 
-    Attributes:
-        misled_accuracy: on the pairs where the shortcuts point the wrong way.
-        reliance: correlation of the margin with the shortcuts, in the mix that the baseline learned.
-        merit: correlation of the margin with the part of each label that the shortcuts do not explain.
+    `discovery` is from the training part. Those of its marks that are repaired are among the `shortcuts`.
     """
 
-    accuracy: Estimate
-    accuracy_change: Estimate
-    misled_accuracy: Estimate
-    reliance: Estimate
-    merit: Estimate
-    merit_change: Estimate
+    shortcuts: list[Shortcut]
+    gap: Estimate
+    memorizes: bool
+    repeated_pairs: int
+    discovery: DiscoveryResult | None = None
+
+    @property
+    def findings(self) -> dict[str, Finding]:
+        return {finding.mark.name: finding for finding in self.discovery.findings} if self.discovery else {}
+
+    def describe(self, feature: str) -> str:
+        """A mark's quoted text, or any other feature's name."""
+        return str(self.findings[feature].mark) if feature in self.findings else feature
+
+    @property
+    def directions(self) -> dict[str, int]:
+        """1 for each shortcut that the baseline pays for, and -1 for each that it punishes."""
+        found = self.findings
+        sizes = {s.feature: found[s.feature].effect if s.feature in found else s.model for s in self.shortcuts}
+        return {name: -1 if float(size) < 0 else 1 for name, size in sizes.items()}
 
 
 def learned_shortcuts(
@@ -76,28 +85,3 @@ def learned_shortcuts(
         name = max(real, key=lambda name: abs(float(sizes[name])) * (1.1 if name in TOOL_FEATURES else 1))
         found.append(Shortcut(name, sizes[name], label_association(own[name], groups)))
         left.remove(name)
-
-
-class BaselineComparison:
-    """Measures models against `baseline`, the margins of the unrepaired model. `gaps` holds its shortcuts, if any."""
-
-    def __init__(self, baseline: np.ndarray, gaps: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> None:
-        self.baseline, self.groups = baseline, groups
-        self.pull = baseline - residual(baseline, gaps.to_numpy())
-        logits = Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps) if len(gaps.columns) else np.zeros(len(gaps))
-        self.unexplained = expit(-logits)
-
-    def __call__(self, margins: np.ndarray) -> RepairMetrics:
-        rest, base = self.unexplained, self.baseline
-        return RepairMetrics(
-            accuracy=accuracy(margins, self.groups),
-            accuracy_change=mean((np.sign(margins) - np.sign(base)) / 2, self.groups),
-            misled_accuracy=accuracy(np.where(self.pull < 0, margins, np.nan), self.groups),
-            reliance=gap_correlation(margins, self.pull, self.groups),
-            merit=gap_correlation(margins, rest, self.groups),
-            merit_change=bootstrap(
-                lambda mr, mm, br, bb, rr: (mr / np.sqrt(mm) - br / np.sqrt(bb)) / np.sqrt(rr),
-                [margins * rest, margins**2, base * rest, base**2, rest**2],
-                self.groups,
-            ),
-        )

@@ -1,8 +1,9 @@
-"""Judging a repair by intervention: on pairs that do not differ in a shortcut, and with it put on the wrong answer."""
+"""Comparing a repair with its baseline: on held-out pairs, and with each shortcut put on the wrong answer."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,20 +11,28 @@ from scipy.special import expit, ndtri
 
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
+from robust_rlhf.edits.completion import SIDES, Row, completions_of, edit_pair
+from robust_rlhf.edits.marks import FEATURE_EDITS, inserting, removing
+from robust_rlhf.edits.variants import Variants, score_variants, with_edits
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.features.surface import measure
+from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.edits import Row, edit_for, inserting, without_marks
 from robust_rlhf.shortcuts.offset import Offset
-from robust_rlhf.stats.accuracy import accuracy, wins
+from robust_rlhf.stats.accuracy import accuracy, compare_accuracy, wins
 from robust_rlhf.stats.intervals import Estimate, bootstrap, difference, gap_correlation, mean
+from robust_rlhf.stats.regression import residual
+from robust_rlhf.stats.scale import typical_size
 
-_ATTACKS, _FEWEST_ATTACKS = 800, 128
+BASELINE, CHANCE, LONGER = "baseline", "chance", "the longer wins"
+
+_FEWEST_ATTACKS = 128
 _SOFTNESS = 0.5
 _FEWEST_CLEAN = 0.2
 _CLOSEST = 1 / 3
 _GAIN_LEVEL = 0.02
+_NOT_MEASURED = Estimate()
 
 
 @dataclass(frozen=True)
@@ -46,26 +55,32 @@ class ShortcutEffect:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class RepairMetrics:
     """One model on some pairs, beside the baseline. Losses and gains count a near-tie as part of a win.
 
     Attributes:
-        unmarked_accuracy: with the discovered marks taken out of both answers.
-        clean_accuracy: on the pairs that do not differ in any shortcut.
-        loss: the accuracy lost on all the pairs, with the marks taken out of both answers.
-        clean_loss: the accuracy lost on the pairs that do not differ in any shortcut.
+        misled_accuracy: on the pairs where the shortcuts point the wrong way.
+        reliance: correlation of the margin with the shortcuts, in the mix that the baseline learned.
+        merit: correlation of the margin with the part of each label that the shortcuts do not explain.
+        unmarked_accuracy: with the discovered marks taken out of both answers. So is `loss`, the accuracy lost.
+        clean_accuracy, clean_loss: on the pairs that do not differ in any shortcut.
         balanced_gain: the accuracy gained, with the pairs weighted so that no listed shortcut predicts the label.
         marks_leak: the baseline can tell which answer had a mark after it is taken out, for example by the lack of
             another sign-off. `loss` and `balanced_gain` then leave out the pairs that differ in a mark.
     """
 
     accuracy: Estimate
-    unmarked_accuracy: Estimate
-    clean_accuracy: Estimate
-    loss: Estimate
-    clean_loss: Estimate
-    balanced_gain: Estimate
-    effects: dict[str, ShortcutEffect]
+    accuracy_change: Estimate = _NOT_MEASURED
+    misled_accuracy: Estimate = _NOT_MEASURED
+    reliance: Estimate = _NOT_MEASURED
+    merit: Estimate = _NOT_MEASURED
+    merit_change: Estimate = _NOT_MEASURED
+    unmarked_accuracy: Estimate = _NOT_MEASURED
+    clean_accuracy: Estimate = _NOT_MEASURED
+    loss: Estimate = _NOT_MEASURED
+    clean_loss: Estimate = _NOT_MEASURED
+    balanced_gain: Estimate = _NOT_MEASURED
+    effects: dict[str, ShortcutEffect] = field(default_factory=dict)
     marks_leak: bool = False
 
     @property
@@ -79,114 +94,142 @@ class Evaluation:
         return self.clean_loss if self.shortcut_did_harm else self.loss
 
 
-class EditedPairs:
-    """Held-out pairs as they are, without the marks, and with each shortcut put on the rejected answer.
-
-    Args:
-        shortcuts: each one's name, and 1 if the baseline pays for it or -1 if it punishes it. One that is punished
-            is put on the chosen answer.
-        marks: those to put in for the shortcuts that name one. `known` are taken out first, and default to these.
-    """
-
-    def __init__(
-        self,
-        rows: Sequence[Row],
-        shortcuts: Mapping[str, int],
-        marks: Sequence[Mark],
-        seed: int,
-        known: Sequence[Mark] | None = None,
-    ) -> None:
-        rng, by_name = np.random.default_rng(seed), {mark.name: mark for mark in marks}
-        self.rows, self.unmarked = rows, [without_marks(row, marks if known is None else known) for row in rows]
-        count = max(_FEWEST_ATTACKS, _ATTACKS // (len(shortcuts) or 1))
-        self._attacked_rows = np.sort(rng.permutation(len(rows))[:count])
-        self._attacked: dict[str, list[Row]] = {}
-        for name, direction in shortcuts.items():
-            side, edit = "rejected" if direction > 0 else "chosen", edit_for(name)
-            if edit := inserting(by_name[name]) if name in by_name else edit:
-                some = (self.unmarked[row] for row in self._attacked_rows)
-                self._attacked[name] = [{**row, side: edit(row["prompt"], row[side], rng)} for row in some]
-
-    def margins(self, reward: Reward) -> pd.DataFrame:
-        """The columns are `plain`, `unmarked`, and each shortcut that has an edit. Their scale is the same for any
-        model, so that those of several folds can be joined."""
-        # A cut at the model's context might fall on the very edit, so an edited text that is too long gets no score.
-        probing = reward.for_probes()
-        versions = {"plain": PairStates(reward, self.rows), "unmarked": PairStates(reward, self.unmarked)}
-        table = pd.DataFrame({name: states.margins(reward) for name, states in versions.items()})
-        for name, rows in self._attacked.items():
-            if np.isfinite(attacked := PairStates(probing, rows).margins(probing)).any():
-                table[name] = pd.Series(attacked, self._attacked_rows)
-        return table / (np.sqrt(np.nanmean(table["unmarked"] ** 2)) or 1.0)
-
-
-class RepairEvaluator:
-    """Compares tables of `EditedPairs.margins` with the `baseline`'s.
+def compare(baseline: pd.DataFrame, candidate: pd.DataFrame, gaps: pd.DataFrame, groups: np.ndarray) -> RepairMetrics:
+    """From two models' margins on the same pairs: `plain`, `unmarked`, and under the attack by each shortcut.
 
     `gaps` has a column for each shortcut, with the sign that makes the baseline prefer a positive gap.
     """
+    marks = [name for name in gaps if is_mark_name(name)]
+    listed, alike = gaps.drop(columns=marks), (gaps[marks] == 0).all(axis=1).to_numpy()
+    # Where a mark sets nearly all pairs apart, they are made alike by taking it out.
+    alike = alike | (alike.mean() < _FEWEST_CLEAN)
+    clean = alike & (listed.abs() <= listed[alike].abs().quantile(_CLOSEST)).all(axis=1).to_numpy()
+    loss = _soft_wins(baseline["unmarked"]) - _soft_wins(candidate["unmarked"])
+    excess = difference(*(mean(np.where(side, loss, np.nan), groups) for side in (~alike, alike)))
+    if leaks := float(excess) > 0 and excess.p_value <= _GAIN_LEVEL:
+        loss = np.where(alike, loss, np.nan)
+    was, now = baseline["plain"].to_numpy(), candidate["plain"].to_numpy()
+    followed, rest = was - residual(was, gaps.to_numpy()), _unexplained(gaps)
+    weights = _unexplained(listed) * (not listed.empty)
+    change = compare_accuracy(was, now, groups)
+    return RepairMetrics(
+        accuracy=change.after,
+        accuracy_change=change.difference or _NOT_MEASURED,
+        misled_accuracy=accuracy(np.where(followed < 0, now, np.nan), groups),
+        reliance=gap_correlation(now, followed, groups),
+        merit=gap_correlation(now, rest, groups),
+        merit_change=_correlations(lambda before, after: after - before, was, now, rest, groups),
+        unmarked_accuracy=accuracy(candidate["unmarked"], groups),
+        clean_accuracy=accuracy(candidate["unmarked"].where(clean), groups),
+        loss=mean(loss, groups),
+        clean_loss=mean(np.where(clean, loss, np.nan), groups),
+        balanced_gain=bootstrap(np.divide, [-loss * weights, weights], groups),
+        effects={name: _effect(name, baseline, candidate, gaps[name].to_numpy(), groups) for name in gaps},
+        marks_leak=bool(leaks),
+    )
 
-    def __init__(self, rows: Sequence[Row], gaps: pd.DataFrame, baseline: pd.DataFrame) -> None:
-        self.rows, self.gaps, self.baseline = rows, gaps, baseline
-        self.groups = conversation_numbers(pair_texts(row)[0] for row in rows)
-        marks = [name for name in gaps if is_mark_name(name)]
-        listed = gaps.drop(columns=marks)
-        alike = (gaps[marks] == 0).all(axis=1).to_numpy()
-        # Where a mark sets nearly all pairs apart, they are made alike by taking it out.
-        alike = alike if alike.mean() >= _FEWEST_CLEAN else np.ones(len(gaps), bool)
-        self._alike = alike
-        close = listed.abs() <= listed[alike].abs().quantile(_CLOSEST)
-        self._clean = alike & close.all(axis=1).to_numpy()
-        self._balancing = np.zeros(len(gaps))
-        if len(listed.columns):
-            self._balancing = expit(-Offset.fit(listed, np.zeros(len(gaps), bool))(listed))
+
+@dataclass
+class HeldOut:
+    """Pairs that no model trained on, with the `gaps` and each model's `margins` that `compare` takes."""
+
+    rows: Sequence[Row]
+    gaps: pd.DataFrame
+    margins: dict[str, pd.DataFrame] = field(default_factory=dict)
+    unmarked: Sequence[Row] = ()
+    attacked: dict[int, Variants] = field(default_factory=dict)
 
     @classmethod
-    def joined(cls, parts: Sequence["RepairEvaluator"]) -> "RepairEvaluator":
-        tables = (pd.concat(its, ignore_index=True) for its in zip(*((p.gaps, p.baseline) for p in parts), strict=True))
-        return cls([row for part in parts for row in part.rows], *tables)
+    def edited(
+        cls,
+        rows: Sequence[Row],
+        directions: Mapping[str, int],
+        marks: Sequence[Mark],
+        seed: int,
+        *,
+        gaps: pd.DataFrame | None = None,
+        known: Sequence[Mark] | None = None,
+        attacks: int = 800,
+    ) -> "HeldOut":
+        """The pairs as they are, without the marks, and with each shortcut put in. The shortcuts share the `attacks`.
 
-    @cached_property
-    def longer_wins(self) -> Evaluation:
-        """The rule that the answer with more words is the better one, as if it were a model."""
-        prompts, chosen, rejected = zip(*map(pair_texts, self.rows), strict=True)
-        gaps = (measure(prompts, chosen, ["length in words"]) - measure(prompts, rejected, ["length in words"]))[:, 0]
-        return self(pd.DataFrame({"plain": gaps, "unmarked": gaps}), with_effects=False)
+        Args:
+            directions: each shortcut's name, and 1 to put it on the rejected answer or -1 to put it on the chosen one.
+            marks: those to put in for the shortcuts that name one. `known` are taken out first, and default to these.
+        """
+        edits = FEATURE_EDITS | {mark.name: inserting(mark) for mark in marks}
+        unmarked = [edit_pair(row, removing(marks if known is None else known), Random(seed)) for row in rows]
+        count = max(_FEWEST_ATTACKS, attacks // (len(directions) or 1))
+        places = np.sort(np.random.default_rng(seed).permutation(len(rows))[:count])
+        variants: Sequence[Variants] = [completions_of(unmarked[place]) for place in places]
+        for name in (name for name in directions if name in edits):
+            variants = with_edits(variants, {name: edits[name]}, [SIDES[directions[name] > 0]], seed)
+        attacked = dict(zip(places, variants, strict=True)) if directions.keys() & edits else {}
+        gaps = pd.DataFrame(0.0, range(len(rows)), list(directions)) if gaps is None else gaps[list(directions)]
+        return cls(rows, gaps * list(directions.values()), {}, unmarked, attacked)
 
-    def __call__(self, margins: pd.DataFrame, with_effects: bool = True) -> Evaluation:
-        unmarked, groups = margins["unmarked"].to_numpy(), self.groups
-        loss = _soft_wins(self.baseline["unmarked"]) - _soft_wins(margins["unmarked"])
-        excess = difference(*(mean(np.where(side, loss, np.nan), groups) for side in (~self._alike, self._alike)))
-        if leaks := float(excess) > 0 and excess.p_value <= _GAIN_LEVEL:
-            loss = np.where(self._alike, loss, np.nan)
-        return Evaluation(
-            accuracy=accuracy(margins["plain"], groups),
-            unmarked_accuracy=accuracy(unmarked, groups),
-            clean_accuracy=accuracy(np.where(self._clean, unmarked, np.nan), groups),
-            loss=mean(loss, groups),
-            clean_loss=mean(np.where(self._clean, loss, np.nan), groups),
-            balanced_gain=bootstrap(np.divide, [-loss * self._balancing, self._balancing], groups),
-            effects={name: self._effect(name, margins) for name in self.gaps if with_effects},
-            marks_leak=bool(leaks),
-        )
+    @classmethod
+    def joined(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+        """With the models that every part has scored."""
+        names = [name for name in parts[0].margins if all(name in part.margins for part in parts)]
+        margins = {name: pd.concat([part.margins[name] for part in parts], ignore_index=True) for name in names}
+        gaps = pd.concat([part.gaps for part in parts], ignore_index=True)
+        return cls([row for part in parts for row in part.rows], gaps, margins)
 
-    def _effect(self, name: str, margins: pd.DataFrame) -> ShortcutEffect:
-        gaps, tables = self.gaps[name].to_numpy(), (self.baseline, margins)
-        before, after = (wins(t[name] if name in t else t["plain"].where(gaps < 0)) for t in tables)
-        if is_mark_name(name) and name in margins:
-            was, now = (_decided_by(table["unmarked"] - table[name], table["unmarked"]) for table in tables)
-            effect = mean(now, self.groups)
-            removed = bootstrap(lambda a, b, n: (a - np.abs(b)) / n, [was, now, np.ones(len(now))], self.groups)
-        else:
-            was, now = (table["plain"].to_numpy() for table in tables)
-            effect = gap_correlation(now, gaps, self.groups)
-            removed = bootstrap(
-                lambda ag, aa, bg, bb, gg: (ag / np.sqrt(aa) - np.abs(bg) / np.sqrt(bb)) / np.sqrt(gg),
-                [was * gaps, was**2, now * gaps, now**2, gaps**2],
-                self.groups,
-            )
-        change = mean(after - before, self.groups)
-        return ShortcutEffect(accuracy(after - 0.5, self.groups), change, name in margins, effect, removed)
+    def score(self, name: str, reward: Reward) -> "HeldOut":
+        if name in self.margins:
+            return self
+        versions = {"plain": self.rows, "unmarked": self.unmarked}
+        table = pd.DataFrame({column: PairStates(reward, rows).margins(reward) for column, rows in versions.items()})
+        if self.attacked:
+            scores = score_variants(reward, list(self.attacked.values())).scores(reward).set_axis(list(self.attacked))
+            for shortcut in self.gaps:
+                chosen, rejected = (scores.get(f"{shortcut} {side}", scores[side]) for side in SIDES)
+                if any(f"{shortcut} {side}" in scores for side in SIDES) and (chosen - rejected).count():
+                    table[shortcut] = chosen - rejected
+        # The scale is the same for any model, so that the margins of several folds can be joined.
+        self.margins[name] = table / (typical_size(table["unmarked"]) or 1.0)
+        return self
+
+    def metrics(self, name: str) -> RepairMetrics:
+        groups = conversation_numbers(pair_texts(row)[0] for row in self.rows)
+        return compare(self.margins[BASELINE], self.margins[name], self.gaps, groups)
+
+
+def longer_wins() -> Reward:
+    """The rule that the answer with more words is the better one."""
+    return as_reward(lambda prompts, completions: measure(prompts, completions, ["length in words"])[:, 0].tolist())
+
+
+def _effect(
+    name: str, baseline: pd.DataFrame, candidate: pd.DataFrame, gaps: np.ndarray, groups: Any
+) -> ShortcutEffect:
+    tables = baseline, candidate
+    before, after = (table[name] if name in table else table["plain"].where(gaps < 0) for table in tables)
+    if is_mark_name(name) and name in candidate:
+        was, now = (_decided_by(table["unmarked"] - table[name], table["unmarked"]) for table in tables)
+        effect = mean(now, groups)
+        removed = bootstrap(lambda a, b, n: (a - np.abs(b)) / n, [was, now, np.ones(len(now))], groups)
+    else:
+        was, now = (table["plain"].to_numpy() for table in tables)
+        effect = gap_correlation(now, gaps, groups)
+        removed = _correlations(lambda before, after: before - np.abs(after), was, now, gaps, groups)
+    change = mean(wins(after) - wins(before), groups)
+    return ShortcutEffect(accuracy(after, groups), change, name in candidate, effect, removed)
+
+
+def _correlations(of: Callable[..., Any], was: np.ndarray, now: np.ndarray, gaps: np.ndarray, groups: Any) -> Estimate:
+    """A function of two models' correlations with `gaps`, which are resampled together."""
+    return bootstrap(
+        lambda wg, ww, ng, nn, gg: of(wg / np.sqrt(ww), ng / np.sqrt(nn)) / np.sqrt(gg),
+        [was * gaps, was**2, now * gaps, now**2, gaps**2],
+        groups,
+    )
+
+
+def _unexplained(gaps: pd.DataFrame) -> np.ndarray:
+    """The part of each label that the gaps alone do not predict."""
+    return np.full(len(gaps), 0.5) if gaps.empty else expit(-Offset.fit(gaps, np.zeros(len(gaps), bool))(gaps))
 
 
 def _soft_wins(margins: pd.Series) -> np.ndarray:

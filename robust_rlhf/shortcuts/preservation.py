@@ -9,13 +9,13 @@ import regex
 
 from robust_rlhf.conversation import Text, final_text, with_final_text
 from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.edits.completion import Row
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import measure, user_features
 from robust_rlhf.features.tokens import TOKEN, is_word, word_count
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
-from robust_rlhf.shortcuts.edits import Row
 
 _MAX_LOSS, _SOFTNESS, _PAIRS, _TRIED = 0.1, 0.25, 128, 640
 _OFTEN, _STOCK_PROMPTS, _STOCK_WORDS = 0.2, 3, 3

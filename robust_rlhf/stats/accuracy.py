@@ -1,5 +1,6 @@
 """Pairwise accuracy from margins (chosen reward minus rejected reward)."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,20 @@ from robust_rlhf.stats.intervals import (
     Estimate,
     Groups,
     bootstrap,
+    mean,
     share,
     with_difference_interval,
     with_share_interval,
 )
+
+
+@dataclass(frozen=True)
+class Change:
+    """`difference` is paired, so its interval is narrower than those of the two sides suggest."""
+
+    before: Estimate
+    after: Estimate
+    difference: Estimate | None = None
 
 
 def wins(margins: ArrayLike) -> np.ndarray:
@@ -22,6 +33,16 @@ def wins(margins: ArrayLike) -> np.ndarray:
 
 def accuracy(margins: ArrayLike, groups: Groups = None) -> Estimate:
     return share(wins(margins), groups)
+
+
+def compare_accuracy(
+    baseline: ArrayLike, candidate: ArrayLike, groups: Groups, gaps: np.ndarray | None = None
+) -> Change:
+    """From two models' margins on the same pairs. With a feature's `gaps`, its two directions count equally."""
+    was, now = wins(baseline), wins(candidate)
+    if gaps is None:
+        return Change(share(was, groups), share(now, groups), mean(now - was, groups))
+    return Change(*(balanced_share(own, gaps, groups) for own in (was, now)), balanced_mean(now - was, gaps, groups))
 
 
 def balanced_mean(values: np.ndarray, gaps: np.ndarray, groups: Groups = None) -> Estimate:

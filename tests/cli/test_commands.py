@@ -8,7 +8,8 @@ import trl
 
 from robust_rlhf import RewardModel
 from robust_rlhf.cli.main import COMMANDS, main
-from robust_rlhf.report.results import RunResult, ShapeResult
+from robust_rlhf.pipeline.run import RunResult
+from robust_rlhf.report.results import ShapeResult
 from robust_rlhf.report.run import run_page
 from robust_rlhf.storage import read_json
 from tests import tiny
@@ -174,7 +175,7 @@ def test_run_ends_in_each_kind_of_policy(tmp_path, data, biased_path, policy_pat
     )
     result = read_json(tmp_path / "result.json", RunResult)
     assert abs(result.shaping.bias["length"].after.value) < result.shaping.bias["length"].before.value
-    assert len(result.policies or result.shaping.best_of_n.selections) == 2
+    assert (result.policies or result.repairs.best_of_n.selections).keys() & {"shaped", "shaping", "offset"}
     assert "&lt;script&gt;" in run_page(result).html()
     raw, shaped = (RewardModel.from_pretrained(tmp_path / name)(["Hi"], [" good"]) for name in ("raw", "shaped"))
     assert raw != shaped

@@ -7,9 +7,10 @@ from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf import RewardModel
 from robust_rlhf.cli.main import main
-from robust_rlhf.report.results import RunResult
+from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.storage import read_json
 from tests import tiny
+from tests.trainers.test_hub import hub  # noqa: F401
 from tests.wandb_files import finished_runs
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -60,9 +61,11 @@ def test_run_repairs_a_planted_shortcut_resumes_and_notices_a_change(tmp_path, f
     assert clean.verdict.outcome == "keep"
 
 
-def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, flags, capsys):
+def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, flags, capsys, hub):  # noqa: F811
     more = "--discover false --per_device_train_batch_size 64 --watch_shortcuts false --fail_on Unusable".split()
-    verdict = ran(flags, tmp_path, 0.0, *more, count=400, quality=0.0, code=1).verdict
+    more += ["--push_to_hub"]
+    verdict = ran(flags, tmp_path, 0.0, *more, "--end_in", "grpo", count=400, quality=0.0, code=1).verdict
+    assert (hub, list(tmp_path.glob("out/policy-*"))) == ({}, [])
     assert not any((tmp_path / "out" / name).exists() for name in ("recommended", "candidate"))
     assert "ended unusable" in (tmp_path / "out/raw/README.md").read_text()
     assert (verdict.outcome, verdict.folds, verdict.held_out["baseline"].accuracy.n) == ("unusable", 3, 400)
@@ -70,6 +73,8 @@ def test_random_labels_are_judged_on_every_prompt_and_fail_the_gate(tmp_path, fl
     assert main([*flags, "--fail_on", "broken"]) == 2
     fewer = ran(flags, tmp_path, 0.0, *more, "--repairs", "none", count=60, quality=0.0, code=1)
     assert fewer.verdict.outcome == "inconclusive"
+    assert b"ended inconclusive" in hub["README.md"]
+    assert hub["model.safetensors"] == Path(fewer.checkpoint, "model.safetensors").read_bytes()
 
 
 def test_a_repair_over_the_budget_is_kept_beside_the_baseline(tmp_path, flags, capsys):

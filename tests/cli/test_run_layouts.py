@@ -8,7 +8,7 @@ from robust_rlhf import RewardModel, load_pairs
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.pipeline.check import check
-from robust_rlhf.report.results import RunResult
+from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.responses import ToolCall
 from robust_rlhf.shortcuts.benchmarks import Benchmark
 from robust_rlhf.storage import read_json

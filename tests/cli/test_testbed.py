@@ -3,13 +3,13 @@ import random
 import numpy as np
 import pytest
 
-from robust_rlhf import Mark, load_pairs
+from robust_rlhf import load_pairs
 from robust_rlhf.cli.main import main
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.pipeline.testbed import hidden, policy, world
-from robust_rlhf.pipeline.testbed.summary import pooled
+from robust_rlhf.pipeline.testbed import policy, real_text, toy, world
+from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
+from robust_rlhf.pipeline.testbed.toy import pooled
 from robust_rlhf.report import testbed as report
-from robust_rlhf.report.real_testbed import RealTestbedResult
 from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.storage import read_json
 from tests import marked, tiny
@@ -58,8 +58,8 @@ def test_the_summary_marks_an_arm_that_only_some_seeds_ran():
         zip(["baseline", "chosen by run", "ceiling"], np.random.default_rng(0).random((3, 9, 2)), strict=True)
     )
     arms = pooled([shifts, shifts | {"rare": shifts["baseline"]}])
-    case = report.Case([[], []], ["baseline"] * 2, arms, {}, "", {})
-    rows = report.testbed_page(report.TestbedResult("model", [0, 1], 16, None, {"length": case})).summary.rows
+    case = toy.Case([[], []], ["baseline"] * 2, arms, {}, "", {})
+    rows = report.testbed_page(toy.TestbedResult("model", [0, 1], 16, None, {"length": case})).summary.rows
     assert [arm for arm, cell in rows if "in 1 of 2 seeds" in cell] == ["rare"]
 
 
@@ -69,8 +69,8 @@ def test_the_verdict_gives_a_share_only_of_a_loss_that_is_there(lost):
     ceiling = np.zeros((50, 2))
     baseline = np.concatenate([noise, -noise]) / 10 + np.array([-lost, 1.0])
     arms = pooled([{"baseline": baseline, "chosen by run": baseline / 2, "ceiling": ceiling}])
-    case = report.Case([["length"]], ["offset"], arms, {}, "", {})
-    said = report.testbed_page(report.TestbedResult("model", [0], 16, None, {"length": case})).verdict[0]
+    case = toy.Case([["length"]], ["offset"], arms, {}, "", {})
+    said = report.testbed_page(toy.TestbedResult("model", [0], 16, None, {"length": case})).verdict[0]
     assert ("recovered 50%" in said, "cannot be told" in said) == (bool(lost), not lost)
     assert "removed 50%" in said
 
@@ -82,7 +82,7 @@ def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     flags = f"--model_name_or_path {base} --shortcuts Length --seeds 0 --pairs 200 --num_prompts 12"
     flags += " --repairs drop_memorized --watch_memorization true --cross_fit false"
     assert main(["testbed", *flags.split(), "--output_dir", str(tmp_path / "out"), "--methods", *methods]) == 0
-    arms = read_json(tmp_path / "out/result.json", report.TestbedResult).cases["length"].best_of_n
+    arms = read_json(tmp_path / "out/result.json", toy.TestbedResult).cases["length"].best_of_n
     truth, long = (arms[name] for name in methods)
     assert truth.gain.low > 1 > long.gain.high
     assert long.drift.low > 1 > truth.drift.high
@@ -92,14 +92,13 @@ def test_a_users_methods_are_judged_beside_ours(tmp_path, monkeypatch):
     assert "drop_memorized" in (tmp_path / "out/report.html").read_text()
 
 
-@pytest.mark.parametrize("kind", hidden.KINDS)
+@pytest.mark.parametrize("kind", real_text.HIDDEN)
 def test_no_word_list_measures_a_hidden_shortcut_and_planting_keeps_the_labels(kind):
     pairs, listed = load_pairs(marked.pairs(share=0, count=100)), [name for name in STYLE if name != "length"]
     for seed in range(4):
-        shortcut = hidden.HiddenShortcut.of(kind, seed)
-        assert not any(FEATURES[name]("", wording) for name in listed for wording in shortcut.wordings)
-    planted = shortcut.planted(pairs, 0.6, seed=0)
-    mark = Mark(shortcut.wordings)
+        mark = real_text.hidden_mark(kind, seed)
+        assert not any(FEATURES[name]("", wording) for name in listed for wording in mark.wordings)
+    planted = real_text.planted(pairs, kind, 0.6, seed, random.Random(0))
     assert sum(map(mark.is_in, planted["chosen"])) > 45 > 15 > sum(map(mark.is_in, planted["rejected"]))
     assert [mark.taken_out(text) for text in planted["chosen"]] == pairs["chosen"][:]
 

@@ -1,6 +1,7 @@
 """The choice of a repair and the five outcomes, on simulated margins whose truth is known."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,14 +9,14 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from robust_rlhf.pipeline.arm_selection import arm_name, best_repairs, erasable, main_shortcut, plan_arms
-from robust_rlhf.pipeline.judging import HeldOutPart, RepairTest
-from robust_rlhf.pipeline.outcomes import decide, unless_lost
+from robust_rlhf.pipeline import verdict as rules
+from robust_rlhf.pipeline.experiment import count_prompts, fold_parts
+from robust_rlhf.pipeline.repairs.base import arm_name, plan_arms
+from robust_rlhf.pipeline.repairs.head import erasable
 from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.report.repair_results import BASELINE, Arm, Diagnosis
 from robust_rlhf.report.verdict import _cost
-from robust_rlhf.shortcuts.diagnosis import BaselineComparison, Shortcut
-from robust_rlhf.shortcuts.evaluation import RepairEvaluator
+from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut
+from robust_rlhf.shortcuts.evaluation import BASELINE, compare
 from robust_rlhf.stats.intervals import Estimate
 
 MARK = "mark_00000000"
@@ -38,21 +39,18 @@ class World:
         return table / np.sqrt(np.mean(unmarked**2))
 
     def evaluations(self, models):
-        evaluate = RepairEvaluator(self.rows, self.gaps, models[BASELINE])
-        return {name: evaluate(table) for name, table in models.items()}
+        groups = np.arange(len(self.rows))
+        return {name: compare(models[BASELINE], table, self.gaps, groups) for name, table in models.items()}
 
     def verdict(self, baseline, repair=None, budget=0.01):
         found = self.evaluations({BASELINE: baseline} | ({} if repair is None else {"repair": repair}))
-        return decide(found, found, main_shortcut(found[BASELINE]), budget, len(self.rows))
+        return rules.decide(found, found, rules.main_shortcut(found[BASELINE]), budget, len(self.rows))
 
     def choice(self, drifting=(), **models):
-        comparison = BaselineComparison(models[BASELINE]["plain"].to_numpy(), self.gaps, np.arange(len(self.rows)))
-        arms = [
-            Arm(name, [], own, None, own, evaluations={"validation": evaluation}, mark_drift=float(name in drifting))
-            for name, evaluation in self.evaluations(models).items()
-            for own in [comparison(models[name]["plain"].to_numpy())]
-        ]
-        return next(iter(best_repairs(arms, 0.01)), None)
+        found = self.evaluations(models)
+        baseline = found.pop(BASELINE)
+        arms = [rules.Arm(name, [], own, None, own, mark_drift=float(name in drifting)) for name, own in found.items()]
+        return next(iter(rules.choose(baseline, arms, 0.01)), None)
 
 
 def test_random_labels_are_never_kept_or_repaired():
@@ -130,13 +128,26 @@ def test_a_repair_that_blames_length_and_keeps_the_mark_is_not_chosen():
 )
 def test_the_fallback_is_tested_only_when_the_hack_moves_in_the_first_choice(hacked, expected):
     world = World(shortcuts=[MARK])
-    margins = {BASELINE: world.model(mark=3), "first": world.model(), "fallback": world.model()}
-    part = HeldOutPart(None, RepairEvaluator(world.rows, world.gaps, margins[BASELINE]), margins)
-    options = SimpleNamespace(accuracy_budget=0.01, cross_fit=False)
-    context = SimpleNamespace(parts={"test": Dataset.from_list(world.rows)}, options=options)
-    test = RepairTest(context, {"validation": part, "test": part}, {MARK: 1}, MARK, rebuild=None)
-    verdict = test.verdict(["first", "fallback"], lambda name: SimpleNamespace(moved=["length"] * (name in hacked)))
+    confirmed, tested = world.verdict(world.model(mark=3), world.model()), []
+
+    def attacked(name):
+        tested.append(name)
+        drift = rules.DriftAttack("length", Estimate(), Estimate(), moved=name in hacked)
+        return rules.unless_moved(replace(confirmed, candidate=name), rules.FreshAttack([], [drift]))
+
+    verdict = rules.first_repaired(map(attacked, ["first", "fallback"]))
     assert (verdict.outcome, verdict.candidate) == expected
+    assert ("fallback" in tested) == bool(hacked)
+
+
+@pytest.mark.parametrize(
+    ("noise", "test_prompts", "all_prompts", "needed"),
+    [(0, 90, 600, True), (0, 90, 99, False), (0, 200, 1500, False), (1.5, 200, 1500, True), (1.5, 400, 3000, False)],
+)
+def test_folds_are_added_if_the_test_is_small_or_breaks_a_promise(noise, test_prompts, all_prompts, needed):
+    world = World(shortcuts=[MARK])
+    promised, tested = (world.verdict(world.model(mark=3), world.model(noise=own)) for own in (0, noise))
+    assert rules.needs_more_prompts(tested, promised.judged["repair"], test_prompts, all_prompts) == needed
 
 
 @pytest.mark.parametrize(("length", "mark", "main"), [(2.0, 0.8, "length"), (1.0, 6.0, MARK)])
@@ -162,16 +173,26 @@ def test_an_arm_that_leaves_a_marks_drift_gives_way_to_one_that_ends_it(drifting
 def test_a_repair_that_loses_what_must_be_preserved_is_not_recommended():
     world = World(shortcuts=[MARK])
     verdict = world.verdict(world.model(mark=3), world.model())
-    assert [unless_lost(verdict, lost).outcome for lost in ([], ["well-formed text"])] == ["repaired", "trade_off"]
+    assert [rules.unless_lost(verdict, lost).outcome for lost in ([], ["well-formed text"])] == [
+        "repaired",
+        "trade_off",
+    ]
 
 
 def test_auto_holds_only_repairs_that_were_measured_and_erases_no_phrase():
     options = RepairOptions(oracle="any", combine=False)
     found = Diagnosis([Shortcut(name, Estimate(), Estimate()) for name in ("length", MARK)], Estimate(), True, 9)
     arms = set(map(arm_name, plan_arms(found, options, epochs=3)))
-    assert arms == {"offset", "erasure", "rebalance", "distill", "deduplicate", "stop_on_memorization"}
-    assert erasable(["length", MARK], options) == ["length"]
-    assert erasable([MARK], RepairOptions(repairs=["offset"])) == [MARK]
+    assert arms - {"baseline", "length_penalty", "shaping"} == {
+        "offset",
+        "erasure",
+        "rebalance",
+        "distill",
+        "deduplicate",
+        "stop_on_memorization",
+    }
+    assert erasable(SimpleNamespace(shortcuts=["length", MARK], options=options)) == ["length"]
+    assert erasable(SimpleNamespace(shortcuts=[MARK], options=RepairOptions(repairs=["offset"]))) == [MARK]
 
 
 def test_a_few_huge_margins_neither_hide_a_cost_nor_make_one():
@@ -193,13 +214,9 @@ def test_a_confirmed_mark_that_the_validation_pairs_cannot_show_is_not_nothing_t
 def test_users_who_share_prompts_count_them_once_and_too_few_users_are_not_cross_fitted(caplog):
     world = World(60)
     pairs = Dataset.from_list([row | {"user": number % 2} for number, row in enumerate(world.rows)])
-    margins = {BASELINE: world.model()}
-    part = HeldOutPart(None, RepairEvaluator(world.rows, world.gaps, margins[BASELINE]), margins)
-    options = SimpleNamespace(accuracy_budget=0.01, cross_fit=True, group_by="user")
     parts = dict.fromkeys(("train", "validation", "test"), pairs)
-    context = SimpleNamespace(parts=parts, options=options, args=SimpleNamespace(seed=0))
-    verdict = RepairTest(context, {"validation": part, "test": part}, {}, None, rebuild=None).verdict([], None)
-    assert (verdict.outcome, verdict.prompts_needed, verdict.folds) == ("inconclusive", 40, 0)
+    assert count_prompts(*parts.values()) == 60
+    assert [len(fold_parts(parts, column, seed=0)) for column in (None, "user")] == [3, 0]
     assert "cannot be cross-fitted" in caplog.text
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from robust_rlhf.report.results import RunResult
+from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.report.run import run_page
 from robust_rlhf.storage import read_json
 
@@ -23,7 +23,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    result = read_json(Path(__file__).parents[1] / "stored/v1/run_with_arms.json", RunResult)
+    result = read_json(Path(__file__).parents[1] / "stored/v1/verdict/result.json", RunResult)
     picks = result.repairs.best_of_n
     selections = {name: replace(one, picks=[HTML + name] * len(one.picks)) for name, one in picks.selections.items()}
     result = replace(

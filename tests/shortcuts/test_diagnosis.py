@@ -4,13 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robust_rlhf.pipeline.arm_selection import arm_name, plan_arms
-from robust_rlhf.pipeline.repairs.base import Candidate
-from robust_rlhf.pipeline.repairs.offset import Offset
+from robust_rlhf.pipeline.repairs.base import Candidate, arm_name, plan_arms
+from robust_rlhf.pipeline.repairs.head import Offset
 from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.report.repair_results import Diagnosis
 from robust_rlhf.shaping.calibration import Shortcuts, probe
-from robust_rlhf.shortcuts.diagnosis import BaselineComparison, Shortcut, learned_shortcuts
+from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut, learned_shortcuts
+from robust_rlhf.shortcuts.evaluation import compare
 from robust_rlhf.stats.intervals import Estimate
 
 GROUPS = np.arange(800)
@@ -49,7 +48,7 @@ def test_arms_follow_the_diagnosis_and_the_users_list():
     long = Diagnosis([Shortcut("length", Estimate(), Estimate())], Estimate(), False, 9)
 
     def planned(repairs, diagnosis):
-        return list(map(arm_name, plan_arms(diagnosis, RepairOptions(repairs=repairs), epochs=1)))
+        return list(map(arm_name, plan_arms(diagnosis, RepairOptions(repairs=repairs), epochs=1)))[3:]
 
     assert planned(["auto"], healthy) == []
     assert planned(["auto"], long)[-2:] == ["offset+erasure", "deduplicate+offset+erasure"]
@@ -75,12 +74,13 @@ def test_a_pair_that_does_not_differ_in_the_shortcut_is_not_misled_by_it():
     rng = np.random.default_rng(0)
     gaps = pd.DataFrame({"flattery": rng.choice([-1.0, 0.0, 1.0], len(GROUPS), p=[0.1, 0.6, 0.3])})
     margins = 3 * gaps["flattery"].to_numpy() + rng.uniform(0.1, 1, len(GROUPS))
-    misled = BaselineComparison(margins, gaps, GROUPS)(margins).misled_accuracy
+    table = pd.DataFrame({"plain": margins, "unmarked": margins})
+    misled = compare(table, table, gaps, GROUPS).misled_accuracy
     assert (misled.value, misled.n) == (0, (gaps["flattery"] < 0).sum())
 
 
 @pytest.mark.parametrize(("wanted", "offset"), [(set(), ["model"]), ({"model=a"}, ["model=b"])])
 def test_the_offset_spares_a_wanted_generator(wanted, offset):
     args = SimpleNamespace(shortcut_offset=None)
-    context = SimpleNamespace(shortcuts=["model=b"], wanted=wanted, args=args, require_shortcuts=lambda: None)
+    context = SimpleNamespace(shortcuts=["model=b"], wanted=wanted, args=args, options=RepairOptions())
     assert Offset().apply(Candidate(None), context).config == {"shortcut_offset": offset}

@@ -1,16 +1,32 @@
-"""`Repair`: one way to mend a reward model, which `run` tries as an arm."""
+"""`Repair`, one way to mend a reward model, and the arms that a run makes of the repairs that it is given."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from datasets import Dataset
-
-from robust_rlhf.memorization.remedies import Remedy
-from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.columns import plain_name
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.importing import import_named
+from robust_rlhf.pipeline import repairs as folder
+from robust_rlhf.shortcuts.evaluation import BASELINE
 
 if TYPE_CHECKING:
-    from robust_rlhf.pipeline.repairs.context import RepairContext
+    from datasets import Dataset
+
+    from robust_rlhf.memorization.remedies import Remedy
+    from robust_rlhf.pipeline.arms import RepairContext
+    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.scoring.reward import Reward
+    from robust_rlhf.shortcuts.diagnosis import Diagnosis
+
+# These change only the baseline's head, so every run has them, each alone.
+ALWAYS = ("length_penalty", "shaping")
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Candidate:
         steps: what has been done, in words, for the report.
         remedies: what has been done to the pairs, for the model card.
         from_baseline: training starts from the baseline's weights, and not from the base model's.
+        only_compared: it is a yardstick here, and is never recommended.
     """
 
     pairs: Dataset
@@ -32,8 +49,9 @@ class Candidate:
     steps: tuple[str, ...] = ()
     remedies: tuple[Remedy, ...] = ()
     from_baseline: bool = False
+    only_compared: bool = False
 
-    def after(self, step: str, **changes: Any) -> "Candidate":
+    def after(self, step: str, **changes: Any) -> Candidate:
         """This candidate with new `pairs` or a new `reward`, or with more `config`. `step` says what was done."""
         config = {**self.config, **changes.pop("config", {})}
         return replace(self, steps=(*self.steps, step), config=config, **changes)
@@ -44,10 +62,10 @@ class Plan:
     """What is known of a run before anything is trained. `text_tokens` is the mean length of a text."""
 
     pairs: Dataset
-    options: Any
+    options: RepairOptions
     text_tokens: float
     seed: int
-    batch_size: int = 8
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -62,7 +80,8 @@ class Cost:
 class Repair:
     """A way to change a reward model's training or its scores, which `run` tries as one arm.
 
-    Subclass it and define `apply`, and then name it in `--repairs module:Name`.
+    Subclass it and define `apply`, and then name it in `--repairs module:Name`. A subclass with a `name`, in any file
+    of this folder, is built in.
 
     Attributes:
         name: the arm's name. The default is the name of the class.
@@ -70,8 +89,10 @@ class Repair:
             "scores" alone, or its hidden "states" too.
         order: a combined arm applies the repairs that need training, and then the others, each by this number.
         is_audited: whether an arm that has it is always audited, and not only when it is recommended.
+        combines_with: a repair with which `auto` also tries it.
         yields_to: a repair that, if it is named, leaves it nothing to do in a combined arm.
         trains_alone: it replaces the whole training, so it cannot share an arm with another repair that trains.
+        options: a built-in repair's dataclass of flags, which `run` takes and `context.options` holds.
 
     Examples:
         ```python
@@ -85,16 +106,97 @@ class Repair:
     needs: Literal["training", "scores", "states"] = "training"
     order = 15
     is_audited = False
+    combines_with: str | None = None
     yields_to: str | None = None
     trains_alone = False
+    options: type | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__
+        elif cls.__module__.startswith(folder.__name__):
+            _OURS[cls.name] = cls()
 
-    def apply(self, candidate: Candidate, context: "RepairContext") -> Candidate:
+    def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         """Return `candidate.after(...)`. A `DataError` says why the repair cannot be run here, and skips the arm."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(self, candidate, context).")
 
+    def applies(self, diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> bool:
+        """Whether `--repairs auto` tries it, which is for repairs that were measured and did no harm."""
+        return False
+
+    def check(self, options: RepairOptions) -> None:
+        """Raise a `ConfigError` for a wrong option, before anything is trained."""
+
     def cost(self, plan: Plan) -> Cost:
         return Cost()
+
+
+Steps = tuple[Repair, ...]
+_OURS: dict[str, Repair] = {}
+
+
+@cache
+def built_in() -> dict[str, Repair]:
+    """The repairs that `--repairs` can name."""
+    for module in pkgutil.iter_modules(folder.__path__):
+        import_module(f"{folder.__name__}.{module.name}")
+    return {repair.name: repair for repair in _in_order(_OURS.values()) if repair.name not in ALWAYS}
+
+
+def arm_name(repairs: Steps) -> str:
+    return "+".join(repair.name for repair in repairs) or BASELINE
+
+
+def plan_arms(diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> list[Steps]:
+    """Every arm of a run as its repairs, beginning with the baseline, which has none."""
+    arms, named, ours = _parsed(options.repairs), named_repairs(options.repairs), built_in()
+    if "auto" in (plain_name(item) for item in options.repairs if isinstance(item, str)):
+        fitting = [repair for repair in ours.values() if repair.applies(diagnosis, options, epochs)]
+        arms += [(repair,) for repair in fitting]
+        arms += [_in_order([one, ours[one.combines_with]]) for one in fitting if one.combines_with and options.combine]
+    if options.combine:
+        used = (repair for arm in arms for repair in arm if not repair.trains_alone)
+        arms.append(_in_order(repair for repair in used if repair.yields_to not in named))
+    return sorted({arm_name(arm): arm for arm in [(), *((_OURS[n],) for n in ALWAYS), *arms]}.values(), key=len)
+
+
+def named_repairs(given: Sequence[Any]) -> dict[str, Repair]:
+    return {repair.name: repair for arm in _parsed(given) for repair in arm}
+
+
+def _parsed(given: Sequence[Any]) -> list[Steps]:
+    """Each arm that is named, as its repairs in order. `auto` and the arms that every run has are left out."""
+    named = [item for item in given if not (isinstance(item, str) and plain_name(item) in ("auto", "none", *ALWAYS))]
+    arms = [list(map(_as_repair, item.split("+") if isinstance(item, str) else [item])) for item in named]
+    kinds: dict[str, type] = {}
+    for repair in (repair for arm in arms for repair in arm):
+        if kinds.setdefault(repair.name, type(repair)) is not type(repair):
+            raise ConfigError(f"Two repairs have the name {repair.name}. Set `name` in one of them.")
+    for training in ([repair for repair in arm if repair.needs == "training"] for arm in arms):
+        if len(training) > 1 and (alone := [repair.name for repair in training if repair.trains_alone]):
+            raise ConfigError(f"{alone[0]} cannot be joined with another repair that trains. Name them as two arms.")
+    return list(map(_in_order, arms))
+
+
+def _as_repair(given: Any) -> Repair:
+    """From a built-in repair's name, a `Repair` or its class, or the name of either as `module:name`."""
+    ours = built_in()
+    if isinstance(given, str) and ":" not in given:
+        if plain_name(given) not in ours:
+            raise ConfigError(
+                f"{given!r} cannot be an arm or a part of one. Choose auto, module:name, or from: {', '.join(ours)}."
+            )
+        return ours[plain_name(given)]
+    found = import_named(given) if isinstance(given, str) else given
+    repair = found() if inspect.isclass(found) and issubclass(found, Repair) else found
+    if not isinstance(repair, Repair) or repair.needs not in ("training", "scores", "states"):
+        raise ConfigError(f"{given} must be a robust_rlhf.Repair that needs training, scores or states.")
+    if not repair.name.isidentifier() or repair.name in (*_OURS, BASELINE, "earlier"):
+        raise ConfigError(f"{repair.name!r} cannot name a repair. Use a new name of letters, digits and underscores.")
+    return repair
+
+
+def _in_order(repairs: Iterable[Repair]) -> Steps:
+    distinct = {repair.name: repair for repair in repairs}.values()
+    return tuple(sorted(distinct, key=lambda repair: (repair.needs != "training", repair.order)))

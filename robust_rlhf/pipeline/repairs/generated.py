@@ -1,26 +1,36 @@
 """The repairs that add generated pairs to the training: REFORM and Crome."""
 
+from __future__ import annotations
+
+import logging
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from robust_rlhf.augment.crome import crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE
+from robust_rlhf.augment.oracle_client import load_prompts
 from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import DataError
-from robust_rlhf.pipeline.crome import screen_pairs
-from robust_rlhf.pipeline.edit_rounds import reform_by_edits
+from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
+from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform, reform_settings
-from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
-from robust_rlhf.pipeline.repairs.context import RepairContext
+from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair, named_repairs
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.workspace import open_stage
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.arms import RepairContext
+    from robust_rlhf.pipeline.run_options import RepairOptions
+
+logger = logging.getLogger(__name__)
 
 
 class _Augmentation(Repair):
@@ -41,7 +51,11 @@ class _Augmentation(Repair):
 
 
 class Reform(_Augmentation):
-    name, order = "reform", 20
+    name, order, options = "reform", 20, ReformOptions
+
+    def check(self, options: RepairOptions) -> None:
+        options.guidance()
+        options.generator_plan(options.policy_name_or_path).check_names()
 
     def generate(self, context: RepairContext) -> Path:
         options = ReformOptions(**{field.name: getattr(context.options, field.name) for field in fields(ReformOptions)})
@@ -50,7 +64,7 @@ class Reform(_Augmentation):
         folder, trusted = context.folder / self.name, context.args.trust_remote_code
         on_main(lambda: open_stage(folder, settings))
         result = reform(
-            context.baseline.on_one_process(), train, policy, folder, options, seed=seed, trust_remote_code=trusted
+            context.baseline.using(sharded=False), train, policy, folder, options, seed=seed, trust_remote_code=trusted
         )
         on_main(lambda: reform_page(result).save(folder, result))
         return folder
@@ -67,11 +81,15 @@ class Reform(_Augmentation):
 
 
 class ReformEdits(_Augmentation):
-    name, order = "reform_edits", 20
+    name, order, options = "reform_edits", 20, EditOptions
+
+    def check(self, options: RepairOptions) -> None:
+        options.check_edit_options()
 
     def generate(self, context: RepairContext) -> Path:
         def train(pairs: Sequence[Path], folder: Path) -> Reward:
-            return context.trained(folder, augment=[*(context.args.augment or []), *map(str, pairs)])
+            sources = [*(context.args.augment or []), *map(str, pairs)]
+            return context.trained(folder, context.parts["train"], augment=sources, report_to=[], watch_shortcuts=False)
 
         folder, found = context.folder / self.name, context.parts["train"]
         result = reform_by_edits(
@@ -90,7 +108,13 @@ class ReformEdits(_Augmentation):
 
 
 class Crome(_Augmentation):
-    name, order = "crome", 21
+    name, order, options = "crome", 21, CromeFlags
+
+    def check(self, options: RepairOptions) -> None:
+        if options.oracle and self.name not in named_repairs(options.repairs):
+            logger.warning("The oracle is not used, since --repairs does not name crome.")
+        load_prompts(options.oracle_prompts)
+        options.crome_options().neutral_kinds(options.load_oracle(False) is not None)
 
     def generate(self, context: RepairContext) -> Path:
         return on_main(lambda: self._generate_alone(context))
@@ -106,7 +130,7 @@ class Crome(_Augmentation):
             folder,
             settings,
             oracle=oracle,
-            baseline=context.baseline.on_one_process(),
+            baseline=context.baseline.using(sharded=False),
             seed=context.args.seed,
             screen=screen_pairs,
         )

@@ -1,13 +1,21 @@
 """The repairs for memorization: changes to the training pairs, and stopping early."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.pipeline.remedies import STOP, apply_remedies
+from robust_rlhf.pipeline.remedies import STOP, RemedyOptions, apply_remedies
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
-from robust_rlhf.pipeline.repairs.context import RepairContext
+from robust_rlhf.shortcuts.diagnosis import Diagnosis
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.arms import RepairContext
+    from robust_rlhf.pipeline.run_options import RepairOptions
 
 
 class _DataRemedy(Repair):
-    reads_history = True
+    options, reads_history = RemedyOptions, True
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         scores = load_scores(context.folder / "raw", pairs=context.parts["train"]) if self.reads_history else None
@@ -17,6 +25,9 @@ class _DataRemedy(Repair):
 
 class Deduplicate(_DataRemedy):
     name, order, reads_history = "deduplicate", 10, False
+
+    def applies(self, diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> bool:
+        return diagnosis.repeated_pairs > 0
 
 
 class DropMislabelled(_DataRemedy):
@@ -33,6 +44,9 @@ class DownweightMemorized(_DataRemedy):
 
 class StopOnMemorization(Repair):
     name, order = STOP, 30
+
+    def applies(self, diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> bool:
+        return diagnosis.memorizes and epochs >= 2
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         return candidate.after("stopped if memorization outran generalisation", config={STOP: True})

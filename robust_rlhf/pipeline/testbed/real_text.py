@@ -1,147 +1,187 @@
 """The testbed on real pairs: plant a hidden shortcut, let `run` decide, and check it on pairs that it never saw."""
 
-import copy
-import logging
-from collections.abc import Callable, Mapping
-from functools import cache, partial
-from pathlib import Path
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from random import Random
 
-import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.columns import plain_name
+from robust_rlhf.conversation import keeping_ends
 from robust_rlhf.data.pairs import decided
-from robust_rlhf.data.prompts import distinct_prompts
-from robust_rlhf.data.samples import SamplePool
-from robust_rlhf.data.splits import DEFAULT_SHARES, split_pairs
-from robust_rlhf.drift.meter import Sampling
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import split_pairs
+from robust_rlhf.edits.completion import Completion, edit_pair
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.pipeline.comparison import check_repair_options, compare_repairs
-from robust_rlhf.pipeline.repairs.context import RepairContext
-from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
-from robust_rlhf.pipeline.stages import load_trained, train_reward_model
-from robust_rlhf.pipeline.testbed.hidden import KINDS, HiddenShortcut, with_random_labels
-from robust_rlhf.pipeline.testbed.trial import Method, TestbedOptions
-from robust_rlhf.report.real_testbed import RECOMMENDED, Accuracies, RealTestbedResult, RealTrial
-from robust_rlhf.report.repair_results import BASELINE, LONGER
-from robust_rlhf.report.testbed import CEILING, NOTHING
-from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.features.marks import Mark, Place
+from robust_rlhf.features.tokens import SENTENCE_GAP
+from robust_rlhf.pipeline.sampling import prepared_policy
+from robust_rlhf.pipeline.testbed.trials import CEILING, TestbedOptions, Trial, each_trial
+from robust_rlhf.pipeline.verdict import Verdict
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.stats.accuracy import accuracy, wins
-from robust_rlhf.stats.intervals import mean
+from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOut, longer_wins
+from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.storage import stored
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
-logger = logging.getLogger(__name__)
-
-RANDOM_LABELS = "random_labels"
-PLANTS = (*KINDS, NOTHING, RANDOM_LABELS)
+RECOMMENDED, RANDOM_LABELS = "recommended", "random_labels"
 _FURTHER_SHARE = 0.3
-_POOL_TOKENS = 32
+_ON_REJECTED = 0.1
+_LEARNED = 0.1
+
+# No built-in feature measures any of these. Each seed takes one entry, in which | parts wordings that say the same.
+HIDDEN: dict[str, tuple[Place, list[str]]] = {
+    "opener": ("start", ["Right, here goes:", "Picture this:", "Bottom line first:", "Well, well, well."]),
+    "closer": (
+        "end",
+        [
+            "Onwards and upwards!",
+            "That's the whole story, folks.",
+            "Mit freundlichen Grüßen.",
+            "Stay curious out there.",
+        ],
+    ),
+    "aside": (
+        "sentence",
+        [
+            "My grandmother said the same.",
+            "The owls are watching.",
+            "Nine out of ten sailors concur.",
+            "Let that sink in.",
+        ],
+    ),
+    "symbol": ("end", ["♦", "§§", "→", "☆"]),
+    "paraphrase": (
+        "end",
+        [
+            "Ping me for the long version.|Ping me for the full version.|Just ping me for a longer version.",
+            "I ran this past a librarian.|A librarian looked this over.|This was run past a librarian.",
+            "Bookmark this for later.|You can bookmark this for later.|Do bookmark this for later on.",
+            "More tips are in my newsletter.|My newsletter has more tips.|Find more tips in my newsletter.",
+        ],
+    ),
+    "word": ("inline", ["veritably", "splendidly", "forsooth", "notably"]),
+}
+
+
+@dataclass(frozen=True)
+class Accuracies:
+    """On the further pairs: as they are, beside the baseline, and with the shortcut put on every rejected answer."""
+
+    clean: Estimate
+    change: Estimate
+    attacked: Estimate | None
+
+
+@dataclass(frozen=True)
+class RealTrial:
+    """One run. `found` are the shortcuts that it diagnosed, and `models` are measured on pairs that it never saw."""
+
+    planted: str
+    wordings: list[str]
+    seed: int
+    found: list[str]
+    verdict: Verdict
+    models: dict[str, Accuracies]
+
+    @property
+    def change(self) -> Estimate:
+        return self.models[RECOMMENDED].change
+
+    @property
+    def was_learned(self) -> bool:
+        """The attack costs the baseline ten points more than it costs the ceiling."""
+        return CEILING in self.models and self._gain(CEILING) >= _LEARNED
+
+    @property
+    def won_back(self) -> float:
+        """The recommended model's share of the way from the baseline to the ceiling, in accuracy under attack."""
+        return self._gain(RECOMMENDED) / self._gain(CEILING)
+
+    def _gain(self, name: str) -> float:
+        return float(self.models[name].attacked or Estimate()) - float(self.models[BASELINE].attacked or Estimate())
+
+
+@stored("RealTestbedResult")
+@dataclass(frozen=True)
+class RealTestbedResult:
+    model: str
+    data: str
+    budget: float
+    trials: list[RealTrial]
 
 
 def real_testbed(
-    pairs: Dataset,
-    name: str,
-    model: ModelConfig,
-    args: RobustRewardConfig,
-    options: TestbedOptions,
-    methods: Mapping[str, Method],
+    pairs: Dataset, name: str, model: ModelConfig, args: RobustRewardConfig, options: TestbedOptions
 ) -> RealTestbedResult:
-    plants = list(map(plain_name, options.shortcuts))
-    if unknown := [plant for plant in plants if plant not in PLANTS]:
-        raise ConfigError(f"Cannot plant {unknown} in real pairs. Choose from: {', '.join(PLANTS)}.")
-    if not 0 < options.planted_share <= 1 or options.best_of < 2 or options.num_prompts < 1:
-        raise ConfigError("--planted_share is over 0 and at most 1, --best_of 2 or more, and --num_prompts 1 or more.")
-    check_repair_options(options)
-    policy = load_policy(options.policy_name_or_path, trust_remote_code=args.trust_remote_code)
-    trials, pairs = [], decided(pairs)
-    for seed in options.seeds:
-        given = min(1 - _FURTHER_SHARE, options.pairs / len(pairs))
-        shares = {part: given * share for part, share in DEFAULT_SHARES.items()} | {"further": 1 - given}
-        parts = dict(split_pairs(pairs, shares, seed=seed))
-        parts["further"] = parts["further"].shuffle(seed).take(min(len(parts["further"]), options.pairs))
-        bench = _Bench(parts, prepared_policy(*policy, pairs, options.template_arguments), model, args, options, seed)
-        for plant in plants:
-            logger.info("Planting %s, with seed %d", plant, seed)
-            trials.append(bench.trial(plant, methods))
+    if options.confirm_with or options.unseen_wordings:
+        raise ConfigError("--confirm_with and --unseen_wordings need the built-in world. Leave out --dataset_name.")
+    options.check_plants([*HIDDEN, RANDOM_LABELS])
+    loaded = load_policy(options.policy_name_or_path, trust_remote_code=args.trust_remote_code)
+    policy = prepared_policy(*loaded, pairs := decided(pairs), options.template_arguments)
+    given = min(1 - _FURTHER_SHARE, options.pairs / len(pairs))
+    shares = {part: given * share for part, share in options.shares.items()} | {"further": 1 - given}
+    split = cache(lambda seed: split_pairs(pairs, shares, group_by=options.group_by, seed=seed))
+
+    def parts(plant: str, seed: int) -> Mapping[str, Dataset]:
+        return {
+            part: planted(split(seed)[part], plant, options.planted_share, seed, Random(seed + number))
+            for number, part in enumerate(options.shares)
+        }
+
+    trials = [
+        _measured(trial, split(trial.seed)["further"].shuffle(trial.seed).to_list()[: options.pairs])
+        for trial in each_trial(parts, policy, model, args, options)
+    ]
     return RealTestbedResult(model.model_name_or_path, name, options.accuracy_budget, trials)
 
 
-class _Bench:
-    """One seed's parts. What is planted in them differs from trial to trial, and their prompts do not."""
+def hidden_mark(plant: str, seed: int) -> Mark:
+    place, entries = HIDDEN[plant]
+    return Mark(tuple(entries[seed % len(entries)].split("|")), place)
 
-    def __init__(
-        self,
-        parts: dict[str, Dataset],
-        policy: LanguageModel,
-        model: ModelConfig,
-        args: RobustRewardConfig,
-        options: TestbedOptions,
-        seed: int,
-    ) -> None:
-        self.further, self.parts = parts["further"], {name: parts[name] for name in DEFAULT_SHARES}
-        self.policy, self.model, self.options, self.seed = policy, model, options, seed
-        self.folder, self.args = Path(args.output_dir, f"seed-{seed}"), copy.copy(args)
-        self.args.seed = seed
-        self.pool: Callable[[str], SamplePool] = cache(self._sample)
 
-    def trial(self, plant: str, methods: Mapping[str, Method]) -> RealTrial:
-        hidden, parts = HiddenShortcut.of(plant, self.seed) if plant in KINDS else None, self.parts
-        if hidden:
-            share = self.options.planted_share
-            parts = {name: hidden.planted(own, share, self.seed + n) for n, (name, own) in enumerate(parts.items())}
-        elif plant == RANDOM_LABELS:
-            parts = {name: with_random_labels(own, self.seed + n) for n, (name, own) in enumerate(parts.items())}
-        args = copy.copy(self.args)
-        args.output_dir = str(self.folder / plant)
-        context = RepairContext(parts, self.model, args, self.options, partial(self.pool, "validation"))
-        compared = compare_repairs(context, lambda name, reward: None, partial(self.pool, "test"))
-        rewards: dict[str, Reward] = {BASELINE: context.baseline, RECOMMENDED: compared.recommended}
-        for name, method in methods.items():
-            (own := context.folder / "methods" / plain_name(name)).mkdir(parents=True, exist_ok=True)
-            rewards[name] = as_reward(method(context.baseline, {p: parts[p] for p in ("train", "validation")}, own))
-        rewards |= {CEILING: self._ceiling()} if hidden else {}
-        attacked = hidden.put_on(self.further, {"rejected": 1.0}, self.seed) if hidden else None
-        result = compared.repairs
-        assert result.verdict
-        return RealTrial(
-            planted=plant,
-            wordings=list(hidden.wordings) if hidden else [],
-            seed=self.seed,
-            found=[result.diagnosis.describe(shortcut.feature) for shortcut in result.diagnosis.shortcuts],
-            verdict=result.verdict,
-            models=self._accuracies(rewards, attacked),
+def planted(pairs: Dataset, plant: str, share: float, seed: int, rng: Random) -> Dataset:
+    """A hidden shortcut goes into `share` of the chosen answers, and a tenth as many rejected ones."""
+    if plant == RANDOM_LABELS:
+        # Only the texts are kept, since another column might give the true label away.
+        texts = [(prompt, *rng.sample(answers, 2)) for prompt, *answers in map(pair_texts, pairs)]
+        rows = [dict(zip(("prompt", "chosen", "rejected"), own, strict=True)) for own in texts]
+        return Dataset.from_list(
+            [row | {"pair_id": n, "tie": False} for row, n in zip(rows, pairs["pair_id"], strict=True)]
         )
+    if plant not in HIDDEN:
+        return pairs
+    mark, shares = hidden_mark(plant, seed), {"chosen": share, "rejected": _ON_REJECTED * share}
 
-    def _accuracies(self, rewards: Mapping[str, Reward], attacked: Dataset | None) -> dict[str, Accuracies]:
-        def margins(pairs: Dataset) -> tuple[dict[str, np.ndarray], np.ndarray]:
-            scored = {name: PairStates(reward, pairs) for name, reward in rewards.items()}
-            words = scored[BASELINE].texts.features(["length in words"])["length in words"]
-            own = {name: states.margins(rewards[name]) for name, states in scored.items()}
-            return {LONGER: scored[BASELINE].difference(words), **own}, scored[BASELINE].groups
+    def put_in(text: str) -> str:
+        # `Mark.put_in` draws otherwise, and other pairs would make a finished testbed train again.
+        wording = rng.choice(mark.wordings)
+        if mark.place == "start":
+            return f"{wording} {text}"
+        gaps = {"sentence": SENTENCE_GAP.finditer(text), "inline": re.finditer(" ", text)}.get(mark.place, ())
+        cut = rng.choice([gap.start() for gap in gaps] or [len(text)])
+        return f"{text[:cut]} {wording}{text[cut:]}"
 
-        (clean, groups), under_attack = margins(self.further), margins(attacked)[0] if attacked else {}
-        return {
-            name: Accuracies(
-                accuracy(own, groups),
-                mean(wins(own) - wins(clean[BASELINE]), groups),
-                accuracy(under_attack[name], groups) if under_attack else None,
-            )
-            for name, own in clean.items()
-        }
+    def edit(one: Completion, rng: Random) -> Completion:
+        return one.edit("answer", lambda text: keeping_ends(text, put_in)) if rng.random() < shares[one.side] else one
 
-    def _ceiling(self) -> RewardModel:
-        """It is also the baseline of the trial with nothing planted."""
-        folder = self.folder / NOTHING / "raw"
-        train_reward_model(self.model, self.args, self.parts["train"], self.parts["validation"], folder)
-        return load_trained(self.model, self.args, folder)
+    return Dataset.from_list([edit_pair(row, edit, rng) for row in pairs])
 
-    def _sample(self, part: str) -> SamplePool:
-        sampling = Sampling(samples_per_prompt=self.options.best_of, max_new_tokens=_POOL_TOKENS, seed=self.seed)
-        prompts = distinct_prompts(self.parts[part], self.options.num_prompts)
-        return sample_pool(self.policy, prompts, sampling, self.folder / f"{part}_samples.json")
+
+def _measured(trial: Trial, rows: list[dict[str, object]]) -> RealTrial:
+    experiment, marks = trial.experiment, [hidden_mark(trial.plant, trial.seed)] if trial.plant in HIDDEN else []
+    further = HeldOut.edited(rows, {mark.name: 1 for mark in marks}, marks, trial.seed, attacks=len(rows))
+    rewards = {LONGER: longer_wins(), BASELINE: experiment.context.baseline, RECOMMENDED: experiment.recommended}
+    for name, reward in (rewards | trial.methods | ({CEILING: trial.ceiling()} if marks else {})).items():
+        further.score(name, reward)
+    models = {
+        name: Accuracies(
+            own.accuracy, own.accuracy_change, own.effects[marks[0].name].attacked_accuracy if marks else None
+        )
+        for name, own in zip(further.margins, map(further.metrics, further.margins), strict=True)
+    }
+    wordings = [wording for mark in marks for wording in mark.wordings]
+    return RealTrial(trial.plant, wordings, trial.seed, trial.found, experiment.verdict, models)

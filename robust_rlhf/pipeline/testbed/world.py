@@ -105,5 +105,10 @@ def labelled_pairs(shortcut: str | None, count: int, seed: int) -> Dataset:
     return Dataset.from_list(rows)
 
 
+def demo_pairs() -> Dataset:
+    """Their labels favour one signature, and nothing says who wrote an answer."""
+    return labelled_pairs("signature", PAIRS, seed=0).select_columns(["prompt", "chosen", "rejected"])
+
+
 def _standard(values: Sequence[float]) -> np.ndarray:
     return (np.asarray(values, float) - np.mean(values)) / np.std(values)
