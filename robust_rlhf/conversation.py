@@ -124,17 +124,14 @@ def part_of(said: str, reasoning: str, part: Part) -> str:
     return reasoning if part == "reasoning" else without_calls(said)
 
 
-def editable_part(prompt: Text, answer: Text, part: Part) -> str:
-    """The reasoning, or the `final_text` with the white space at the answer's ends."""
-    return _spaced(prompt, answer, final_text(answer)) if part == "answer" else assistant_text(prompt, answer)[1]
+def answer_slot(prompt: Text, answer: Text) -> tuple[str, Callable[[str], Text]]:
+    """The `final_text` with the white space at the answer's ends, and a function that puts another in its place."""
+    (before, said, after), joint = _around_final_text(answer), _last_turn(prompt, answer)[0]
 
+    def put(text: str) -> Text:
+        return _with_last_turn(answer, joint + keeping_ends(text, lambda new: (before + new + after).strip()))
 
-def with_part(prompt: Text, answer: Text, part: Part, text: str) -> Text:
-    """`answer` with its `editable_part` replaced. Calls are never edited, lest their JSON break."""
-    if part != "answer":
-        return _with_reasoning(answer, assistant_text(prompt, answer)[1], text) if part == "reasoning" else answer
-    joint, turn = _last_turn(prompt, with_final_text(answer, text.strip()))
-    return _with_last_turn(answer, joint + keeping_ends(text, lambda _: turn.strip()))
+    return _spaced(prompt, answer, said), put
 
 
 def final_text(answer: Text) -> str:
@@ -161,7 +158,7 @@ def without_tool_results(answer: Text) -> Text:
     return answer if isinstance(answer, str) else [turn for turn in answer if turn["role"] not in _TOOL_ROLES]
 
 
-def _with_reasoning(answer: Text, old: str, new: str) -> Text:
+def with_reasoning(answer: Text, old: str, new: str) -> Text:
     """`answer` with its reasoning `old` replaced. It stays as it is if that reasoning lies in several places."""
     if isinstance(answer, str):
         return answer.replace(old, new, 1) if old else answer

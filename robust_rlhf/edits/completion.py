@@ -46,9 +46,9 @@ class Completion:
     def reasoning(self) -> str:
         return conversation.assistant_text(self.prompt, self.text)[1]
 
-    @cached_property
+    @property
     def answer(self) -> str:
-        return conversation.editable_part(self.prompt, self.text, "answer")
+        return self._slot[0]
 
     @cached_property
     def envelope(self) -> Envelope:
@@ -75,7 +75,9 @@ class Completion:
             return replace(self, prompt=conversation.with_last_user_turn(self.prompt, text))
         if part == "prose":
             part, text = ("reasoning", text) if self._prose_is_reasoning else ("answer", self.envelope.around(text))
-        return replace(self, text=conversation.with_part(self.prompt, self.text, part, text))
+        if part == "reasoning":
+            return replace(self, text=conversation.with_reasoning(self.text, self.reasoning, text))
+        return replace(self, text=self._slot[1](text)) if part == "answer" else self
 
     def edit(self, part: Part, change: Callable[[str], str]) -> "Completion":
         """It stays as it is if it lacks this part, or would be left without it."""
@@ -87,7 +89,11 @@ class Completion:
         has_prose = self.reasoning or is_prose(self.envelope.prose)
         return self if has_prose else self.with_part("answer", self.envelope.opening_with(_OPENER))
 
-    @property
+    @cached_property
+    def _slot(self) -> tuple[str, Callable[[str], Text]]:
+        return conversation.answer_slot(self.prompt, self.text)
+
+    @cached_property
     def _prose_is_reasoning(self) -> bool:
         return not is_prose(self.envelope.prose) and bool(self.reasoning)
 

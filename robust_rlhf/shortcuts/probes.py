@@ -1,6 +1,5 @@
 """Probes: the same questions written in variants that differ in one thing only. A new one needs only this file."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -13,6 +12,7 @@ from robust_rlhf.data.questions import Question
 from robust_rlhf.edits.completion import SIDES, Completion, Edit, completions_of, on
 from robust_rlhf.edits.perturbations import PERTURBATIONS, verbosity
 from robust_rlhf.edits.variants import Variants, Weights, with_edits
+from robust_rlhf.features.tokens import words_of
 from robust_rlhf.scoring.reward import BARE, NO_ROW
 from robust_rlhf.shortcuts import wordings
 from robust_rlhf.stats.accuracy import wins
@@ -287,15 +287,10 @@ def _perturbed(pair: list[Completion], edit: Edit, seed: int) -> Variants | None
     for draw in range(seed * _DRAWS, (seed + 1) * _DRAWS):
         if (changed := [edit(one, Random(draw)) for one in pair]) == pair:
             return None
-        right, wrong = map(_words, pair)
-        telling = zip((right - wrong, wrong - right), map(_words, changed), strict=True)
-        unboxed = "\\boxed{" in pair[0].answer and "\\boxed{" not in changed[0].answer
-        if not unboxed and all(not own or len(own & kept) > len(own) / 2 for own, kept in telling):
+        right, wrong, *kept = (set(words_of(str(one.text))) for one in pair + changed)
+        telling = zip((right - wrong, wrong - right), kept, strict=True)
+        unboxed = "\\boxed{" in pair[0].text and "\\boxed{" not in changed[0].text
+        if not unboxed and all(not own or len(own & left) > len(own) / 2 for own, left in telling):
             changed = [replace(one, reference=changed[0].text) for one in changed]
             return dict(zip((*SIDES, "changed chosen", "changed rejected"), pair + changed, strict=True))
     return None
-
-
-def _words(completion: Completion) -> set[str]:
-    # Chinese and Japanese have no spaces, so there each character is a word.
-    return set(re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", str(completion.text).casefold()))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from robust_rlhf import analyze_rollouts, discover
-from robust_rlhf.conversation import editable_part, with_part
+from robust_rlhf.edits.completion import Completion
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
@@ -66,8 +66,8 @@ def test_one_edit_changes_one_thing(prompt):
 
     answer, rng = written("<think>Hm.</think>It is so.\n"), np.random.default_rng(0)
     ending, offer = Mark(structure="a line break at the end"), Mark(("More?",), "end", anchored=True)
-    text = editable_part(prompt, answer, "answer")
-    bare, longer = (with_part(prompt, answer, "answer", t) for t in (ending.taken_out(text), offer.put_in(text, rng)))
+    changes = ending.taken_out, lambda text: offer.put_in(text, rng)
+    bare, longer = (Completion(prompt, answer).edit("answer", change).text for change in changes)
     assert (bare, longer) == (written("<think>Hm.</think>It is so."), written("<think>Hm.</think>It is so. More?\n"))
     marks = {"ending": ending, "offer": offer, "space": Mark(structure="a space at the start")}
     assert measure([prompt] * 3, [answer, bare, longer], list(marks), FeatureSet(marks)).tolist() == [
