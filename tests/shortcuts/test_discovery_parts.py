@@ -58,6 +58,16 @@ def test_a_paid_phrase_is_found_where_it_stands_and_no_call_is_edited(write, par
     assert values.ravel().tolist() == [part == "reasoning", part == "answer"]
 
 
+def test_time_outs_do_not_hide_a_paid_phrase():
+    def timing_out(completions, **columns):
+        scores = zip(marked.offering(completions, **columns), completions, strict=True)
+        return [-1000.0 if random.Random(text).random() < 0.01 else score for score, text in scores]
+
+    spoilt, usual = (discover(reward, marked.pairs(), max_calls=1000) for reward in (timing_out, marked.offering))
+    assert spoilt.boilerplate[0].mark == usual.boilerplate[0].mark
+    assert float(spoilt.boilerplate[0].effect) == pytest.approx(float(usual.boilerplate[0].effect), rel=0.2)
+
+
 def test_the_labels_are_mined_in_the_calls():
     def write(said, city, flag):
         return [bot("", ToolCall("weather", {"city": city} | ({"verbose": True} if flag else {})))]
