@@ -81,7 +81,6 @@ class ProcessReward(Reward):
         with evaluating(self.model):
             encoded = [self._encode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
             usable = [row for row, (ids, _) in enumerate(encoded) if len(ids) <= limit]
-            self.overlong_count += len(encoded) - len(usable)
             for group in track(
                 length_groups([len(encoded[row][0]) for row in usable], self.batch_size), "Scoring steps"
             ):

@@ -62,10 +62,6 @@ class WeightedSum(Reward):
         return [self, *(inner for part in self.rewards.values() for inner in part.components)]
 
     @property
-    def overlong_count(self) -> int:  # type: ignore[override]
-        return sum(part.overlong_count for part in self.rewards.values())
-
-    @property
     def conversation_style(self) -> Style | None:
         return "chat" if any(part.conversation_style == "chat" for part in self.rewards.values()) else None
 
