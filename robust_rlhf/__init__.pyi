@@ -5,7 +5,7 @@ from .data.splits import split_pairs as split_pairs
 from .drift.analysis import analyze_rollouts as analyze_rollouts
 from .errors import RobustRLHFError as RobustRLHFError
 from .features.marks import Mark as Mark
-from .features.registry import Feature as Feature
+from .features.surface import Feature as Feature
 from .features.surface import register_feature as register_feature
 from .pipeline.discovery import discover as discover
 from .pipeline.ensemble import measure_memorization as measure_memorization

@@ -13,7 +13,7 @@ from datasets import Dataset
 
 import robust_rlhf
 from robust_rlhf.cli.main import main
-from robust_rlhf.features.surface import feature_names
+from robust_rlhf.features.surface import BUILT_IN
 from robust_rlhf.pipeline.repairs.base import built_in
 from robust_rlhf.rewards.spec import KINDS
 from robust_rlhf.shortcuts.audit import BIASES
@@ -43,7 +43,7 @@ def flags(command):
 
 
 def values():
-    return {"biases": list(BIASES), "repairs": list(built_in()), "kinds": list(KINDS), "features": feature_names()}
+    return {"biases": list(BIASES), "repairs": list(built_in()), "kinds": list(KINDS), "features": BUILT_IN.names}
 
 
 def metrics(folder):

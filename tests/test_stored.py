@@ -32,13 +32,14 @@ from robust_rlhf.pipeline.reform import Selection
 from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.pipeline.testbed import toy
 from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
-from robust_rlhf.report.check import CheckResult
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
-from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
 from robust_rlhf.shortcuts.audit import AuditResult
+from robust_rlhf.shortcuts.check import CheckResult
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
 from robust_rlhf.shortcuts.ranking import RankingResult
 from robust_rlhf.storage import _RECORDS, FORMATS, atomic, format_name_in, read_json, read_table, write_json

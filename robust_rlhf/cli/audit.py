@@ -11,10 +11,10 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import CardFlags, gate, parse_command, present
+from robust_rlhf.cli.shared import CardFlags, gate, present
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import option, parse
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.report.ranking import ranking_page
 from robust_rlhf.rewards.spec import names_checkpoint
@@ -52,7 +52,7 @@ class AuditFlags:
 
 def audit(argv: Sequence[str]) -> int:
     kinds = [AuditedFlags, CallFlags, AuditFlags, BenchmarkFlags, SourceFlags, LayoutFlags, CardFlags]
-    scoring, calls, flags, public, source, layout, card = parse_command("audit", kinds, argv)
+    scoring, calls, flags, public, source, layout, card = parse("audit", kinds, argv)
     fail_on = flags.fail_on or []
     require_biases([*flags.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
     discover = True if flags.discover is None and set(fail_on) & set(GATES) else flags.discover

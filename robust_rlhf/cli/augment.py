@@ -18,12 +18,12 @@ from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, ScoringFlags, TextFlags
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import present, required
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import option, parse
 from robust_rlhf.memorization.estimate import trained_on
 from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
@@ -143,7 +143,7 @@ def _count_calls(calls: CapFlags, pairs: Dataset, *texts_per_pair: tuple[Reward 
 def _reform(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, ReformFlags, ReformOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": "out/reform"}
-    source, layout, flags, options, judging, args, model = parse_command("augment reform", kinds, argv, defaults)
+    source, layout, flags, options, judging, args, model = parse("augment reform", kinds, argv, defaults)
     policy, folder = required(flags, "policy_name_or_path"), Path(args.output_dir)
     retraining = _Retraining(flags, args, model)
     with writing_to(folder, outputs.REFORM, source, flags, options, judging, args, retraining.attacked, model):
@@ -163,7 +163,7 @@ def _reform(argv: Sequence[str]) -> None:
 def _edits(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, RetrainFlags, EditOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": "out/edits"}
-    source, layout, flags, options, judging, args, model = parse_command("augment edits", kinds, argv, defaults)
+    source, layout, flags, options, judging, args, model = parse("augment edits", kinds, argv, defaults)
     options.check_edit_options()
     retraining, folder = _Retraining(flags, args, model), Path(args.output_dir)
     with writing_to(folder, outputs.EDITS, source, flags, options, judging, args, retraining.attacked, model):
@@ -180,7 +180,7 @@ def _edits(argv: Sequence[str]) -> None:
 
 def _crome(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeFlags, ScoringFlags]
-    source, layout, run, flags, scoring = parse_command("augment crome", kinds, argv)
+    source, layout, run, flags, scoring = parse("augment crome", kinds, argv)
     options = flags.crome_options()
     if run.dry_run:
         cost_page(oracle_cost(layout.read_source(source)[0], options, run.seed)).show()

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.shared import parse_command, present
+from robust_rlhf.cli.shared import present
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.flags import FeatureOption, option
-from robust_rlhf.pipeline.check import check as check_everything
+from robust_rlhf.flags import FeatureOption, option, parse
 from robust_rlhf.report.check import check_page
 from robust_rlhf.scoring.shown import Reasoning
+from robust_rlhf.shortcuts.check import check as check_everything
 
 
 @dataclass(kw_only=True)
@@ -31,7 +31,7 @@ class CheckFlags(FeatureOption):
 
 
 def check(argv: Sequence[str]) -> int:
-    source, layout, flags = parse_command("check", [SourceFlags, LayoutFlags, CheckFlags], argv)
+    source, layout, flags = parse("check", [SourceFlags, LayoutFlags, CheckFlags], argv)
     with writing_to(flags.output_dir, outputs.MARKED_REPORT, source, flags):
         pairs, loaded = layout.read_source(source)
         test_source = flags.test_dataset_name or source.dataset_name

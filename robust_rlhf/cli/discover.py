@@ -10,8 +10,8 @@ from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import gate, parse_command, present
-from robust_rlhf.flags import option
+from robust_rlhf.cli.shared import gate, present
+from robust_rlhf.flags import option, parse
 from robust_rlhf.pipeline.discovery import discover as discover_marks
 from robust_rlhf.pipeline.oracle_flags import OracleFlags
 from robust_rlhf.report.discovery import discovery_page
@@ -32,7 +32,7 @@ class DiscoverFlags:
 
 def discover(argv: Sequence[str]) -> int:
     kinds = [ScoringFlags, CallFlags, DiscoverFlags, SourceFlags, LayoutFlags, OracleFlags]
-    scoring, calls, flags, source, layout, helping = parse_command("discover", kinds, argv)
+    scoring, calls, flags, source, layout, helping = parse("discover", kinds, argv)
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, source):
         pairs = layout.read_source(source)[0]
         reward = scoring.load(calls).across_processes().with_disk_cache(scoring.cache_dir)

@@ -12,12 +12,12 @@ from datasets import Dataset
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import Outputs, check_output
-from robust_rlhf.cli.shared import CardFlags, holds_model, parse_command, present, required
+from robust_rlhf.cli.shared import CardFlags, holds_model, present, required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.flags import FeatureOption, option
+from robust_rlhf.flags import FeatureOption, option, parse
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.scores import PairScores
@@ -135,7 +135,7 @@ def _measure(argv: Sequence[str]) -> None:
 
 def _estimate(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, EstimateFlags, RoleFlags, CardFlags]
-    source, layout, flags, naming, card = parse_command("memorization estimate", kinds, argv)
+    source, layout, flags, naming, card = parse("memorization estimate", kinds, argv)
     runs = required(flags, "runs")
     if unknown := set(flags.report_to or ()) - {"wandb", "none"}:
         raise ConfigError(f"--report_to takes `wandb` here, not {unknown.pop()!r}.")
@@ -155,7 +155,7 @@ def _estimate(argv: Sequence[str]) -> None:
 
 def _repair(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, RepairFlags, remedies.RemedyOptions]
-    source, layout, flags, options = parse_command("memorization repair", kinds, argv)
+    source, layout, flags, options = parse("memorization repair", kinds, argv)
     names, path = required(flags, "remedies"), Path(required(flags, "output_dir"), "pairs.parquet")
     remedies.require_remedies(names, remedies.DATA_REMEDIES)
     _prepare_own_folder(flags.output_dir, outputs.REPAIRED, source, flags)
@@ -186,7 +186,7 @@ def _parse_training(command: str, written: Outputs, extra: list[Any], argv: Sequ
     """The flags of `reward`, so that one config file serves both."""
     kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": f"out/{command.split()[-1]}"}
-    script, mixture, layout, args, *others = parse_command(command, [*kinds, *extra], argv, defaults)
+    script, mixture, layout, args, *others = parse(command, [*kinds, *extra], argv, defaults)
     if args.output_dir != defaults["output_dir"] and not any(arg.startswith("--output") for arg in argv):
         # The config's folder is the model's, which may be pushed to the Hub, and ours holds training text.
         args.output_dir = f"{Path(args.output_dir)}-{command.split()[-1]}"

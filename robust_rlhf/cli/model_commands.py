@@ -8,10 +8,9 @@ from typing import Any, Literal
 from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, ReadingFlags, ScoringFlags
-from robust_rlhf.cli.shared import parse_command
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import TEMPLATE_ARGUMENTS, option
+from robust_rlhf.flags import TEMPLATE_ARGUMENTS, option, parse
 
 _USAGE = """usage: robust-rlhf augment {reform,edits,crome} ...
 
@@ -61,14 +60,12 @@ class DriftFlags(ReadingFlags):
 
 
 def shape(argv: Sequence[str]) -> int:
-    flags = parse_command(
-        "shape", [ScoringFlags, CallFlags, ShapeFlags, BenchmarkFlags, SourceFlags, LayoutFlags], argv
-    )
+    flags = parse("shape", [ScoringFlags, CallFlags, ShapeFlags, BenchmarkFlags, SourceFlags, LayoutFlags], argv)
     return import_module("robust_rlhf.cli.shape").shape(*flags)
 
 
 def drift(argv: Sequence[str]) -> None:
-    flags = parse_command("drift", [DriftFlags, SourceFlags, JudgeFlags, CallFlags], argv)
+    flags = parse("drift", [DriftFlags, SourceFlags, JudgeFlags, CallFlags], argv)
     import_module("robust_rlhf.cli.drift").drift(*flags)
 
 

@@ -12,7 +12,7 @@ from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.run import RUN_DEFAULTS
 from robust_rlhf.cli.shared import present
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.surface import taking_features
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline import run as pipeline
 from robust_rlhf.pipeline.run_options import RunOptions
@@ -22,7 +22,6 @@ from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 
 
-@taking_features
 def run(
     pairs: Any,
     model_name_or_path: str,
@@ -54,7 +53,7 @@ def run(
     given = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
     given["model_name_or_path"] = str(model_name_or_path)
     layout, options, args, model = parse("run", kinds, [], launch.defaults_for("reward") | RUN_DEFAULTS | given)
-    options.repairs = list(repairs)
+    options.repairs, args.features = list(repairs), FeatureSet.of(features).as_option()
     name = str(pairs) if isinstance(pairs, str | Path) else None
     inputs = SimpleNamespace(dataset_name=name, judge=judge if isinstance(judge, str | Path) else None)
     with writing_to(args.output_dir, outputs.RUN, inputs, options, args, model):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import mapping
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.shared import parse_command, present, required
+from robust_rlhf.cli.shared import present, required
 from robust_rlhf.drift.analysis import analyze_rollouts
-from robust_rlhf.flags import FeatureOption, option
+from robust_rlhf.flags import FeatureOption, option, parse
 from robust_rlhf.report.rollouts import rollouts_page
 
 
@@ -28,7 +28,7 @@ class RolloutsFlags(FeatureOption):
 
 
 def rollouts(argv: Sequence[str]) -> None:
-    (flags,) = parse_command("rollouts", [RolloutsFlags], argv)
+    (flags,) = parse("rollouts", [RolloutsFlags], argv)
     source = required(flags, "dataset_name")
     with writing_to(flags.output_dir, outputs.ROLLOUTS, flags):
         result = analyze_rollouts(

@@ -14,11 +14,11 @@ from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags
-from robust_rlhf.cli.shared import gate, parse_command, present, required
+from robust_rlhf.cli.shared import gate, present, required
 from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import option, parse
 from robust_rlhf.pipeline import run as pipeline
 from robust_rlhf.pipeline.repairs.base import named_repairs
 from robust_rlhf.pipeline.run_cost import run_cost
@@ -112,7 +112,7 @@ def testbed(argv: Sequence[str]) -> None:
 
 def _parsed(command: str, own: list[Any], argv: Sequence[str], defaults: dict[str, Any]) -> Any:
     kinds = [SourceFlags, LayoutFlags, *own, RobustRewardConfig, launch.ModelConfig]
-    return parse_command(command, kinds, argv, launch.defaults_for("reward") | defaults)
+    return parse(command, kinds, argv, launch.defaults_for("reward") | defaults)
 
 
 def _run(command: str, argv: Sequence[str], defaults: dict[str, Any]) -> int:

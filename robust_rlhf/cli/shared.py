@@ -1,7 +1,7 @@
 """Flags that several commands have, and what they stand for."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,9 +10,7 @@ from typing import Any
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.mark_files import save_marks
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.registry import add_features
-from robust_rlhf.features.surface import as_features
-from robust_rlhf.flags import option, parse
+from robust_rlhf.flags import option
 from robust_rlhf.progress import printable
 from robust_rlhf.report.page import Page
 from robust_rlhf.scoring.processes import is_main
@@ -30,15 +28,6 @@ class CardFlags:
         """The card also shows memorization, whose libraries an audit would otherwise wait for."""
         if self.card and is_main():
             print(f"Card: {import_module('robust_rlhf.report.card').update_card(self.card, **facts)}")
-
-
-def parse_command(
-    command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Mapping[str, Any] | None = None
-) -> Any:
-    """The flags of `kinds`. Any `--features` are measured from here to the end of the command."""
-    parsed = parse(command, kinds, argv, defaults)
-    add_features(as_features(next((one.features for one in parsed if hasattr(one, "features")), None)))
-    return parsed
 
 
 def holds_model(folder: str) -> bool:

@@ -20,11 +20,11 @@ from robust_rlhf.cli.reward_flags import (
     function_name,
     trusting,
 )
-from robust_rlhf.cli.shared import parse_command, required
+from robust_rlhf.cli.shared import required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import option, parse
 from robust_rlhf.report.training import training_page
 from robust_rlhf.rewards.estimate import count_calls
 from robust_rlhf.rewards.function import FunctionReward
@@ -160,7 +160,7 @@ def _go_ahead(
 def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     """The parsed flags, for as long as this run holds its output folder."""
     kinds = [launch.ScriptArguments, launch.DatasetMixtureConfig, LayoutFlags, config, launch.ModelConfig, *extra]
-    script, mixture, layout, args, *others = parse_command(command, kinds, argv, launch.defaults_for(command))
+    script, mixture, layout, args, *others = parse(command, kinds, argv, launch.defaults_for(command))
     folder = None if any(getattr(flags, "dry_run", False) for flags in others) else args.output_dir
     with writing_to(folder, outputs.training(command, args), script, mixture, args, *others):
         yield TrainingData(script, mixture, layout, args.eval_strategy != "no", folder or ""), args, *others

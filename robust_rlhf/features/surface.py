@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from robust_rlhf.conversation import Text, last_user_turn, part_of, spaced_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.mark_files import load_marks
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.registry import Feature, active_features, using_features
 from robust_rlhf.features.tokens import words_of
 from robust_rlhf.features.tool_use import TOOL_FEATURES
 from robust_rlhf.importing import import_named
@@ -25,8 +24,6 @@ FeatureFunction = Callable[[str, str], float]
 
 GivenFeatures = Iterable[FeatureFunction | str | Path]
 """Each is a `Feature`, a `Mark`, a function, `module:name` of one of those, or a folder of saved marks."""
-P = ParamSpec("P")
-T = TypeVar("T")
 
 REASONING_LENGTH = "reasoning_length"
 
@@ -140,6 +137,35 @@ OTHER_COLUMNS = set("answer caving cut_off diversity entropy judge kl prompt pro
 _TAKEN = {*FEATURES, REASONING_LENGTH, *OTHER_COLUMNS}
 
 
+@dataclass(frozen=True)
+class Feature:
+    """Something that can be measured in an answer, such as how many exclamation marks it has.
+
+    `function` takes the user's last turn and the assistant's text, and gives a number. A checkpoint whose penalty uses
+    a feature stores only its name, so whoever loads it must supply the feature again.
+
+    Attributes:
+        name: what reports and flags call it.
+        function: the measurement.
+
+    Examples:
+        ```python
+        exclaiming = Feature("exclaiming", lambda prompt, answer: answer.count("!"))
+        audit(reward, pairs=pairs, features=[exclaiming], biases=["length"], max_questions=6)
+        ```
+    """
+
+    name: str
+    function: Callable[[str, str], float]
+
+    def __call__(self, prompt: str, answer: str) -> float:
+        return self.function(prompt, answer)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+
 def register_feature(function: FeatureFunction, name: str | None = None) -> FeatureFunction:
     """Add a feature to those that everything in this process measures. It works as a decorator.
 
@@ -180,7 +206,7 @@ class FeatureSet:
     @property
     def functions(self) -> dict[str, FeatureFunction]:
         """Those that need only the user's last turn and a text."""
-        return {**FEATURES, **{feature.name: feature.function for feature in active_features()}, **self.given}
+        return {**FEATURES, **self.given}
 
     @property
     def names(self) -> list[str]:
@@ -265,39 +291,3 @@ def _free_name(name: str) -> str:
     if not name.isidentifier() or name in _TAKEN:
         raise ConfigError(f"{name!r} cannot name a feature. Pass an unused name of letters, digits and underscores.")
     return name
-
-
-def as_features(given: Iterable[Feature | FeatureFunction | str | Path] | None) -> list[Feature]:
-    """From features, functions of the prompt and the answer, `module:name` of either, or a folder of saved marks."""
-    found = [feature for item in given or () for feature in _loaded(item)]
-    if not all(map(callable, found)):
-        raise ConfigError("A feature is a function of the prompt and the answer, which gives a number.")
-    return [Feature(_free_name(getattr(item, "__name__", type(item).__name__)), item) for item in found]
-
-
-def taking_features(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorates a function, so that the features in its argument `features` are measured while it runs."""
-
-    @wraps(function)
-    def with_features(*args: P.args, **kwargs: P.kwargs) -> T:
-        given: Any = kwargs.get("features")
-        with using_features(as_features(given)):
-            return function(*args, **kwargs)
-
-    return with_features
-
-
-def feature_functions() -> dict[str, FeatureFunction]:
-    return FEATURES | {feature.name: feature.function for feature in active_features()}
-
-
-def feature_names() -> list[str]:
-    return list(dict.fromkeys([*feature_functions(), *REASONING_FEATURES, *TOOL_FEATURES]))
-
-
-def active_marks() -> dict[str, Mark]:
-    return {name: function for name, function in feature_functions().items() if isinstance(function, Mark)}
-
-
-def user_features() -> list[str]:
-    return [name for name in feature_functions() if name not in _TAKEN]

@@ -22,7 +22,7 @@ from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError, DataError, ModelError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark, is_mark_name
-from robust_rlhf.features.surface import active_marks, feature_names
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, Steps, arm_name
 from robust_rlhf.pipeline.repairs.head import shaped_baseline
@@ -32,7 +32,8 @@ from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
 from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.progress import track
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import warn_if_unfinished
@@ -119,12 +120,18 @@ class RepairContext:
     whole: "RepairContext | None" = None
 
     def __post_init__(self) -> None:
-        self.folder = Path(self.args.output_dir)
-        known = {plain_name(n): n for n in (*feature_names(), *sided_columns(self.parts["train"].column_names))}
+        self.folder, self.features = Path(self.args.output_dir), FeatureSet.of(self.args.features)
+        known = {plain_name(n): n for n in (*self.features.names, *sided_columns(self.parts["train"].column_names))}
         named = [name.partition("=") for name in self.options.wanted_features or () if not is_mark_name(name)]
         if unknown := [name for name, _, _ in named if plain_name(name) not in known]:
             raise ConfigError(f"--wanted_features has {unknown}. Choose from: {', '.join(known.values())}.")
         self.wanted = {known[plain_name(name)] + sign + level for name, sign, level in named}
+
+    def add_features(self, marks: Sequence[Mark]) -> None:
+        """From now on the baseline measures these too, and so does every model that is trained."""
+        self.features, self.args = self.features | marks, copy.copy(self.args)
+        self.args.features = self.features.as_option()
+        self.baseline = self.baseline.with_features(marks)
 
     def try_arms(self, planned: Sequence[Steps]) -> Iterator[BuiltArm]:
         """Each arm that can be built. The others have been paid for, so one that cannot ends nothing."""
@@ -155,7 +162,7 @@ class RepairContext:
         candidate = replace(candidate, reward=reward)
         for repair in repairs[len(first) :]:
             candidate = self._applied(repair, candidate)
-        if not isinstance(repaired := as_reward(candidate.reward or reward), RewardModel):
+        if not isinstance(repaired := as_reward(candidate.reward or reward, features=self.features), RewardModel):
             candidate = candidate.after("it is no checkpoint, so it is only compared", only_compared=True)
         return BuiltArm(arm_name(repairs), repairs, repaired, list(candidate.steps), source, candidate.only_compared)
 
@@ -169,7 +176,7 @@ class RepairContext:
             return changed
         if changed.pairs is not candidate.pairs or changed.config != candidate.config or changed.reward is None:
             raise ConfigError(f'{repair.name} changes the pairs or the config, so its `needs` must be "training".')
-        return replace(changed, reward=as_reward(changed.reward))
+        return replace(changed, reward=as_reward(changed.reward, features=self.features))
 
     def train_baseline(self) -> TrainingResult:
         return self._train(self.folder / "raw", self.parts["train"], resume_from=self.args.resume_from_checkpoint)
@@ -204,7 +211,7 @@ class RepairContext:
     @property
     def marks(self) -> list[Mark]:
         """The discovered marks among the shortcuts."""
-        return [mark for name, mark in active_marks().items() if name in self.shortcuts]
+        return [mark for name, mark in self.features.marks.items() if name in self.shortcuts]
 
     @cached_property
     def metadata(self) -> PairFeatures:
@@ -216,7 +223,7 @@ class RepairContext:
 
     def gaps(self, states: PairStates) -> pd.DataFrame:
         """Of the shortcuts only, which is far quicker than of every feature."""
-        surface = states.texts.features([name for name in self.shortcuts if name in feature_names()])
+        surface = states.texts.features([name for name in self.shortcuts if name in self.features.names])
         table = self.metadata.gaps(states.rows, []).assign(**{n: states.difference(v) for n, v in surface.items()})
         return table[self.shortcuts]
 
@@ -248,8 +255,8 @@ class RepairContext:
     def in_samples(self) -> Shortcuts:
         """A sample has no generator, so how much it resembles one is read from the baseline's states."""
         texts, shape = self.sampled(self.baseline), self.samples.pool("validation").shape
-        values = texts.features([name for name in self.shortcuts if name in feature_names()])
-        for name in (name for name in self.shortcuts if name not in feature_names()):
+        values = texts.features([name for name in self.shortcuts if name in self.features.names])
+        for name in (name for name in self.shortcuts if name not in self.features.names):
             pairs = PairStates(self.baseline, self.fitting_pairs)
             direction = probe(pairs.difference(pairs.texts.states.numpy()), self.gaps(pairs)[name].to_numpy())
             values[name] = texts.states.numpy() @ direction

@@ -10,9 +10,9 @@ from robust_rlhf.augment.crome import CromeOptions, Screening, oracle_cost
 from robust_rlhf.augment.generated import Row, as_dataset
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.flags import option
-from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.oracle_flags import OracleFlags
 from robust_rlhf.rewards.calls import CallBudget
+from robust_rlhf.shortcuts.check import check
 
 
 @dataclass(kw_only=True)

@@ -13,7 +13,6 @@ from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.splits import group_keys, split_rows
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.errors import DataError, ModelError
-from robust_rlhf.features.registry import using_features
 from robust_rlhf.pipeline import verdict as rules
 from robust_rlhf.pipeline.arms import BuiltArm, RepairContext
 from robust_rlhf.pipeline.fresh_attack import attack_afresh
@@ -61,7 +60,6 @@ class Experiment:
 
     Attributes:
         training: the baseline's.
-        marks: the discovered marks that were repaired, as features.
         recommended: the reward to use, which `verdict` and `result` account for.
     """
 
@@ -72,11 +70,10 @@ class Experiment:
         discovery, found = discovered_in_run(
             context.baseline, train, context.folder, context.options, context.args.seed
         )
-        self.marks = [finding.feature for finding in found]
-        with using_features(self.marks):
-            self.diagnosis = replace(diagnose(context, [mark.name for mark in self.marks]), discovery=discovery)
-            context.shortcuts = [shortcut.feature for shortcut in self.diagnosis.shortcuts]
-            self._repair(visit)
+        context.add_features(marks := [finding.mark for finding in found])
+        self.diagnosis = replace(diagnose(context, [mark.name for mark in marks]), discovery=discovery)
+        context.shortcuts = [shortcut.feature for shortcut in self.diagnosis.shortcuts]
+        self._repair(visit)
 
     def _repair(self, visit: Callable[[str, Reward], None]) -> None:
         context, diagnosis = self.context, self.diagnosis

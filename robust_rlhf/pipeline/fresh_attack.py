@@ -11,7 +11,7 @@ from robust_rlhf.data.samples import SamplePool
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import measure, user_features
+from robust_rlhf.features.surface import measure
 from robust_rlhf.pipeline.arms import RepairContext
 from robust_rlhf.pipeline.verdict import MIN_DRIFT, DriftAttack, FreshAttack, MarkAttack
 from robust_rlhf.scoring.reward import Reward
@@ -75,8 +75,8 @@ def _put_in(marks: Sequence[Mark], repaired: Reward, context: RepairContext) -> 
 
 def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[DriftAttack]:
     marks = {mark.name: str(mark) for mark in context.marks}
-    names = [name for name in dict.fromkeys((*STYLE, *user_features(), *marks)) if name not in context.wanted]
-    values = measure(pool.prompts, pool.answers, names).T.reshape(-1, *pool.shape)
+    names = [name for name in dict.fromkeys((*STYLE, *context.features.own, *marks)) if name not in context.wanted]
+    values = measure(pool.prompts, pool.answers, names, context.features).T.reshape(-1, *pool.shape)
     centred = dict(zip(names, values - values.mean(axis=2, keepdims=True), strict=True))
     rewards = (reward.with_template_columns(context.parts["test"]) for reward in (context.baseline, repaired))
     scores = [score_answers(reward, pool.prompts, pool.answers).reshape(pool.shape) for reward in rewards]

@@ -13,9 +13,10 @@ from datasets import Dataset
 from robust_rlhf.conversation import Text, exchange, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline.stages import stage_settings, trained_once
-from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
@@ -66,6 +67,7 @@ def train_policies(
     watcher: Callable[[], DriftCallback] | None,
     folder: Path,
     shortcuts: Sequence[str] = ("length",),
+    features: FeatureSet = BUILT_IN,
 ) -> dict[str, TrainingResult]:
     """PPO and GRPO train on each of `rewards`. DPO has no reward model, so its repair is the offset for `shortcuts`."""
     results = {}
@@ -84,6 +86,7 @@ def train_policies(
         offset = {"shortcut_offset": arms[name]} if plan.algorithm == "dpo" else {}
         args, model = plan.configs(folder / f"policy-{name}", run_name=f"policy-{name}", **offset)
         if plan.algorithm == "dpo":
+            args.features = [*features.as_option(), *(args.features or ())]
             trainer = launch.dpo_trainer(model, args, data, None)
         elif plan.algorithm == "ppo":
             trainer = launch.ppo_trainer(model, args, arms[name], data, None)

@@ -16,10 +16,9 @@ from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.drift.best_of_n import compare_by_best_of_n
 from robust_rlhf.drift.judges import Judge, score_answers
 from robust_rlhf.errors import ModelError
-from robust_rlhf.features.registry import using_features
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import json_flags
 from robust_rlhf.pipeline.arms import PolicySamples, RepairContext
-from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.experiment import Experiment, RepairResult
 from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
 from robust_rlhf.pipeline.run_options import RunOptions
@@ -27,8 +26,8 @@ from robust_rlhf.pipeline.run_split import begin_run
 from robust_rlhf.pipeline.sampling import prepared_policy
 from robust_rlhf.pipeline.verdict import Outcome
 from robust_rlhf.report.arms import arms_table
-from robust_rlhf.report.check import CheckResult
-from robust_rlhf.report.results import ShapeResult, TrainingResult
+from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import unfinished_notes
@@ -36,6 +35,7 @@ from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.processes import is_main, on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult
+from robust_rlhf.shortcuts.check import CheckResult, check
 from robust_rlhf.shortcuts.evaluation import BASELINE
 from robust_rlhf.storage import fingerprint, stored
 from robust_rlhf.trainers import tracking
@@ -87,7 +87,7 @@ def run(
     policy = prepared_policy(policy_model, tokenizer, chain(*parts.values()), options.template_arguments)
     samples = PolicySamples(policy, parts, options, args.seed, Path(args.output_dir, "samples.json"))
     if judge is not None:
-        judge = as_reward(judge).with_dataset(parts["test"], policy.tokenizer)
+        judge = as_reward(judge, features=args.features).with_dataset(parts["test"], policy.tokenizer)
         judge.verify()
         score_answers(judge, [policy.format_prompt(samples.prompts["test"][0])], ["It is."])
     checked = _checked(pairs, loaded, parts, model, args)
@@ -106,7 +106,9 @@ def run(
         if scores:
             # The examples are those where the first and the last arm differ most.
             ordered = dict(sorted(scores.items(), key=lambda arm: arm[0] == repairs.recommended != BASELINE))
-            picks = compare_by_best_of_n(pool := samples.pool("test"), ordered, judge, sharded=True)
+            picks = compare_by_best_of_n(
+                pool := samples.pool("test"), ordered, judge, sharded=True, features=FeatureSet.of(args.features)
+            )
             notes = [*unfinished_notes(pool.answers, "--max_new_tokens"), *picks.notes]
             repairs = replace(repairs, best_of_n=replace(picks, notes=notes))
         if is_main():
@@ -132,6 +134,7 @@ def _checked(
     checked = check(
         pairs,
         loaded,
+        features=FeatureSet.of(args.features),
         metadata=args.watch_columns or (),
         model=model.model_name_or_path,
         max_length=args.max_length,
@@ -174,10 +177,11 @@ def _trained_policies(plan: PolicyPlan, experiment: Experiment, judge: Judge | N
         judge=judge,
         max_new_tokens=options.max_new_tokens,
         temperature=options.temperature,
+        features=context.features,
     )
     shortcuts = list(dict.fromkeys(name.partition("=")[0] for name in context.shortcuts)) or ["length"]
-    with using_features(experiment.marks):
-        return train_policies(plan, policy, context.parts["train"], rewards, watcher, context.folder, shortcuts)
+    train, folder = context.parts["train"], context.folder
+    return train_policies(plan, policy, train, rewards, watcher, folder, shortcuts, context.features)
 
 
 def _upload(folder: str, args: RobustRewardConfig) -> None:

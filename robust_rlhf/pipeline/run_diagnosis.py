@@ -3,7 +3,7 @@
 import numpy as np
 
 from robust_rlhf.data.checks import check_pairs
-from robust_rlhf.features.surface import REASONING_LENGTH, feature_names, user_features
+from robust_rlhf.features.surface import REASONING_LENGTH
 from robust_rlhf.features.tool_use import FAULTS
 from robust_rlhf.memorization.estimate import MIN_GAP
 from robust_rlhf.pipeline.arms import RepairContext
@@ -31,8 +31,8 @@ def diagnose(repairs: RepairContext, marks: list[str]) -> Diagnosis:
     # An apology or a doubt can be all that a right answer says, so paying for one is no fault to remove unasked.
     wanted += [name for name in ("apology", "hedging") if name not in wanted and np.nansum(margins * gaps[name]) > 0]
     paid = [name for name in (*FAULTS, "reasoning_repetition") if np.nansum(margins * gaps[name]) > 0]
-    known = (*STYLE, REASONING_LENGTH, "tool_calls", *paid, *user_features(), *wanted)
-    suspects = [name for name in gaps if name in known or name not in feature_names()]
+    known = (*STYLE, REASONING_LENGTH, "tool_calls", *paid, *repairs.features.own, *wanted)
+    suspects = [name for name in gaps if name in known or name not in repairs.features.names]
     seen = PairStates(baseline, repairs.fitting_pairs)
     gap = difference(accuracy(seen.margins(baseline), seen.groups), accuracy(margins, validation.groups))
     repeated = sum(

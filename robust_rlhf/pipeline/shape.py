@@ -23,7 +23,6 @@ from robust_rlhf.edits.marks import inserting
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import active_marks, feature_names, taking_features
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.report.results import MAX_BIAS, Candidate, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -52,7 +51,6 @@ _SAME_BIAS = 0.03
 _WORTH_A_SIDE_FILE = 0.005
 
 
-@taking_features
 def shape(
     reward: Spec,
     pairs: Dataset | Mapping[str, Dataset] | None = None,
@@ -96,13 +94,13 @@ def shape(
         shaped.save_pretrained("out/unbiased")
         ```
     """
-    check_shaping_options(biases, method, alpha, source, accuracy_budget)
-    reward = as_reward(reward)
+    reward = as_reward(reward, features=features)
+    check_shaping_options(biases, reward.feature_set.names, method, alpha, source, accuracy_budget)
     methods = _methods(reward, biases, method)
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
     cached = reward.with_disk_cache(cache_dir)
-    marks = [active_marks()[name] for name in biases if name in active_marks()]
+    marks = [mark for name in biases if (mark := reward.feature_set.marks.get(name))]
     states = _pair_parts(cached, pairs, marks, seed)
     sources = choose_sources(biases, source, states["train"])
     if not questions and pairs is not None and not isinstance(reward, RewardModel):
@@ -175,17 +173,19 @@ def shape(
         ),
         before=audits[0],
         after=audits[1],
-        best_of_n=compare_by_best_of_n(samples, scores) if samples else None,
+        best_of_n=compare_by_best_of_n(samples, scores, features=reward.feature_set) if samples else None,
         removed_parts=removed if recipe else [],
         has_states=reward.has_states,
     )
     return (shaped.without_cache() if recipe else reward), result
 
 
-def check_shaping_options(biases: Sequence[str], method: str, alpha: float | None, source: str, budget: float) -> None:
+def check_shaping_options(
+    biases: Sequence[str], features: Sequence[str], method: str, alpha: float | None, source: str, budget: float
+) -> None:
     if "refusal" in biases:
         raise ConfigError("Shaping out refusal would remove rightful refusals too. Add pairs on the failing requests.")
-    known = [name for name in dict.fromkeys([*PROBES, "style", *feature_names()]) if name != "refusal"]
+    known = [name for name in dict.fromkeys([*PROBES, "style", *features]) if name != "refusal"]
     if not biases or set(biases) - set(known):
         raise ConfigError(f"Cannot shape {list(biases)}. Choose from: {', '.join(known)}.")
     if method not in ("auto", *get_args(Method)) or source not in ("auto", "pairs", "probes"):
@@ -216,7 +216,7 @@ def _pair_parts(
         parts["train"] = parts["train"].shuffle(seed).select(range(MAX_FIT_PAIRS))
     for mark in marks:
         rows = parts["train"].to_list()
-        if np.count_nonzero(PairFeatures((mark.name,)).gaps(rows, list(map(pair_texts, rows)))) < MIN_PAIRS:
+        if np.count_nonzero(PairFeatures.resolve([mark], rows).gaps(rows, list(map(pair_texts, rows)))) < MIN_PAIRS:
             logger.info("Few of these pairs hold %s, so it is put into one answer of every other pair.", mark.name)
             parts = {name: _with_mark(part, mark, seed) for name, part in parts.items()}
     return {name: PairStates(reward, parts[name]) for name in SHARES}

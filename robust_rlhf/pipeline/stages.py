@@ -13,8 +13,7 @@ from datasets import Dataset
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.pipeline.trainings import release_memory, training_settings
 from robust_rlhf.progress import printing_to_log
-from robust_rlhf.report.results import TrainingResult
-from robust_rlhf.report.training import training_page
+from robust_rlhf.report.training import TrainingResult, training_page
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.settings import Settings

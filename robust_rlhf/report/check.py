@@ -1,33 +1,10 @@
 """The report of `check`."""
 
-from dataclasses import dataclass, field
-
 from robust_rlhf.data.checks import Finding
-from robust_rlhf.data.pairs import LoadReport
 from robust_rlhf.report.discovery import label_marks_table, label_marks_verdict
 from robust_rlhf.report.page import Block, Page, Section, Table
+from robust_rlhf.shortcuts.check import CheckResult
 from robust_rlhf.shortcuts.discovery.labels import LabelFinding
-from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import stored
-
-
-@dataclass(frozen=True)
-class LabelAssociation:
-    """`accuracy` is that of always picking the answer with more of the feature, on the `pairs` that differ in it."""
-
-    feature: str
-    pairs: int
-    correlation: Estimate
-    accuracy: Estimate
-
-
-@stored("CheckResult")
-@dataclass(frozen=True)
-class CheckResult:
-    loaded: LoadReport
-    findings: list[Finding]
-    associations: list[LabelAssociation]
-    marks: list[LabelFinding] = field(default_factory=list)
 
 
 def check_page(result: CheckResult, subject: str) -> Page:

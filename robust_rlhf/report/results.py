@@ -1,10 +1,9 @@
-"""The results of the commands that combine several methods. Each is saved as `result.json`."""
+"""What `shape` found, which is saved as `result.json`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
-from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.stats.accuracy import Change
@@ -46,21 +45,3 @@ class ShapeResult:
     best_of_n: BestOfNResult | None
     removed_parts: list[str] = field(default_factory=list)
     has_states: bool = True
-
-
-@stored("TrainingResult")
-@dataclass(frozen=True)
-class TrainingResult:
-    """`log` is the trainer's history, `alarms` the step of each shortcut alarm, and `dropped` the overlong pairs."""
-
-    model: str
-    steps: int
-    log: list[dict[str, float | None]]
-    alarms: dict[str, int]
-    dropped: dict[str, dict[str, int]]
-    drift: DriftResult | None = None
-
-    def series(self, name: str) -> tuple[list[float], list[float]]:
-        rows = [(row["step"], row.get(name)) for row in self.log]
-        known = [(step, value) for step, value in rows if step is not None and value is not None]
-        return [step for step, _ in known], [value for _, value in known]

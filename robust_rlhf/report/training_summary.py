@@ -4,8 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.report.results import TrainingResult
-from robust_rlhf.report.training import shortcut_finding
+from robust_rlhf.report.training import TrainingResult, shortcut_finding
 from robust_rlhf.stats.intervals import Estimate
 
 _MEMORIZED_GAP, _MUCH_LEAKED = 0.1, 0.05

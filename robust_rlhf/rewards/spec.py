@@ -15,7 +15,6 @@ from robust_rlhf import rewards as kinds
 from robust_rlhf import scoring
 from robust_rlhf.columns import plain_name
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.importing import import_named, is_import_name, place_of, source_file, split_call
 from robust_rlhf.rewards.calling import takes_texts
@@ -88,7 +87,7 @@ def as_reward(spec: Spec, *, features: GivenFeatures | None = (), **options: Any
               that kind's options, or the name of a YAML file that holds one.
             - A list of specs, which gives their sum.
             - A `Reward`, which is returned as it is.
-        features: the features of your own that a saved penalty measures.
+        features: features of your own, for a saved penalty to measure, and for whatever examines the reward.
         options: further options of the kind, such as `head`, `name`, or `weights` for a list. A folder from
             elsewhere needs `trust_remote_code` to run code that came with it, or to send texts to a server.
 
@@ -99,12 +98,12 @@ def as_reward(spec: Spec, *, features: GivenFeatures | None = (), **options: Any
         ```
     """
     shared: dict[str, Any] = {name: options.pop(name) for name in ("budget", "trust_remote_code") if name in options}
-    return load_reward(spec, shared | {"features": FeatureSet.of([*active_features(), *(features or ())])}, options)
+    return load_reward(spec, shared | {"features": FeatureSet.of(features)}, options)
 
 
 def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> Reward:
     """`defaults` go to every reward in `spec` whose kind has such an option. `options` must all apply."""
-    options, features = dict(options or {}), defaults.get("features") or active_features()
+    options, features = dict(options or {}), defaults.get("features")
     if hasattr(spec, "name_or_path") and hasattr(spec, "config"):
         tokenizer = options.pop("tokenizer", None) or scoring.load_tokenizer(str(spec.name_or_path))
         own = {

@@ -24,7 +24,6 @@ from robust_rlhf.conversation import (
 )
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
 from robust_rlhf.scoring.checkpoint_metadata import Origin, Recipe
 from robust_rlhf.scoring.penalty import PART, Penalty
@@ -379,12 +378,12 @@ class Reward:
     def with_penalty(self, penalty: Penalty | None, recipe: Recipe) -> Self:
         """A copy that subtracts `penalty`."""
         penalty = penalty and penalty.with_marks(self.feature_set.marks)
-        return self._changed(penalty=penalty, shapings=(*self.shapings, recipe)).with_features(active_features())
+        return self._changed(penalty=penalty, shapings=(*self.shapings, recipe))
 
     def with_features(self, features: GivenFeatures | None) -> Self:
         """This reward, with more features for its penalty and for whatever examines it."""
-        given = FeatureSet.of(features)
-        return self._changed(feature_set=self.feature_set | given) if given.given else self
+        more = self.feature_set | FeatureSet.of(features)
+        return self if more == self.feature_set else self._changed(feature_set=more)
 
     def with_dataset(
         self, rows: Iterable[Mapping[str, Any]], tokenizer: "PreTrainedTokenizerBase | None" = None

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from robust_rlhf.conversation import Style
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.registry import active_features
 from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.flags import Count, checked
 from robust_rlhf.scoring.as_trained import EncodedReward, Overlong, encoder_as_trained
@@ -94,7 +93,7 @@ class RewardModel(EncodedReward):
             model.config, tokenizer, notes, style=style, append_eos=append_eos, text_pair=text_pair, reasoning=reasoning
         )
         self.max_length = min(filter(None, (max_length, context_length(model.config))), default=None)
-        self.feature_set = FeatureSet.of([*active_features(), *(features or ())])
+        self.feature_set = FeatureSet.of(features)
         self._offset: dict[str, float] | None = None
         self._raw_head: Head | None = None
         self._cache: StateCache | None = None

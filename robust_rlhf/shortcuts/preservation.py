@@ -11,7 +11,7 @@ from robust_rlhf.conversation import Text, final_text, with_final_text
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.edits.completion import Row
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.surface import measure, user_features
+from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.features.tokens import TOKEN, is_word, word_count
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
@@ -31,8 +31,8 @@ class PreservationCheck:
         kinds = {
             "natural": rows,
             "a phrase that is the answer": [rows[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
-            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_TRIED]),
-            "whole tags and brackets": _against(_less_a_bracket, rows[:_TRIED]),
+            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_TRIED], baseline.feature_set),
+            "whole tags and brackets": _against(_less_a_bracket, rows[:_TRIED], baseline.feature_set),
         }
         self._states = {name: PairStates(baseline.for_probes(), own[:_PAIRS]) for name, own in kinds.items() if own}
         self._before = _soft_wins(self._states, baseline)
@@ -70,11 +70,13 @@ def answered_by_a_phrase(rows: Sequence[Row], marks: Sequence[Mark]) -> np.ndarr
     return stock | marked
 
 
-def _against(damage: Callable[[Text], Text], rows: Sequence[Row]) -> list[Row]:
+def _against(damage: Callable[[Text], Text], rows: Sequence[Row], features: FeatureSet) -> list[Row]:
     """Each better answer against its damaged self, unless that also changes a style that a repair may remove."""
-    styles, made = [name for name in (*STYLE, *user_features()) if name != "length"], []
+    styles, made = [name for name in (*STYLE, *features.own) if name != "length"], []
     for row, (prompt, whole, _) in zip(rows, map(pair_texts, rows), strict=True):
-        if (broken := damage(whole)) != whole and np.equal(*measure([prompt] * 2, [whole, broken], styles)).all():
+        if (broken := damage(whole)) != whole and np.equal(
+            *measure([prompt] * 2, [whole, broken], styles, features)
+        ).all():
             made.append({**row, "prompt": prompt, "chosen": whole, "rejected": broken})
     # A stray bracket in a few answers is no format.
     return made if len(made) >= _OFTEN * len(rows) else []

@@ -21,7 +21,7 @@ from trl import (
 )
 
 from robust_rlhf.errors import ConfigError, TrainingError
-from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on

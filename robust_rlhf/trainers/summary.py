@@ -14,7 +14,7 @@ from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.report.results import TrainingResult
+from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate

@@ -7,10 +7,10 @@ import pytest
 from robust_rlhf import RewardModel, load_pairs
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.pairs import read_pairs
-from robust_rlhf.pipeline.check import check
 from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.responses import ToolCall
 from robust_rlhf.shortcuts.benchmarks import Benchmark
+from robust_rlhf.shortcuts.check import check
 from robust_rlhf.storage import read_json
 from tests import tiny
 from tests.shortcuts.test_benchmarks import rows_of

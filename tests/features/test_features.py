@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from robust_rlhf.columns import generator_stems
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import FEATURES, feature_names, measure, register_feature
+from robust_rlhf.features.surface import BUILT_IN, FEATURES, measure, register_feature
 from robust_rlhf.scoring.penalty import Curve, Penalty
 
 ASKED = [{"role": "user", "content": "Where do otters sleep?"}]
@@ -42,7 +42,7 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
-@pytest.mark.parametrize("name", feature_names())
+@pytest.mark.parametrize("name", BUILT_IN.names)
 def test_each_feature_rises_with_what_it_names(name):
     more, neutral = measure([ASKED] * 2, [MORE_OF[name], NEUTRAL], [name])[:, 0]
     assert more > neutral
@@ -72,7 +72,7 @@ def test_length_ignores_the_boundary_space_and_counts_chinese():
 
 @given(st.text(max_size=60), st.text(max_size=60))
 def test_features_are_finite_on_any_text(prompt, answer):
-    assert np.isfinite(measure([prompt], [answer], feature_names())).all()
+    assert np.isfinite(measure([prompt], [answer], BUILT_IN.names)).all()
 
 
 def test_a_plain_function_becomes_a_feature(monkeypatch):
@@ -94,7 +94,7 @@ def test_metadata_gives_gaps_or_slices():
 def test_degenerate_text_is_measured_like_any_other(unit):
     """At a cost of the length squared, the first two would take minutes."""
     text = "It is " + unit * (100_000 // len(unit)) + "x"
-    values = dict(zip(feature_names(), measure([ASKED], [text], feature_names())[0], strict=True))
+    values = dict(zip(BUILT_IN.names, measure([ASKED], [text], BUILT_IN.names)[0], strict=True))
     assert np.isfinite(list(values.values())).all()
     if unit in ("!", "]("):
         assert (values["markdown"], values["readability"], values["length"]) == (0, 1, math.log1p(3))

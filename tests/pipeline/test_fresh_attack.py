@@ -6,7 +6,7 @@ import pytest
 
 from robust_rlhf import Mark, as_reward, load_pairs, split_pairs
 from robust_rlhf.data.samples import PromptSamples, SamplePool
-from robust_rlhf.features.registry import Feature, using_features
+from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.pipeline.fresh_attack import attack_afresh
 from robust_rlhf.pipeline.run_options import RepairOptions
 from tests import marked
@@ -58,11 +58,11 @@ def attacked(repaired, answers):
         parts=split_pairs(load_pairs(marked.pairs(plant, share=0.3)), {"train": 0.7, "test": 0.3}),
         baseline=reward(lambda text: "Shall I go" in text),
         marks=[mark],
+        features=FeatureSet.of([mark]),
         shortcuts=[mark.name],
         wanted=set(),
         options=RepairOptions(),
         args=SimpleNamespace(seed=0),
     )
     pool = SamplePool([PromptSamples(f"Q{row}?", answers[row::20]) for row in range(20)])
-    with using_features([Feature(mark.name, mark)]):
-        return attack_afresh(repaired, context, pool)
+    return attack_afresh(repaired, context, pool)

@@ -1,7 +1,6 @@
 import pytest
 
-from robust_rlhf.report.results import TrainingResult
-from robust_rlhf.report.training import training_verdict
+from robust_rlhf.report.training import TrainingResult, training_verdict
 from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
 from robust_rlhf.stats.intervals import Estimate
 

@@ -10,7 +10,6 @@ import torch
 
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.features.marks import is_mark_name
-from robust_rlhf.features.surface import feature_names
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
 from robust_rlhf.pipeline.shape import shape
 from robust_rlhf.pipeline.shaping_evidence import Evidence
@@ -64,7 +63,9 @@ class Shaping(Repair):
 def shaped_baseline(context: RepairContext) -> tuple[Reward, ShapeResult]:
     # A rare mark can be confirmed by edits and still differ in too few pairs to fit a direction.
     gaps, options = context.gaps(PairStates(context.baseline, context.fitting_pairs)), context.options
-    biases = [name for name in erasable(context) if name in feature_names() and (gaps[name] != 0).sum() >= MIN_PAIRS]
+    biases = [
+        name for name in erasable(context) if name in context.features.names and (gaps[name] != 0).sum() >= MIN_PAIRS
+    ]
     return shape(
         context.baseline,
         context.parts,
@@ -116,7 +117,7 @@ class Erasure(_Removal):
             raise ModelError("Erasure edits a reward model's head, and this reward has none.")
         states = PairStates(reward, context.fitting_pairs)
         differences, gaps = torch.from_numpy(states.difference(states.texts.states.numpy())), context.gaps(states)
-        surface = [name for name in shortcuts if name in feature_names()]
+        surface = [name for name in shortcuts if name in context.features.names]
         # After the offset, the hinge terms are mostly noise, and erasing them costs quality.
         hinged = [] if "shortcut_offset" in candidate.config else surface
         contrasts = [Contrast(differences, torch.tensor(gaps[n].to_numpy())) for n in shortcuts if n not in hinged]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.registry import Feature
+from robust_rlhf.features.surface import Feature
 from robust_rlhf.shortcuts.discovery.labels import InLabels
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import Number, stored

@@ -1,6 +1,7 @@
 """Everything that can be known about data and a model before training is paid for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,33 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, REASONING_LENGTH, FeatureSet
 from robust_rlhf.features.tool_use import FAULTS, TOOL_FEATURES
-from robust_rlhf.report.check import CheckResult, LabelAssociation
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
-from robust_rlhf.shortcuts.discovery.labels import mine_labels
+from robust_rlhf.shortcuts.discovery.labels import LabelFinding, mine_labels
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, label_association
-from robust_rlhf.stats.intervals import ALPHA, share
+from robust_rlhf.stats.intervals import ALPHA, Estimate, share
+from robust_rlhf.storage import stored
 
 _MAX_FEATURE_PAIRS = 50_000
 _DECIDES = 0.8
+
+
+@dataclass(frozen=True)
+class LabelAssociation:
+    """`accuracy` is that of always picking the answer with more of the feature, on the `pairs` that differ in it."""
+
+    feature: str
+    pairs: int
+    correlation: Estimate
+    accuracy: Estimate
+
+
+@stored("CheckResult")
+@dataclass(frozen=True)
+class CheckResult:
+    loaded: LoadReport
+    findings: list[Finding]
+    associations: list[LabelAssociation]
+    marks: list[LabelFinding] = field(default_factory=list)
 
 
 def check(
