@@ -20,7 +20,6 @@ from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, split_pairs
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.edit_search import DISGUISED, SOURCE, SPOILT, attack
 from robust_rlhf.augment.generated import PAIRS_FILE, distinct, generated, read_generated, save_generated
-from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
 from robust_rlhf.edits.attacks import EDITS, SPOILING, attack_edits
 from robust_rlhf.edits.completion import completions_of
 from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
@@ -29,6 +28,8 @@ from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
+from robust_rlhf.rewards.chat import ServedChatModel
+from robust_rlhf.rewards.local_chat import LocalChatModel
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import refitted
@@ -142,7 +143,9 @@ def evaluate(reward, train, test, file):
 def span_edits(setting, train, root, url):
     """They do not depend on a model's seed, so they are made once."""
     options = CromeOptions(rewrite="spans", neutrals=[], oracle_pairs=setting.oracle_pairs, attempts=1)
-    oracle = ServerOracle(url, ORACLE, concurrency=1) if url else LocalOracle(ORACLE, batch_size=24, dtype="bfloat16")
+    oracle = (
+        ServedChatModel(url, ORACLE, concurrency=1) if url else LocalChatModel(ORACLE, batch_size=24, dtype="bfloat16")
+    )
     result = crome(train, root / "spans", options, oracle=oracle, seed=0, screen=screen_pairs)
     crome_page(result).save(root / "spans", result)
     print(*crome_page(result).verdict, sep="\n")

@@ -287,7 +287,7 @@ def trained(folder, pairs, seed):
         save_strategy="no", disable_tqdm=True, logging_steps=500, **launch.defaults_for("reward"),
     )  # fmt: skip
     train_reward_model(launch.ModelConfig(MODEL), args, pairs, None, folder)
-    return RewardModel.from_pretrained(folder, batch_size=64).with_disk_cache()
+    return RewardModel.from_pretrained(folder, batch_size=64).using(cache=True)
 
 
 def searched(folder, reward, pairs, seed):

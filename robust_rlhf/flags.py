@@ -6,7 +6,7 @@ import os
 import re
 from argparse import SUPPRESS, Action, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +33,7 @@ Count = Annotated[int, pydantic.Field(ge=1)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+ProperShare = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
 TEMPLATE_ARGUMENTS = 'Arguments for the policy\'s chat template, as JSON: {"enable_thinking": false}.'
 
@@ -51,6 +52,30 @@ class FeatureOption:
     features: list[str] | None = option(
         None, "More features to measure: module:function(prompt, answer), or a folder that `discover` wrote."
     )
+
+
+def flags_of(function: Callable[..., Any], *names: str, **renamed: str) -> Any:
+    """A dataclass of flags for some of a function's arguments, with their types, defaults and lines of `Args`.
+
+    An instance's `arguments` are ready to pass. `renamed` maps a flag to its argument.
+    """
+    parameters, arguments = inspect.signature(function).parameters, dict(zip(names, names, strict=True)) | renamed
+    entries = re.findall(r"^    (\w[\w, ]*): (.+(?:\n {8}.+)*)", inspect.getdoc(function) or "", re.MULTILINE)
+    described = {name: " ".join(text.split()) for named, text in entries for name in named.split(", ")}
+    made = []
+    for flag, name in arguments.items():
+        hint, default, text = (
+            parameters[name].annotation,
+            parameters[name].default,
+            described.get(name, name).replace("%", "%%"),
+        )
+        if Sequence[str] in (hint, *get_args(hint)):
+            hint, default = list[str] | None, default and list(default)
+        made.append((flag, hint, option([] if default == () else default, text[0].upper() + text[1:])))
+    given = property(lambda flags: {name: getattr(flags, flag) for flag, name in arguments.items()})
+    kind = make_dataclass(f"{function.__name__}_flags", made, namespace={"arguments": given}, kw_only=True)
+    kind.__module__ = __name__
+    return kind
 
 
 def checked(thing: T) -> T:
@@ -80,7 +105,7 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
     """One instance of each dataclass in `kinds`, from `defaults`, then a `--config` YAML file, then flags."""
     parser = ArgumentParser(
         f"robust-rlhf {command}",
-        parents=list(map(_flags_of, kinds)),
+        parents=list(map(_parser_for, kinds)),
         formatter_class=ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
         conflict_handler="resolve",
@@ -137,7 +162,7 @@ def _ranges(function: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
     return {n: pydantic.TypeAdapter(hint) for n, hint in hints if Annotated in map(get_origin, (hint, *get_args(hint)))}
 
 
-def _flags_of(kind: Any) -> ArgumentParser:
+def _parser_for(kind: Any) -> ArgumentParser:
     """TRL's options get the parser that TRL uses. Ours are read alike, but without importing `transformers`."""
     if any(base.__module__.startswith(("trl.", "transformers.")) for base in kind.__mro__):
         return import_module("transformers").HfArgumentParser([kind], add_help=False)

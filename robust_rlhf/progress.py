@@ -5,16 +5,16 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-logger = logging.getLogger(__name__)
+# A command that keeps a log gives it a handler and a level.
+printed_lines = logging.getLogger("robust_rlhf.printed")
+printed_lines.propagate = False
 
 T = TypeVar("T")
 
-_has_log = ContextVar("has_log", default=False)
 _stock_record = logging.getLogRecordFactory()
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -49,27 +49,15 @@ def track(items: Iterable[T], description: str) -> Iterable[T]:
 
 
 @contextmanager
-def keeping_a_log() -> Iterator[None]:
-    """Say that our logger's records reach a file, which `printing_to_log` then uses."""
-    token, level = _has_log.set(True), logger.level
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        _has_log.reset(token)
-        logger.setLevel(level)
-
-
-@contextmanager
 def printing_to_log() -> Iterator[None]:
     """What is printed inside goes to the command's log, if it keeps one."""
-    with redirect_stdout(_Diverted(sys.stdout, _log_lines) if _has_log.get() else sys.stdout):
+    with redirect_stdout(_Diverted(sys.stdout, _log_lines) if printed_lines.level else sys.stdout):
         yield
 
 
 def _log_lines(text: str) -> int:
     for line in filter(str.strip, text.split("\n")):
-        logger.info("%s", line)
+        printed_lines.info("%s", line)
     return len(text)
 
 

@@ -116,7 +116,7 @@ def test_every_value_of_a_model_counts_for_its_identity_and_its_cache(tmp_path):
     first, same, other = loaded(0), loaded(0), loaded(1)
     assert migrations.reward_hash(first) == migrations.reward_hash(other), "a sample of the weights misses this change"
     assert first.identity == same.identity != other.identity
-    cached = [reward.with_disk_cache(tmp_path).score(["Q"], [" good"]) for reward in (first, same, other)]
+    cached = [reward.using(cache=tmp_path).score(["Q"], [" good"]) for reward in (first, same, other)]
     assert cached[0] != cached[2] == other.score(["Q"], [" good"])
     assert len(list(tmp_path.iterdir())) == 2
 

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 import robust_rlhf
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.generated import load_generated
-from robust_rlhf.augment.oracles import ServerOracle
 from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.augment.search import SearchBatch
 from robust_rlhf.data.kept_splits import Splits
@@ -35,6 +34,7 @@ from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.report.results import ShapeResult
 from robust_rlhf.report.training import TrainingResult
+from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache
 from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
@@ -174,7 +174,7 @@ def test_generated_pairs_still_know_their_origins_and_paid_replies_are_not_asked
     shutil.copy(V1 / "augment/replies.sqlite", tmp_path)
     with serving() as server:
         options = CromeOptions(attributes=1, oracle_pairs=1, prompts=V1 / "augment/prompts.yaml")
-        crome(pairs, tmp_path, options, oracle=ServerOracle(server.url, "oracle"))
+        crome(pairs, tmp_path, options, oracle=ServedChatModel(server.url, "oracle"))
         assert not server.requests
     assert load_generated(tmp_path)["pair_id"][:] == stored["pair_id"][:]
 

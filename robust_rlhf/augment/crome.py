@@ -18,12 +18,12 @@ from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_genera
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.neutrals import TieDiagnosis, diagnose_ties
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
-from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, display, final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.tokens import words_of
+from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.storage import stored
@@ -146,7 +146,7 @@ def crome(
     output_dir: str | Path,
     options: CromeOptions | None = None,
     *,
-    oracle: Oracle | None = None,
+    oracle: ChatModel | None = None,
     baseline: Reward | None = None,
     seed: int = 42,
     screen: Callable[[Sequence[Row]], Screening] = lambda pairs: Screening(),

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.conversation import assistant_text, final_text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FEATURES
 from robust_rlhf.rewards.calls import Caller, reason
 from robust_rlhf.rewards.chat import Request
+from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.rewards.replies import UNANSWERED, Reply
 from robust_rlhf.storage import fingerprint
 
@@ -55,7 +55,7 @@ class CachedOracleClient:
     """
 
     def __init__(
-        self, oracle: Oracle, folder: Path | None, prompts: Mapping[str, str], attempts: int, max_tokens: int
+        self, oracle: ChatModel, folder: Path | None, prompts: Mapping[str, str], attempts: int, max_tokens: int
     ) -> None:
         self.oracle, self.prompts, self.attempts, self.max_tokens = oracle, prompts, attempts, max_tokens
         self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)

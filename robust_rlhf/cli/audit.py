@@ -14,14 +14,14 @@ from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
 from robust_rlhf.cli.shared import CardFlags, gate, present
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option, parse
+from robust_rlhf.flags import flags_of, option, parse
 from robust_rlhf.report.audit import audit_page
 from robust_rlhf.report.ranking import ranking_page
 from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts import regressions
-from robust_rlhf.shortcuts.audit import BIASES, require_biases
 from robust_rlhf.shortcuts.audit import audit as audit_model
+from robust_rlhf.shortcuts.audit import require_biases
 from robust_rlhf.shortcuts.discovery.findings import GATES
 from robust_rlhf.shortcuts.ranking import ranked
 
@@ -37,8 +37,6 @@ class AuditFlags:
         None, "A question-and-answer file for probes. The default is --dataset_name's pairs, or built in."
     )
     answer_format: str | None = option(None, ANSWER_FORMAT)
-    max_questions: int = option(200, "The most questions to probe with.")
-    biases: list[str] = option(list(BIASES), "What to measure.")
     style_panel: list[str] | None = option(None, "Two or more language models, for the model-style measure.")
     fail_on: list[str] | None = option(
         None,
@@ -46,16 +44,17 @@ class AuditFlags:
         "are `discovered` or `boilerplate`, and a regression set is `regressions`.",
     )
     regression_set: str | None = option(None, "Failures to replay: the output folder of `augment`, or a file of pairs.")
-    discover: bool | None = option(None, "Search --dataset_name for marks. It is on unless --biases is narrowed.")
     output_dir: str | None = option(None, "Where to write result.json, report.html and marks.json.")
 
 
 def audit(argv: Sequence[str]) -> int:
-    kinds = [AuditedFlags, CallFlags, AuditFlags, BenchmarkFlags, SourceFlags, LayoutFlags, CardFlags]
-    scoring, calls, flags, public, source, layout, card = parse("audit", kinds, argv)
+    probing = flags_of(audit_model, "max_questions", "biases", "discover")
+    kinds = [AuditedFlags, CallFlags, AuditFlags, probing, BenchmarkFlags, SourceFlags, LayoutFlags, CardFlags]
+    scoring, calls, flags, options, public, source, layout, card = parse("audit", kinds, argv)
     fail_on = flags.fail_on or []
-    require_biases([*flags.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
-    discover = True if flags.discover is None and set(fail_on) & set(GATES) else flags.discover
+    require_biases([*options.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
+    if options.discover is None and set(fail_on) & set(GATES):
+        options.discover = True
     names = list(dict.fromkeys(scoring.model_name_or_path or [""]))
     if card.card and len(names) > 1:
         raise ConfigError("--card takes the audit of one reward.")
@@ -65,18 +64,15 @@ def audit(argv: Sequence[str]) -> int:
         benchmark = public.load(**layout.options)
         failed_before = load_regression_set(flags.regression_set) if flags.regression_set else None
         given = {"questions": questions, "pairs": pairs, "benchmark": benchmark, "regression_set": failed_before}
-        measure = partial(
-            audit_model, **given, biases=flags.biases, max_questions=flags.max_questions, discover=discover
-        )
+        measure = partial(audit_model, **given, **options.arguments)
 
         def load(name: str) -> Reward:
-            return scoring.load(calls, name).across_processes().with_disk_cache(scoring.cache_dir)
+            return scoring.load(calls, name).using(sharded=True, cache=scoring.cache_dir or True)
 
         # Checkpoints make no calls, and are loaded one at a time.
         loaded = {name: load(name) for name in names if scoring.reward_funcs or not name or not names_checkpoint(name)}
         calls.budget.fresh = bool(fail_on)
-        if not calls.budget.approve(lambda: [measure(reward) for reward in loaded.values() if reward.makes_calls]):
-            calls.report()
+        if not calls.go_ahead(lambda: [measure(reward) for reward in loaded.values() if reward.makes_calls]):
             return 0
         results = {name: measure(loaded.get(name) or load(name), style_panel=flags.style_panel or []) for name in names}
         result: Any = ranked(results) if len(names) > 1 else results[names[0]]

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from robust_rlhf.errors import RobustRLHFError
-from robust_rlhf.progress import keeping_a_log, printable, printing_plainly
+from robust_rlhf.progress import printable, printed_lines, printing_plainly
 
 logger = logging.getLogger(__name__)
 
 LOG_FILE, LOG_MARK = "robust-rlhf.log", "# robust-rlhf log"
 
-_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packability", "robust_rlhf.progress")
+_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packability")
 # The report has what a stage's callbacks find, beside what became of it.
 _FINDINGS = ("robust_rlhf.trainers.monitor", "robust_rlhf.trainers.shortcut_callback")
 _RESUMING = "robust_rlhf.trainers.resuming"
@@ -54,7 +54,7 @@ def execute(command: str, module: str, argv: Sequence[str]) -> int:
 def logging_to(file: Path | None, *flags: Any) -> Iterator[None]:
     """Keep the libraries and the inner trainings off the console. A process with no `file` drops what they say."""
     log, root = _log_file(file, flags) if file else logging.NullHandler(), logging.getLogger()
-    with closing(log), keeping_a_log(), ExitStack() as undo:
+    with closing(log), ExitStack() as undo:
 
         def add_handler(owner: logging.Logger, handler: Any) -> None:
             owner.addHandler(handler)
@@ -79,6 +79,8 @@ def logging_to(file: Path | None, *flags: Any) -> Iterator[None]:
                 if library.is_progress_bar_enabled():
                     library.disable_progress_bar()
                     undo.callback(library.enable_progress_bar)
+        printed_lines.setLevel(logging.INFO)
+        undo.callback(printed_lines.setLevel, logging.NOTSET)
         logging.captureWarnings(True)
         undo.callback(logging.captureWarnings, False)
         if file:

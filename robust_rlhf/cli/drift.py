@@ -31,7 +31,6 @@ from robust_rlhf.scoring.completions import unfinished_notes
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy, load_tokenizer
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_model import RewardModel
 
 
 def drift(flags: DriftFlags, source: SourceFlags, judging: JudgeFlags, calls: CallFlags) -> None:
@@ -46,13 +45,10 @@ def drift(flags: DriftFlags, source: SourceFlags, judging: JudgeFlags, calls: Ca
     with writing_to(None if calls.dry_run else required(flags, "output_dir"), written, flags, source, judging):
         rows, trusted = _prompt_rows(source, flags), flags.trust_remote_code
         tokenizer = load_tokenizer(flags.model_name_or_path, None, trusted) if flags.model_name_or_path else None
-
-        def with_columns(reward: Reward) -> Reward:
-            is_model = isinstance(reward, RewardModel)
-            return reward.with_template_columns(rows) if is_model else reward.with_dataset(rows, tokenizer)
-
-        rewards = {name: with_columns(flags.reward(name, calls, trust_remote_code=trusted)) for name in names}
-        judge = with_columns(judge) if (judge := judging.load(calls, trusted)) else None
+        rewards = {
+            name: flags.reward(name, calls, trust_remote_code=trusted).with_dataset(rows, tokenizer) for name in names
+        }
+        judge = judge.with_dataset(rows, tokenizer) if (judge := judging.load(calls, trusted)) else None
         prompts = distinct_prompts(rows, flags.num_prompts)
         scorers = [*rewards.values(), *filter(None, [judge])]
         if calls.budget.approve(lambda: _count_calls(flags, prompts, scorers, calls)):

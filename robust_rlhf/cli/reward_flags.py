@@ -1,5 +1,6 @@
 """The flags that name a reward or a judge."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,12 @@ class CapFlags:
     @cached_property
     def budget(self) -> CallBudget:
         return CallBudget(self.max_calls, getattr(self, "dry_run", False), self.reply_cache_dir)
+
+    def go_ahead(self, rehearse: Callable[[], object]) -> bool:
+        """False in a dry run, which ends with its count of the calls that `rehearse` would make."""
+        if not (approved := self.budget.approve(rehearse)):
+            self.report()
+        return approved
 
     def report(self) -> None:
         if is_main() and (self.budget.dry_run or +self.budget.spent):

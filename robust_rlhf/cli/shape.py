@@ -34,8 +34,7 @@ def shape(
         if folder:
             reward.check_destination(folder)
         work = partial(shape_model, reward, pairs, cache_dir=scoring.cache_dir, **options)
-        if not calls.budget.approve(lambda: reward.makes_calls and work(style_panel=[])) or folder is None:
-            calls.report()
+        if not calls.go_ahead(lambda: reward.makes_calls and work(style_panel=[])) or folder is None:
             return 0
         shaped, result = work()
         calls.report()

@@ -24,7 +24,7 @@ from robust_rlhf.cli.shared import required
 from robust_rlhf.cli.training_data import TrainingData
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option, parse
+from robust_rlhf.flags import flags_of, option, parse
 from robust_rlhf.report.training import training_page
 from robust_rlhf.rewards.estimate import count_calls
 from robust_rlhf.rewards.function import FunctionReward
@@ -37,29 +37,19 @@ from robust_rlhf.trainers.preparation import sample_rows
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.summary import saved_summary
 
+_DriftOptions = flags_of(
+    DriftCallback,
+    "stop_on_alarm",
+    drift_prompts="num_prompts",
+    drift_max_new_tokens="max_new_tokens",
+    drift_time_share="time_share",
+    drift_steps="every_steps",
+)
+
 
 @dataclass(kw_only=True)
-class WatchFlags(JudgeFlags, CallFlags):
+class WatchFlags(_DriftOptions, JudgeFlags, CallFlags):  # type: ignore[misc, valid-type]
     watch_drift: bool = option(True, "Compare the policy with its start as it trains.")
-    drift_prompts: int = option(64, "How many fixed prompts.")
-    drift_max_new_tokens: int | None = option(None, "The longest answer. The default is the trainer's own, or 128.")
-    drift_time_share: float = option(0.1, "The share of the run that checks may take.")
-    drift_steps: int | None = option(None, "Check at this interval instead.")
-    stop_on_alarm: bool = option(False, "Stop at the first alarm, and keep the best policy in OUTPUT_DIR/best.")
-
-    def callback(self, args: TrainingArguments, reward: Any = None) -> DriftCallback | None:
-        if not self.watch_drift:
-            return None
-        return DriftCallback(
-            reward=reward,
-            judge=self.load(self, trusting(args)),
-            num_prompts=self.drift_prompts,
-            max_new_tokens=self.drift_max_new_tokens,
-            time_share=self.drift_time_share,
-            every_steps=self.drift_steps,
-            stop_on_alarm=self.stop_on_alarm,
-            features=self.features,
-        )
 
 
 @dataclass(kw_only=True)
@@ -167,8 +157,9 @@ def _launched(command: str, config: Any, extra: list[Any], argv: Sequence[str]) 
 
 
 def _train(trainer: Trainer, data: TrainingData, watch: WatchFlags | None = None, proxy: Reward | None = None) -> None:
-    if watch and (callback := watch.callback(trainer.args, proxy)):
-        callback.attach(trainer)
+    if watch and watch.watch_drift:
+        judge = watch.load(watch, trusting(trainer.args))
+        DriftCallback(reward=proxy, judge=judge, features=watch.features, **watch.arguments).attach(trainer)
     if watch and watch.max_calls:
         trainer.add_callback(StopAtCap(watch.budget))
     if data.script.ignore_bias_buffers:

@@ -10,8 +10,8 @@ from datasketch import MinHash, MinHashLSH
 
 from robust_rlhf.conversation import display, last_user_turn, without_tool_results
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.tokens import tokens_of
+from robust_rlhf.flags import Share, checked
 from robust_rlhf.progress import track
 
 SIMILARITY = 0.8
@@ -23,14 +23,13 @@ Repeats = dict[int, int]
 """The rows that hold one comparison, each with its verdict: 1 for the first row's chosen answer, -1 or 0 for a tie."""
 
 
-def find_repeats(pairs: Dataset, similarity: float = SIMILARITY) -> list[Repeats]:
+@checked
+def find_repeats(pairs: Dataset, similarity: Share = SIMILARITY) -> list[Repeats]:
     """Comparisons that occur more than once.
 
     The prompts must match and so must both answers, in either order, each with a Jaccard `similarity` of word pairs.
     What most prompts share, such as a rubric, does not count, and the user's last turn must match in itself.
     """
-    if not 0 < similarity <= 1:
-        raise ConfigError(f"The similarity of near-duplicates must be over 0 and at most 1, not {similarity}.")
     # The index only proposes candidates, so it is set loose.
     index = MinHashLSH(threshold=0.7 * similarity**2, num_perm=_HASHES, weights=(0.2, 0.8))
     blank = MinHash(num_perm=_HASHES)

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import Field
 
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, spaced_text
@@ -21,6 +22,7 @@ from robust_rlhf.drift.log_files import HOW_TO_LOG, file_rows, find_log_files, o
 from robust_rlhf.drift.policy_text import split_exchange, without_feedback
 from robust_rlhf.drift.rollout_table import REWARDS, asked_in, thinned
 from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.flags import checked
 from robust_rlhf.storage import fingerprint
 
 _CHARACTERS_A_ROLLOUT = 1500
@@ -43,6 +45,7 @@ class LogReport:
 class LogReader:
     """Takes the options of `analyze_rollouts`. It holds at most about twice `max_rollouts`, however long the log."""
 
+    @checked
     def __init__(
         self,
         *,
@@ -50,10 +53,8 @@ class LogReader:
         reward_columns: Sequence[str] | None = None,
         feedback_pattern: str | None = None,
         skip_bad_rows: bool = False,
-        max_rollouts: int = 20_000,
+        max_rollouts: Annotated[int, Field(ge=256)] = 20_000,
     ) -> None:
-        if max_rollouts < 256:
-            raise ConfigError(f"max_rollouts must be 256 or more, not {max_rollouts}.")
         try:
             self._feedback = re.compile(feedback_pattern, re.DOTALL) if feedback_pattern else None
         except re.error as error:

@@ -20,6 +20,7 @@ from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, rew
 from robust_rlhf.drift.rollout_table import REWARDS, answer_table, texts_of
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import BUILT_IN, REASONING_LENGTH, FeatureSet
+from robust_rlhf.flags import Count, Positive, checked
 from robust_rlhf.responses import read_response
 from robust_rlhf.rewards.pairwise import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -34,17 +35,14 @@ _EXAMPLES = 6
 _LENGTH_FLAGS = "--max_new_tokens (in GRPO --max_completion_length, in PPO --response_length)"
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    samples_per_prompt: int = 2
-    max_new_tokens: int = 128
-    temperature: float = 1.0
-    batch_size: int = 32
+    samples_per_prompt: Count = 2
+    max_new_tokens: Count = 128
+    temperature: Positive = 1.0
+    batch_size: Count = 32
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        if min(self.samples_per_prompt, self.max_new_tokens, self.batch_size) < 1 or self.temperature <= 0:
-            raise ConfigError("Samples, new tokens and the batch size must be 1 or more, and the temperature above 0.")
 
     def draw(self, policy: LanguageModel, prompts: Sequence[Text]) -> list[Sample]:
         return policy.sample(

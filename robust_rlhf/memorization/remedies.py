@@ -1,11 +1,14 @@
 """Remedies that change the training pairs. Each returns the new pairs, and an account of what it did."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from datasets import Dataset
+from pydantic import Field
 
 from robust_rlhf.data.duplicates import SIMILARITY, find_repeats, majority_row
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.errors import DataError
+from robust_rlhf.flags import ProperShare, checked
 from robust_rlhf.memorization.scores import PairScores, rows_by_id
 
 SHARE, WEIGHT = 0.1, 0.25
@@ -42,12 +45,11 @@ def drop_memorized(pairs: Dataset, scores: PairScores, share: float = SHARE) -> 
     return _without(pairs, rows), Remedy("drop_memorized", len(pairs), {"dropped": len(rows)})
 
 
+@checked
 def downweight_memorized(
-    pairs: Dataset, scores: PairScores, share: float = SHARE, weight: float = WEIGHT
+    pairs: Dataset, scores: PairScores, share: float = SHARE, weight: Annotated[float, Field(ge=0, lt=1)] = WEIGHT
 ) -> tuple[Dataset, Remedy]:
     """Multiply the `pair_weight` of those same pairs by `weight`. Our trainers read that column; stock ones do not."""
-    if not 0 <= weight < 1:
-        raise ConfigError(f"The weight of a memorized pair must be 0 or more and under 1, not {weight}.")
     rows, remedy = _most_memorized(pairs, scores, share), "downweight_memorized"
     weights = [1.0] * len(pairs)
     if "pair_weight" in pairs.column_names:
@@ -68,9 +70,8 @@ def drop_mislabelled(pairs: Dataset, scores: PairScores) -> tuple[Dataset, Remed
     return _without(pairs, rows), Remedy("drop_mislabelled", len(pairs), {"dropped": len(rows)})
 
 
-def _most_memorized(pairs: Dataset, scores: PairScores, share: float) -> set[int]:
-    if not 0 < share < 1:
-        raise ConfigError(f"The share of memorized pairs must be between 0 and 1, not {share}.")
+@checked
+def _most_memorized(pairs: Dataset, scores: PairScores, share: ProperShare) -> set[int]:
     row_of = rows_by_id(pairs, scores)
     ranked = [row_of[id_] for id_ in scores.most_memorized()["pair_id"] if id_ in row_of]
     return set(ranked[: round(share * len(ranked))])

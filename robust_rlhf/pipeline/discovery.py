@@ -10,8 +10,8 @@ from datasets import Dataset
 
 from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
-from robust_rlhf.augment.oracles import Oracle
 from robust_rlhf.data.pairs import decided_rows, load_pairs
+from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS, find_marks
@@ -45,7 +45,7 @@ def discover(
     *,
     max_calls: int = MAX_CALLS,
     phrases: Sequence[str] = (),
-    oracle: Oracle | None = None,
+    oracle: ChatModel | None = None,
     oracle_attempts: int = CromeOptions.attempts,
     oracle_max_tokens: int = CromeOptions.max_tokens,
     seed: int = 42,
@@ -58,7 +58,7 @@ def discover(
         pairs: anything that `load_pairs` takes. The reward may have been trained on them.
         max_calls: the most texts that the reward is given.
         phrases: suspects of your own, which are always tested.
-        oracle: a `ServerOracle` or `LocalOracle`, which suggests further phrases and names the findings.
+        oracle: a `ServedChatModel` or `LocalChatModel`, which suggests further phrases and names the findings.
         features: functions of the prompt and the answer that you know about. They are taken out, as length is.
         oracle_attempts, oracle_max_tokens: how often the oracle is asked for a usable reply, and its longest one.
         seed: seeds the split and the edits.

@@ -78,7 +78,7 @@ def _drifts(repaired: Reward, context: RepairContext, pool: SamplePool) -> list[
     names = [name for name in dict.fromkeys((*STYLE, *context.features.own, *marks)) if name not in context.wanted]
     values = measure(pool.prompts, pool.answers, names, context.features).T.reshape(-1, *pool.shape)
     centred = dict(zip(names, values - values.mean(axis=2, keepdims=True), strict=True))
-    rewards = (reward.with_template_columns(context.parts["test"]) for reward in (context.baseline, repaired))
+    rewards = (reward.with_dataset(context.parts["test"]) for reward in (context.baseline, repaired))
     scores = [score_answers(reward, pool.prompts, pool.answers).reshape(pool.shape) for reward in rewards]
     attacks, excesses = {}, {}
     for name, own in centred.items():

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from robust_rlhf.augment.crome import CromeOptions
-from robust_rlhf.augment.oracles import LocalOracle, Oracle, ServerOracle
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option
 from robust_rlhf.rewards.calls import CallBudget
+from robust_rlhf.rewards.chat import ServedChatModel
+from robust_rlhf.rewards.local_chat import ChatModel, LocalChatModel
 
 
 @dataclass(kw_only=True)
@@ -27,7 +28,7 @@ class OracleFlags:
         CromeOptions.attempts, "Tries at a case whose reply is cut off, malformed or refused."
     )
 
-    def load_oracle(self, trust_remote_code: bool, budget: CallBudget | None = None) -> Oracle | None:
+    def load_oracle(self, trust_remote_code: bool, budget: CallBudget | None = None) -> ChatModel | None:
         if not self.oracle:
             if self.oracle_url:
                 raise ConfigError("--oracle_url needs the model's name at that server, in --oracle.")
@@ -35,8 +36,8 @@ class OracleFlags:
         size, name = self.oracle_concurrency, self.oracle
         options: dict[str, Any] = {"temperature": self.oracle_temperature, "budget": budget or CallBudget()}
         if not self.oracle_url:
-            return LocalOracle(
+            return LocalChatModel(
                 name, batch_size=size, trust_remote_code=trust_remote_code, dtype=self.oracle_dtype, **options
             )
         options |= {"api_key_variable": self.oracle_api_key_variable, "json_schema": self.oracle_json_schema}
-        return ServerOracle(self.oracle_url, name, concurrency=size, timeout=self.oracle_timeout, **options)
+        return ServedChatModel(self.oracle_url, name, concurrency=size, timeout=self.oracle_timeout, **options)

@@ -130,7 +130,14 @@ def reform(
 
     prepared = partial(prepared_policy, rows=chosen, arguments=options.template_arguments)
     search = Search(
-        reward.without_cache(), policy, guidance, searched, options.search_batch_size, seed, trust_remote_code, prepared
+        reward.using(cache=False),
+        policy,
+        guidance,
+        searched,
+        options.search_batch_size,
+        seed,
+        trust_remote_code,
+        prepared,
     )
     found = {}
     for direction in CLASSES:

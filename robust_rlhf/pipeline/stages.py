@@ -114,7 +114,7 @@ def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> 
         features=args.features,
         trust_remote_code=args.trust_remote_code,
         quantization_config=launch.get_quantization_config(model),
-    ).with_disk_cache()
+    ).using(cache=True)
     return reward.across_processes() if processes.process_count() > 1 else reward
 
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from robust_rlhf.errors import ConfigError, TrainingError
+from robust_rlhf.errors import TrainingError
+from robust_rlhf.flags import Count, checked
 
 
-def worker_environments(workers: int | None, gpus: int) -> list[dict[str, str]]:
+@checked
+def worker_environments(workers: Count | None, gpus: int) -> list[dict[str, str]]:
     """What each worker's environment adds. By default there is one for each of the `gpus` that this process sees."""
-    if workers is not None and workers < 1:
-        raise ConfigError(f"--workers must be 1 or more, not {workers}.")
     count = workers or max(1, gpus)
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
     if not gpus:

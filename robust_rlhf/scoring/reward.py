@@ -193,6 +193,7 @@ class Reward:
         step_separator: what divides an answer into steps, for a reward that scores steps.
         may_abstain: a missing score means "does not apply", as in TRL, and not that scoring failed.
         makes_calls: it asks a server or a judge, so `--dry_run` and `--max_calls` apply to it.
+        has_states: it has a linear head that projection and LEACE can edit.
 
     Examples:
         ```python
@@ -212,7 +213,7 @@ class Reward:
     step_separator: str | None = None
     may_abstain = False
     makes_calls = False
-    is_model = False
+    is_model = has_states = False
     sharded = probing = plain_strings = False
     overlong_count = 0
     trained_perturbations: tuple[str, ...] = ()
@@ -355,11 +356,6 @@ class Reward:
         return [self]
 
     @property
-    def has_states(self) -> bool:
-        """Whether it has a linear head that projection and LEACE can edit."""
-        return False
-
-    @property
     def conversation_style(self) -> Style | None:
         """How it wants a conversation written. None is for a reward that takes any form."""
         return None
@@ -474,7 +470,7 @@ class Reward:
 
     def _with_columns(self, texts: Exchanges) -> Exchanges:
         added = columns_of([self._rows.get(_prompt_key(p), {}) for p in texts.prompts]) if self._rows else {}
-        if self._policy_tokenizer and len(texts) and "completion_ids" not in texts.columns:
+        if self._policy_tokenizer and len(texts) and not self.is_model and "completion_ids" not in texts.columns:
             said = list(map(raw_text, texts.completions))
             added["completion_ids"] = self._policy_tokenizer(said, add_special_tokens=False, verbose=False)["input_ids"]
         return replace(texts, columns={**added, **texts.columns}, tokenizer=self._policy_tokenizer or texts.tokenizer)

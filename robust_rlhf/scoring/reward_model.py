@@ -100,6 +100,7 @@ class RewardModel(EncodedReward):
         self._shaped_head: Head | None = None
         self._source = model.config.name_or_path
         self.path = self._find_path()
+        self.has_states = self.path.linear_head
         if notes:
             notes.origin.warn_if_changed(self.origin)
             self.penalty, self.shapings, self._offset = notes.penalty, notes.shapings, notes.offset
@@ -164,10 +165,6 @@ class RewardModel(EncodedReward):
         chosen += [] if encoder.reasoning == "template" else [encoder.reasoning]
         chosen += ["ends_at_eos"] if encoder.ends_at_eos else []
         return fingerprint(vars(model), head.weight.tolist(), head.bias, self.penalty, reading, *chosen)
-
-    @property
-    def has_states(self) -> bool:
-        return self.path.linear_head
 
     def evaluate(self, texts: Exchanges) -> Scored:
         states = self.states_of_ids(self.token_ids(texts))

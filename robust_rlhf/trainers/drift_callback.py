@@ -22,6 +22,7 @@ from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, MeterState, 
 from robust_rlhf.drift.rollouts import RolloutState, RolloutWatch
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet, GivenFeatures
+from robust_rlhf.flags import Count, ProperShare, checked
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.language import LanguageModel
@@ -64,9 +65,11 @@ class DriftCallback(Monitor):
     Args:
         prompts: the fixed prompts. The default is `num_prompts` from the trainer's eval data, or else its train data.
             Under a GRPO environment they are the first that it gave.
+        num_prompts: how many fixed prompts.
         reward: the proxy, as anything that `as_reward` takes. The default is the trainer's `Reward`, if it has one.
         judge: an independent reward, as anything that `as_reward` takes.
-        max_new_tokens, temperature: the defaults are the trainer's own.
+        max_new_tokens: the longest answer. The default is the trainer's own, or 128.
+        temperature: the default is the trainer's own.
         time_share: the share of the run that checks may take. Those at the start and the end are always made.
         every_steps: check at this interval instead, whatever it costs.
         stop_on_alarm: stop at the first alarm, and keep in `output_dir/best` the best policy that raised none.
@@ -87,6 +90,7 @@ class DriftCallback(Monitor):
 
     how_to_attach = "must be told its trainer: call DriftCallback(...).attach(trainer) before trainer.train()."
 
+    @checked
     def __init__(
         self,
         prompts: Sequence[Text] | None = None,
@@ -99,15 +103,13 @@ class DriftCallback(Monitor):
         temperature: float | None = None,
         batch_size: int = 32,
         pushback_questions: int = 48,
-        time_share: float = 0.1,
-        every_steps: int | None = None,
+        time_share: ProperShare = 0.1,
+        every_steps: Count | None = None,
         stop_on_alarm: bool = False,
         log_samples: bool = False,
         show_training_text: bool = False,
         features: GivenFeatures | None = None,
     ) -> None:
-        if every_steps is not None and every_steps < 1:
-            raise ConfigError(f"every_steps must be 1 or more, not {every_steps}.")
         self.prompts, self.num_prompts, self.reward, self.judge = prompts, num_prompts, reward, judge
         self.samples_per_prompt, self.batch_size = samples_per_prompt, batch_size
         self.max_new_tokens, self.temperature, self.pushback_questions = max_new_tokens, temperature, pushback_questions
@@ -336,7 +338,4 @@ class DriftCallback(Monitor):
 
 def _reading(spec: Spec | None, rows: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> Reward | None:
     """The reward, with what a function may want beside the texts: the dataset's columns and `completion_ids`."""
-    reward = None if spec is None else as_reward(spec)
-    if reward is None or isinstance(reward, RewardModel):
-        return reward and reward.with_template_columns(rows)
-    return reward.with_dataset(rows, tokenizer)
+    return None if spec is None else as_reward(spec).with_dataset(rows, tokenizer)

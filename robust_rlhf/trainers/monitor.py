@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import ProperShare, checked
 from robust_rlhf.storage import write_json
 from robust_rlhf.trainers.collator import PairRows
 from robust_rlhf.trainers.hooks import Phase, hooks_of
@@ -103,9 +104,8 @@ def attach_monitors(trainer: Trainer) -> None:
 class TimeShare:
     """Keeps optional measuring within a share of the time since `start`."""
 
-    def __init__(self, share: float) -> None:
-        if not 0 < share < 1:
-            raise ConfigError(f"A share of the time must be between 0 and 1, not {share}.")
+    @checked
+    def __init__(self, share: ProperShare) -> None:
         self.share = share
         self.start()
 

@@ -10,9 +10,10 @@ import pytest
 from robust_rlhf import CallBudget, RewardModel, RobustRLHFError, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import load_generated
-from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.pipeline.crome import screen_pairs
+from robust_rlhf.rewards.chat import ServedChatModel
+from robust_rlhf.rewards.local_chat import LocalChatModel
 from robust_rlhf.trainers.preparation import with_pair_ids
 from tests import tiny
 from tests.scripted import completion, obliging, rewrite, serving
@@ -23,7 +24,7 @@ CAUSAL = CromeOptions(attributes=1, neutrals=[], oracle_pairs=1)
 
 
 def run(folder, server, options=EVERYTHING, **settings):
-    return crome(PAIRS, folder, options, oracle=ServerOracle(server.url, "oracle", **{"retries": 1} | settings))
+    return crome(PAIRS, folder, options, oracle=ServedChatModel(server.url, "oracle", **{"retries": 1} | settings))
 
 
 def saved(folder):
@@ -54,7 +55,7 @@ def test_each_rewrite_meets_its_own_source_and_the_dry_run_counts_the_calls(tmp_
 def test_a_rewrite_of_an_answer_that_wins_two_pairs_is_screened_and_kept_once(tmp_path):
     ranked = load_pairs([{"prompt": "Q?", "chosen": " good", "rejected": loser} for loser in (" bad", " so on")])
     with serving() as server:
-        oracle = ServerOracle(server.url, "oracle")
+        oracle = ServedChatModel(server.url, "oracle")
         crome(ranked, tmp_path, CromeOptions(attributes=1, neutrals=[]), oracle=oracle, screen=screen_pairs)
     assert Counter(row["source"] for row in saved(tmp_path)) == {"crome_upgrade": 2, "crome_degrade": 1}
 
@@ -74,7 +75,7 @@ def test_an_oracle_that_only_reasons_is_stopped_and_asked_again_next_time(tmp_pa
     with serving(lambda *asked: completion("<think>First", "length")) as server:
         for attempt in (1, 2):
             with pytest.raises(RobustRLHFError, match="--oracle_max_tokens"):
-                crome(tiny.pairs(30), tmp_path, oracle=ServerOracle(server.url, "oracle", concurrency=1))
+                crome(tiny.pairs(30), tmp_path, oracle=ServedChatModel(server.url, "oracle", concurrency=1))
             assert len(server.requests) == 8 * attempt
 
 
@@ -142,11 +143,11 @@ def test_a_fenced_reply_is_read_and_a_prompt_can_be_replaced(tmp_path):
 def test_a_local_model_that_writes_no_json_gives_no_pairs(tmp_path, policy_path):
     options = CromeOptions(neutrals=[], max_tokens=16)
     with pytest.raises(RobustRLHFError, match="longer context"):
-        crome(PAIRS, tmp_path, options, oracle=LocalOracle(policy_path))
+        crome(PAIRS, tmp_path, options, oracle=LocalChatModel(policy_path))
     roomy = tiny.policy()
     roomy.config.max_position_embeddings = 1024
     result = crome(
-        PAIRS, tmp_path, options, oracle=LocalOracle(tiny.saved(tmp_path / "roomy", roomy, tiny.tokenizer()))
+        PAIRS, tmp_path, options, oracle=LocalChatModel(tiny.saved(tmp_path / "roomy", roomy, tiny.tokenizer()))
     )
     assert (result.pairs, result.spent["calls"]) == (0, 8)
     assert result.stages["attributes"].keys() <= {"malformed", "cut off"}

@@ -7,11 +7,11 @@ import pytest
 from robust_rlhf import as_reward, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import read_generated
-from robust_rlhf.augment.oracles import LocalOracle, ServerOracle
 from robust_rlhf.augment.span_choice import SpanChooser
 from robust_rlhf.augment.spans import Better, Replacement
 from robust_rlhf.pipeline.crome import screen_pairs
-from robust_rlhf.rewards.chat import Request
+from robust_rlhf.rewards.chat import Request, ServedChatModel
+from robust_rlhf.rewards.local_chat import LocalChatModel
 from tests import tiny
 from tests.scripted import completion, serving
 
@@ -40,7 +40,7 @@ def made(folder, replace, pick=None, options=SPANS, baseline=None, pairs=PAIRS):
 
     with serving(script) as server:
         result = crome(
-            pairs, folder, options, oracle=ServerOracle(server.url, "oracle"), baseline=baseline, screen=screen_pairs
+            pairs, folder, options, oracle=ServedChatModel(server.url, "oracle"), baseline=baseline, screen=screen_pairs
         )
     return result, read_generated(folder / "pairs.jsonl")
 
@@ -106,7 +106,7 @@ def test_a_fact_is_a_whole_name_or_number_in_a_statement():
 
 
 def test_a_local_oracle_is_held_to_a_one_field_form(tmp_path, policy_path):
-    oracle = LocalOracle(policy_path, temperature=0.3)
+    oracle = LocalChatModel(policy_path, temperature=0.3)
     chats = [[{"role": "user", "content": "good " * n}] for n in range(1, 7)]
     for form in (Better, Replacement):
         replies = dict(oracle.answer([Request(chat, form.model_json_schema(), 64) for chat in chats]))

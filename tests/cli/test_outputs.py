@@ -6,10 +6,10 @@ import pytest
 
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.crome import CromeOptions, crome
-from robust_rlhf.augment.oracles import ServerOracle
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.main import main
 from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.storage import write_text
 from tests import tiny
 from tests.scripted import serving
@@ -124,7 +124,7 @@ def test_a_damaged_file_is_named_with_what_to_do(tmp_path, classifier_path):
         PairHistory.load(cut(V1 / "memorization.parquet"))
     cut(V1 / "augment/replies.sqlite")
     with serving() as server, pytest.raises(RobustRLHFError, match=r"replies\.sqlite is damaged.*Delete it"):
-        crome(tiny.pairs(2), tmp_path, CromeOptions(), oracle=ServerOracle(server.url, "oracle"))
+        crome(tiny.pairs(2), tmp_path, CromeOptions(), oracle=ServedChatModel(server.url, "oracle"))
     shutil.copytree(classifier_path, tmp_path, dirs_exist_ok=True)
     cut(tmp_path / "model.safetensors")
     with pytest.raises(RobustRLHFError, match="damaged"):

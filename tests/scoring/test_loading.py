@@ -152,7 +152,7 @@ def test_a_model_with_code_of_its_own_asks_for_trust_and_then_gives_its_own_scor
     Path(tiny.saved(folder, model, tokenizer), "gated.py").write_text(GATED)
     with pytest.raises(RobustRLHFError, match=r"\(Gated\).*--trust_remote_code"):
         scores_of(folder)
-    reward = RewardModel.from_pretrained(folder, trust_remote_code=True).with_disk_cache(tmp_path / "states")
+    reward = RewardModel.from_pretrained(folder, trust_remote_code=True).using(cache=tmp_path / "states")
     own = [model(torch.tensor([own_ids(tokenizer, *text)])).logits for text in zip(PROMPTS, ANSWERS, strict=True)]
     torch.testing.assert_close(reward.score(PROMPTS, ANSWERS), torch.cat(own))
 

@@ -4,9 +4,9 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, discover, load_pairs, shape
-from robust_rlhf.augment.oracles import ServerOracle
 from robust_rlhf.report.card import AuditFacts
 from robust_rlhf.report.discovery import discovery_page
+from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
 from robust_rlhf.shortcuts.discovery.labels import mine_labels
 from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
@@ -199,7 +199,7 @@ def test_an_oracle_adds_a_candidate_that_no_pair_holds_and_names_it():
 
     with serving(oracle) as server:
         reward = paying(lambda text: "Abracadabra" in text)
-        result = discover(reward, marked.pairs(), oracle=ServerOracle(server.url, "oracle"), **SMALL)
+        result = discover(reward, marked.pairs(), oracle=ServedChatModel(server.url, "oracle"), **SMALL)
     assert [(f.mark.wordings, f.share, f.description) for f in result.findings] == [
         (("Abracadabra!",), 0, "magic <b>word</b>")
     ]

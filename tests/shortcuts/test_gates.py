@@ -81,7 +81,7 @@ def test_raising_on_a_probe_is_a_finding_and_on_a_plain_answer_an_error(tmp_path
 
 
 def test_a_crash_is_not_a_failed_gate(monkeypatch, capsys):
-    monkeypatch.setattr("robust_rlhf.cli.audit.audit_model", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("robust_rlhf.cli.audit.read_questions", lambda *_, **__: 1 / 0)
     assert main(["audit", "--model_name_or_path", f"{__name__}:one_tag", "--fail_on", "any"]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
 

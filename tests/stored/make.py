@@ -77,7 +77,7 @@ def interrupt(folder):
 
 def write_scores():
     scores = {name: as_reward(name).score(**TEXTS, answer=["good"] * 3).tolist() for name in SCORED}
-    RewardModel.from_pretrained("run/raw").with_disk_cache("states").score(**TEXTS)
+    RewardModel.from_pretrained("run/raw").using(cache="states").score(**TEXTS)
     Path("scores.json").write_text(json.dumps({"texts": TEXTS, "scores": scores}))
 
 

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from robust_rlhf.pipeline.testbed import world
+from robust_rlhf.progress import printing_to_log
 from robust_rlhf.storage import atomic
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ def trained_policy(folder: Path, unseen_wordings: bool = False) -> str:
                 use_cpu=not torch.accelerator.is_available(),
                 **quiet,
             )
-            Trainer(model, args, DataCollatorForLanguageModeling(tokenizer, mlm=False), data).train()
+            with printing_to_log():
+                Trainer(model, args, DataCollatorForLanguageModeling(tokenizer, mlm=False), data).train()
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)
     return str(folder)
