@@ -53,6 +53,7 @@ class RewardModel(EncodedReward):
         name: what TRL calls this reward in its metrics. `from_pretrained` uses the checkpoint's.
         skip_padding: pack each batch, and compute a shared prompt once, where that gives the same result.
         head: for a model with several outputs, the index or label of one, or weights (a list, or a dict by label).
+        features: features of your own, for a saved penalty to measure.
         notes: what our checkpoint says beyond its weights. `from_pretrained` finds them.
 
     Examples:
