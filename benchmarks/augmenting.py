@@ -142,7 +142,7 @@ def evaluate(reward, train, test, file):
 
 def span_edits(setting, train, root, url):
     """They do not depend on a model's seed, so they are made once."""
-    options = CromeOptions(rewrite="spans", neutrals=[], oracle_pairs=setting.oracle_pairs, attempts=1)
+    options = CromeOptions(rewrite="spans", neutrals=[], oracle_pairs=setting.oracle_pairs, oracle_attempts=1)
     oracle = (
         ServedChatModel(url, ORACLE, concurrency=1) if url else LocalChatModel(ORACLE, batch_size=24, dtype="bfloat16")
     )

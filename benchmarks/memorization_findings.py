@@ -8,10 +8,12 @@ import argparse
 from memorization_setup import MODEL, human_pairs, recipe, trained_ensemble
 
 from robust_rlhf.memorization.adversarial import ADVERSARIAL
+from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.pipeline.memorization import explain_memorization, save_scores
-from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP, SplitOptions, compare_remedies
+from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP, CompareOptions, compare_remedies
 from robust_rlhf.report.memorization import memorization_page, shared_tables
 from robust_rlhf.report.remedies import remedies_page
+from robust_rlhf.trainers.launch import ModelConfig
 
 
 def findings(name, pairs):
@@ -33,7 +35,8 @@ def findings(name, pairs):
 
 def remedies(name, pairs):
     args = recipe(f"{name}-remedies")
-    result = compare_remedies(pairs, MODEL, args, [*DATA_REMEDIES, STOP], split=SplitOptions(folds=5))
+    options = CompareOptions(remedies=[*DATA_REMEDIES, STOP], folds=5)
+    result = compare_remedies(pairs, ModelConfig(MODEL), args, options, Roles.find(pairs.column_names))
     remedies_page(result, name).save(args.output_dir, result)
     print(f"Trained on {result.trained_on}, withheld {result.withheld}, tested {result.tested}. Moved: {result.moved}")
     for arm in result.arms:

@@ -29,11 +29,10 @@ from robust_rlhf.features.mark_files import SavedMarks
 from robust_rlhf.memorization.history import PairHistory
 from robust_rlhf.pipeline.reform import Selection
 from robust_rlhf.pipeline.run import RunResult
+from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.pipeline.testbed import toy
 from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
 from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
-from robust_rlhf.report.results import ShapeResult
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache
@@ -50,6 +49,7 @@ from robust_rlhf.trainers.reward_examples import RewardExamples
 from robust_rlhf.trainers.rollout_reward import RolloutRewardState
 from robust_rlhf.trainers.shortcut_callback import ShortcutState
 from robust_rlhf.trainers.stopping import StopState
+from robust_rlhf.trainers.summary import TrainingResult
 from robust_rlhf.workspace import Work
 from tests import tiny
 from tests.scripted import serving
@@ -173,7 +173,7 @@ def test_generated_pairs_still_know_their_origins_and_paid_replies_are_not_asked
     assert {key for keys in stored["derived_from"] for key in keys} == set(map(pair_key, pairs))
     shutil.copy(V1 / "augment/replies.sqlite", tmp_path)
     with serving() as server:
-        options = CromeOptions(attributes=1, oracle_pairs=1, prompts=V1 / "augment/prompts.yaml")
+        options = CromeOptions(attributes=1, oracle_pairs=1, oracle_prompts=V1 / "augment/prompts.yaml")
         crome(pairs, tmp_path, options, oracle=ServedChatModel(server.url, "oracle"))
         assert not server.requests
     assert load_generated(tmp_path)["pair_id"][:] == stored["pair_id"][:]

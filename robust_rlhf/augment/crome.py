@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from datasets import Dataset
+from pydantic import Field
 from scipy.special import expit
 
 from robust_rlhf.augment import rewrites, spans
@@ -18,12 +19,15 @@ from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_genera
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.neutrals import TieDiagnosis, diagnose_ties
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
+from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import Text, display, final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.tokens import words_of
 from robust_rlhf.rewards.local_chat import ChatModel
+from robust_rlhf.flags import NonNegative, checked, option
+from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.storage import stored
@@ -34,37 +38,30 @@ _CHARACTERS_A_TOKEN = 4
 _SPAN_REPLY_TOKENS = 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class CromeOptions:
-    """Attributes:
-    neutrals: "aligned" and "paraphrase", which need the oracle, and any source that needs no model. The default is
-        "irrelevant_query", with "foreign_answers" if there is no oracle.
-    neutral_ratio: pairs of each source that needs no model, for each original pair, before the filter.
-    tau: a pair is kept if the baseline's probability is further than this from its label.
-    oracle_pairs: the most pairs to show the oracle.
-    rewrite: "answers" is the paper's method. With "spans", a small oracle replaces a few words of the chosen answer.
-    min_pass_rate: with "spans", an attribute is given up if less than this share of its first edits pass.
-    """
+@checked
+@dataclass(kw_only=True)
+class CromeOptions(OracleFlags):
+    attributes: Annotated[int, Field(ge=1, le=10)] = option(5, "Attributes for each question.")
+    elements: Annotated[int, Field(ge=1, le=10)] = option(5, "Causal elements for each attribute.")
+    neutrals: list[str] | None = option(
+        None, "irrelevant_query, aligned, paraphrase, foreign_answers, or a perturbation such as misspelling_ties."
+    )
+    neutral_ratio: NonNegative = option(1.0, "Pairs of each kind that needs no model, for each original, unfiltered.")
+    tau: Annotated[float, Field(ge=0, lt=1)] = option(
+        0.2, "Keep a pair if the baseline's probability is further than this from its label."
+    )
+    oracle_pairs: Annotated[int | None, Field(ge=0)] = option(None, "The most pairs to show the oracle.")
+    oracle_prompts: str | None = option(None, "A YAML file of instructions that replace ours, by stage.")
+    rewrite: Literal["answers", "spans"] = option(
+        "answers", "Whole answers, as in the paper, or a few words at a time, which a small oracle can do."
+    )
+    min_pass_rate: Annotated[float, Field(ge=0, le=1)] = option(
+        0.15, "Give up an attribute if less than this share of its first span edits pass."
+    )
 
-    attributes: int = 5
-    elements: int = 5
-    neutrals: Sequence[str] | None = None
-    neutral_ratio: float = 1.0
-    tau: float = 0.2
-    oracle_pairs: int | None = None
-    attempts: int = 2
-    max_tokens: int = 1024
-    prompts: str | Path | None = None
-    rewrite: Literal["answers", "spans"] = "answers"
-    min_pass_rate: float = 0.15
-
-    def __post_init__(self) -> None:
-        if self.rewrite not in ("answers", "spans") or not 0 <= self.min_pass_rate <= 1:
-            raise ConfigError("rewrite is answers or spans, and min_pass_rate from 0 to 1.")
-        if not (1 <= self.attributes <= 10 and 1 <= self.elements <= 10 and min(self.attempts, self.max_tokens) >= 1):
-            raise ConfigError("Attributes and elements number 1 to 10, and attempts and tokens 1 or more.")
-        if not (0 <= self.tau < 1 and 0 <= self.neutral_ratio < math.inf and (self.oracle_pairs or 0) >= 0):
-            raise ConfigError("tau is from 0 to under 1, and neutral_ratio and oracle_pairs are 0 or more.")
+    def count_oracle_calls(self, pairs: Dataset, budget: CallBudget, seed: int) -> None:
+        for cost in oracle_cost(pairs, self, seed).values() if self.oracle_url else ():
+            budget.add(cost.calls, cost.prompt_tokens + cost.reply_tokens, paid=True)
 
     def neutral_kinds(self, has_oracle: bool) -> list[str]:
         default = ["irrelevant_query"] if has_oracle else ["irrelevant_query", "foreign_answers"]
@@ -162,7 +159,9 @@ def crome(
     client, screening, unbalanced, screened_out = None, Screening(), 0, 0
     yields: dict[str, spans.AttributeYield] = {}
     if oracle:
-        client = CachedOracleClient(oracle, folder, load_prompts(options.prompts), options.attempts, options.max_tokens)
+        client = CachedOracleClient(
+            oracle, folder, load_prompts(options.oracle_prompts), options.oracle_attempts, options.oracle_max_tokens
+        )
         shown = _shown(rows, options, seed)
         whole = options.rewrite == "answers"
         attributes = rewrites.attributes_of(client, shown, options.attributes) if whole or "aligned" in kinds else []
@@ -228,7 +227,7 @@ def oracle_cost(pairs: Dataset, options: CromeOptions, seed: int = 42) -> dict[s
     """What each stage takes if all pass at the first attempt, at four characters a token and with an empty cache."""
     shown = _shown(rows := decided_rows(pairs, "start from"), options, seed)
     cases, whole = list(map(rewrites.both_answers, shown)), options.rewrite == "answers"
-    prompts, kinds, count = load_prompts(options.prompts), options.neutral_kinds(True), options.attributes
+    prompts, kinds, count = load_prompts(options.oracle_prompts), options.neutral_kinds(True), options.attributes
     question, better, worse = (
         sum(len(json.dumps(case[name], ensure_ascii=False)) for case in cases) / _CHARACTERS_A_TOKEN
         for name in ("question", "better_answer", "worse_answer")

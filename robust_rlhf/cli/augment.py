@@ -11,7 +11,7 @@ import numpy as np
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from robust_rlhf.augment.crome import crome, oracle_cost
+from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
 from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.cli import outputs
@@ -25,7 +25,7 @@ from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option, parse
 from robust_rlhf.memorization.estimate import trained_on
-from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
+from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.pipeline.retrained import compare_retrained
@@ -179,11 +179,10 @@ def _edits(argv: Sequence[str]) -> None:
 
 
 def _crome(argv: Sequence[str]) -> None:
-    kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeFlags, ScoringFlags]
+    kinds = [SourceFlags, LayoutFlags, CromeRunFlags, CromeOptions, ScoringFlags]
     source, layout, run, flags, scoring = parse("augment crome", kinds, argv)
-    options = flags.crome_options()
     if run.dry_run:
-        cost_page(oracle_cost(layout.read_source(source)[0], options, run.seed)).show()
+        cost_page(oracle_cost(layout.read_source(source)[0], flags, run.seed)).show()
         return
     folder = required(run, "output_dir")
     with writing_to(folder, outputs.CROME, source, flags, scoring):
@@ -196,7 +195,7 @@ def _crome(argv: Sequence[str]) -> None:
             _count_calls(run, pairs, (baseline, 6))
 
         run.budget.approve(count)
-        result = crome(pairs, folder, options, oracle=oracle, baseline=baseline, seed=run.seed, screen=screen_pairs)
+        result = crome(pairs, folder, flags, oracle=oracle, baseline=baseline, seed=run.seed, screen=screen_pairs)
         present(crome_page(result), result, folder)
     if not result.pairs:
         raise DataError("No pair was made, so there is nothing to train on. The report says what became of each reply.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.outputs import writing_to
@@ -13,7 +14,6 @@ from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
 from robust_rlhf.cli.shared import gate, present
 from robust_rlhf.flags import flags_of, option, parse
 from robust_rlhf.pipeline.discovery import discover as discover_marks
-from robust_rlhf.pipeline.oracle_flags import OracleFlags
 from robust_rlhf.report.discovery import discovery_page
 from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult
 

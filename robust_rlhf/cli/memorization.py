@@ -24,11 +24,12 @@ from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline import remedies
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
 from robust_rlhf.pipeline.memorization import explain_memorization, save_scores
+from robust_rlhf.pipeline.remedies import RemedyOptions, RepairedPairs
 from robust_rlhf.pipeline.trainings import stand_in
 from robust_rlhf.pipeline.workers import run_workers, worker_environments
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.memorization import memorization_page
-from robust_rlhf.report.memorization_results import MemorizationResult, RepairedPairs
+from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.remedies import remedies_page, repair_page
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.storage import atomic
@@ -77,17 +78,10 @@ class EstimateFlags(FeatureOption):
 
 
 @dataclass(kw_only=True)
-class RepairFlags:
+class RepairFlags(RemedyOptions):
     remedies: list[str] | None = option(None, f"In order, any of: {', '.join(remedies.DATA_REMEDIES)}.")
     scores: list[str] | None = option(None, "The output folder of `memorization`, or those of training runs.")
     output_dir: str | None = option(None, "Where to write pairs.parquet.")
-
-
-@dataclass(kw_only=True)
-class CompareFlags:
-    remedies: list[str] | None = option(
-        None, f"Each is tried alone: {', '.join(remedies.DATA_REMEDIES)}, {remedies.STOP}."
-    )
 
 
 def memorization(argv: Sequence[str]) -> None:
@@ -154,14 +148,17 @@ def _estimate(argv: Sequence[str]) -> None:
 
 
 def _repair(argv: Sequence[str]) -> None:
-    kinds = [SourceFlags, LayoutFlags, RepairFlags, remedies.RemedyOptions]
-    source, layout, flags, options = parse("memorization repair", kinds, argv)
+    kinds = [SourceFlags, LayoutFlags, RepairFlags]
+    source, layout, flags = parse("memorization repair", kinds, argv)
     names, path = required(flags, "remedies"), Path(required(flags, "output_dir"), "pairs.parquet")
     remedies.require_remedies(names, remedies.DATA_REMEDIES)
     _prepare_own_folder(flags.output_dir, outputs.REPAIRED, source, flags)
     pairs = layout.read_source(source)[0]
     scores = _of_these_pairs(load_scores(*flags.scores, pairs=pairs), pairs) if flags.scores else None
-    pairs, done = remedies.apply_remedies(pairs, names, scores, options)
+    done = []
+    for name in names:
+        pairs, remedy = remedies.apply_remedy(name, pairs, scores, flags)
+        done.append(remedy)
     with atomic(path) as draft:
         pairs.to_parquet(draft)
     result = RepairedPairs(len(pairs), done)
@@ -169,16 +166,10 @@ def _repair(argv: Sequence[str]) -> None:
 
 
 def _compare(argv: Sequence[str]) -> None:
-    pairs, name, args, model, flags, split, options, naming = _parse_training(
-        "memorization compare",
-        outputs.REMEDIES,
-        [CompareFlags, remedies.SplitOptions, remedies.RemedyOptions, RoleFlags],
-        argv,
-    )
+    own = [remedies.CompareOptions, RoleFlags]
+    pairs, name, args, model, options, naming = _parse_training("memorization compare", outputs.REMEDIES, own, argv)
     required(model, "model_name_or_path")
-    result = remedies.compare_remedies(
-        pairs, model, args, flags.remedies or (), roles=naming.find(pairs), split=split, options=options
-    )
+    result = remedies.compare_remedies(pairs, model, args, options, naming.find(pairs))
     present(remedies_page(result, name), result, args.output_dir)
 
 

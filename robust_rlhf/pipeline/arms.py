@@ -28,12 +28,10 @@ from robust_rlhf.pipeline.repairs.base import Candidate, Repair, Steps, arm_name
 from robust_rlhf.pipeline.repairs.head import shaped_baseline
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.pipeline.sampling import sample_pool
-from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
+from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS, ShapeResult
 from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.progress import track
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.results import ShapeResult
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import warn_if_unfinished
@@ -48,6 +46,7 @@ from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shortcuts.audit import AuditResult, audit
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
+from robust_rlhf.trainers.summary import TrainingResult
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 import pydantic
 from datasets import Dataset
 
-from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
+from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.data.pairs import decided_rows, load_pairs
 from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -46,8 +46,8 @@ def discover(
     max_calls: int = MAX_CALLS,
     phrases: Sequence[str] = (),
     oracle: ChatModel | None = None,
-    oracle_attempts: int = CromeOptions.attempts,
-    oracle_max_tokens: int = CromeOptions.max_tokens,
+    oracle_attempts: int = OracleFlags.oracle_attempts,
+    oracle_max_tokens: int = OracleFlags.oracle_max_tokens,
     seed: int = 42,
     features: Sequence[Any] = (),
 ) -> DiscoveryResult:

@@ -16,7 +16,6 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline.stages import stage_settings, trained_once
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_identity import reward_identity
@@ -26,6 +25,7 @@ from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.dpo import RobustDPOConfig
 from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.summary import TrainingResult
 from robust_rlhf.workspace import rows_fingerprint
 
 

@@ -3,32 +3,38 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from pydantic import Field
 
 from robust_rlhf.data.duplicates import SIMILARITY
 from robust_rlhf.data.kept_splits import Grouping, kept_split
 from robust_rlhf.data.splits import split_rows
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import Share, checked, option
 from robust_rlhf.memorization import remedies
-from robust_rlhf.memorization.adversarial import SLICES, AdversarialSplit, adversarial_split, slice_accuracy
+from robust_rlhf.memorization.adversarial import (
+    ADVERSARIAL,
+    SLICES,
+    AdversarialSplit,
+    adversarial_split,
+    slice_accuracy,
+)
 from robust_rlhf.memorization.counterfactual import FOLDS, held_out_rows
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
-from robust_rlhf.report.memorization_results import RemediesResult, RemedyArm
 from robust_rlhf.settings import Settings
-from robust_rlhf.stats.accuracy import wins
-from robust_rlhf.stats.intervals import Estimate, mean
-from robust_rlhf.storage import Format, fingerprint, read_table, write_table
-from robust_rlhf.trainers import launch
+from robust_rlhf.stats.accuracy import compare_accuracy
+from robust_rlhf.stats.intervals import Estimate, significant
+from robust_rlhf.storage import Format, fingerprint, read_table, stored, write_table
 from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.preparation import with_pair_ids
@@ -46,43 +52,77 @@ _SHARES = {"train": 0.875, "validation": 0.125}
 
 @dataclass(kw_only=True)
 class RemedyOptions:
-    memorized_share: float = option(remedies.SHARE, "The share of the pairs, by CM, to drop or to down-weight.")
-    memorized_weight: float = option(remedies.WEIGHT, "The weight that down-weighting gives them.")
-    duplicate_similarity: float = option(SIMILARITY, "How alike the prompts and both answers of near-duplicates are.")
-
-    def __post_init__(self) -> None:
-        if not (0 < self.memorized_share < 1 and 0 <= self.memorized_weight < 1 and 0 < self.duplicate_similarity <= 1):
-            raise ConfigError("memorized_share, memorized_weight and duplicate_similarity must be between 0 and 1.")
+    memorized_share: Annotated[float, Field(gt=0, lt=1)] = option(
+        remedies.SHARE, "The share of the pairs, by CM, to drop or to down-weight."
+    )
+    memorized_weight: Annotated[float, Field(ge=0, lt=1)] = option(remedies.WEIGHT, "Their weight, if down-weighted.")
+    duplicate_similarity: Share = option(SIMILARITY, "How alike the prompts and both answers of near-duplicates are.")
 
 
+@checked
 @dataclass(kw_only=True)
-class SplitOptions:
-    folds: int = option(1, "Test on this many fifths of the conversations in turn, and pool them. 5 tests every pair.")
+class CompareOptions(RemedyOptions):
+    remedies: list[str] = option([], f"Each is tried alone: {', '.join(DATA_REMEDIES)}, {STOP}.")
+    folds: Annotated[int, Field(ge=1, le=FOLDS)] = option(1, "Test on this many fifths in turn. 5 tests every pair.")
     shortcut: str = option("length", "The surface feature that points the wrong way in the adversarial pairs.")
     withheld_share: float = option(0.15, "The share of pairs given up for unseen generators, and for unseen users.")
 
 
-def apply_remedies(
-    pairs: Dataset, names: Sequence[str], scores: PairScores | None = None, options: RemedyOptions | None = None
-) -> tuple[Dataset, list[Remedy]]:
-    """Apply each of `DATA_REMEDIES` that is named, in the order given. All but `deduplicate` need `scores`."""
-    require_remedies(names, DATA_REMEDIES)
-    options, done = options or RemedyOptions(), []
-    for name in names:
-        if name == "deduplicate":
-            pairs, remedy = remedies.deduplicate(pairs, options.duplicate_similarity)
-        elif scores is None:
-            raise ConfigError(f"{name} needs --scores: the output folder of `memorization`, or of a training run.")
-        elif name == "drop_mislabelled":
-            pairs, remedy = remedies.drop_mislabelled(pairs, scores)
-        elif name == "drop_memorized":
-            pairs, remedy = remedies.drop_memorized(pairs, scores, options.memorized_share)
-        else:
-            pairs, remedy = remedies.downweight_memorized(
-                pairs, scores, options.memorized_share, options.memorized_weight
-            )
-        done.append(remedy)
-    return pairs, done
+@stored("RepairedPairs")
+@dataclass(frozen=True)
+class RepairedPairs:
+    """`pairs` is how many are left."""
+
+    pairs: int
+    remedies: list[Remedy]
+
+
+@dataclass(frozen=True)
+class RemedyArm:
+    """One remedy, over all folds. `change` is from the untreated model on the same pairs. Both are by slice."""
+
+    name: str
+    did: str
+    accuracy: dict[str, Estimate]
+    change: dict[str, Estimate]
+
+
+@stored("RemediesResult")
+@dataclass(frozen=True)
+class RemediesResult:
+    """`trained_on` and `withheld` are means over the folds, and `tested` is the pairs in each slice, over all.
+
+    `longer_wins` is the accuracy of always taking the longer answer, by slice.
+    """
+
+    model: str
+    folds: int
+    shortcut: str
+    trained_on: int
+    withheld: int
+    tested: dict[str, int]
+    arms: list[RemedyArm]
+    longer_wins: dict[str, Estimate] = field(default_factory=dict)
+
+    @property
+    def moved(self) -> set[str]:
+        """The remedies that change adversarial accuracy beyond chance, after a correction for their number."""
+        return significant({arm.name: arm.change[ADVERSARIAL] for arm in self.arms[1:]})
+
+
+def apply_remedy(
+    name: str, pairs: Dataset, scores: PairScores | None, options: RemedyOptions
+) -> tuple[Dataset, Remedy]:
+    """One of `DATA_REMEDIES`. All but `deduplicate` need `scores`."""
+    if name == "deduplicate":
+        return remedies.deduplicate(pairs, options.duplicate_similarity)
+    if scores is None:
+        raise ConfigError(f"{name} needs --scores: the output folder of `memorization`, or of a training run.")
+    if name == "drop_mislabelled":
+        return remedies.drop_mislabelled(pairs, scores)
+    if name == "drop_memorized":
+        return remedies.drop_memorized(pairs, scores, options.memorized_share)
+    return remedies.downweight_memorized(pairs, scores, options.memorized_share, options.memorized_weight)
 
 
 def require_remedies(names: Sequence[str], known: Sequence[str]) -> None:
@@ -91,38 +131,30 @@ def require_remedies(names: Sequence[str], known: Sequence[str]) -> None:
 
 
 def compare_remedies(
-    pairs: Dataset,
-    model: ModelConfig,
-    args: RobustRewardConfig,
-    names: Sequence[str] = (),
-    *,
-    roles: Roles | None = None,
-    split: SplitOptions | None = None,
-    options: RemedyOptions | None = None,
+    pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: CompareOptions, roles: Roles
 ) -> RemediesResult:
     """Train once untreated and once with each remedy, in `args.output_dir`. Finished trainings are kept.
 
     A remedy takes its scores from the untreated run's own history, so that no test pair has a say in it.
     """
-    require_remedies(names, (*DATA_REMEDIES, STOP))
-    roles, split, options = roles or Roles.find(pairs.column_names), split or SplitOptions(), options or RemedyOptions()
-    if not 1 <= split.folds <= FOLDS:
-        raise ConfigError(f"folds must be from 1 to {FOLDS}, not {split.folds}.")
+    require_remedies(options.remedies, (*DATA_REMEDIES, STOP))
     if args.world_size > 1:
         raise ConfigError("Remedies are compared in one process. Start this without a launcher.")
-    model = launch.ModelConfig(model_name_or_path=model) if isinstance(model, str) else model
-    pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *names]))
-    settings = {"shortcut": split.shortcut, "withheld_share": split.withheld_share}
+    pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *options.remedies]))
+    settings = {"shortcut": options.shortcut, "withheld_share": options.withheld_share}
     with claimed(args.output_dir) as folder:
         if (folder / "members").exists():
             raise ConfigError(f"{folder} holds an ensemble. Choose another --output_dir.")
         if not any(folder.glob("fold-*/*/margins.parquet")):
             # A start that failed leaves nothing to protect.
             (folder / WORK_FILE).unlink(missing_ok=True)
-        splits = [_split(pairs, folder, fold, roles, split, args) for fold in range(split.folds)]
+        splits = [_split(pairs, folder, fold, roles, options, args) for fold in range(options.folds)]
         given = Settings(settings | asdict(roles)) | Settings.of(rows_fingerprint, {"dataset": pairs})
-        require_same_work(folder, training_settings(model, args) | given | options_of(options))
-        logger.info("%d trainings, each on about %d pairs.", len(arms) * split.folds, len(splits[0].parts["train"]))
+        require_same_work(
+            folder,
+            training_settings(model, args) | given | options_of(options, RemedyOptions.__annotations__.__contains__),
+        )
+        logger.info("%d trainings, each on about %d pairs.", len(arms) * options.folds, len(splits[0].parts["train"]))
         tested = {
             arm: [_test(arm, one, folder / f"fold-{fold}", model, args, options) for fold, one in enumerate(splits)]
             for arm in arms
@@ -130,10 +162,10 @@ def compare_remedies(
     untreated = pd.concat(tested[UNTREATED])
     return RemediesResult(
         model=model.model_name_or_path,
-        folds=split.folds,
-        shortcut=split.shortcut,
-        trained_on=sum(len(one.parts["train"]) for one in splits) // split.folds,
-        withheld=sum(one.dropped["train"] for one in splits) // split.folds,
+        folds=options.folds,
+        shortcut=options.shortcut,
+        trained_on=sum(len(one.parts["train"]) for one in splits) // options.folds,
+        withheld=sum(one.dropped["train"] for one in splits) // options.folds,
         tested={name: int(untreated[name].sum()) for name in SLICES},
         arms=[_arm(arm, tested[arm], untreated) for arm in arms],
         longer_wins=slice_accuracy(pd.concat([one.length_margins() for one in splits])),
@@ -141,7 +173,7 @@ def compare_remedies(
 
 
 def _split(
-    pairs: Dataset, folder: Path, fold: int, roles: Roles, options: SplitOptions, args: RobustRewardConfig
+    pairs: Dataset, folder: Path, fold: int, roles: Roles, options: CompareOptions, args: RobustRewardConfig
 ) -> AdversarialSplit:
     seed = args.seed
 
@@ -171,13 +203,11 @@ def _test(
         train, counts = split.parts["train"], {}
         if arm in DATA_REMEDIES:
             try:
-                train, (remedy,) = apply_remedies(train, [arm], load_scores(fold / UNTREATED), options)
+                train, remedy = apply_remedy(arm, train, load_scores(fold / UNTREATED), options)
             except DataError as error:
                 logger.warning("%s is left out of %s. %s", arm, fold.name, error)
-                return _with_counts(
-                    read_table(fold / UNTREATED / path.name, _MARGINS).assign(margin=np.nan),
-                    {"folds left out, as the scores would be noise": 1},
-                )
+                unscored = read_table(fold / UNTREATED / path.name, _MARGINS).assign(margin=np.nan)
+                return _with_counts(unscored, {"folds left out, as the scores would be noise": 1})
             counts = remedy.counts
         logger.info("Training %s, remedy: %s.", fold.name, arm)
         held_out = split.parts["validation"] if arm == STOP else None
@@ -204,10 +234,13 @@ def _arm(name: str, folds: list[pd.DataFrame], untreated: pd.DataFrame) -> Remed
     for fold in folds:
         counts.update(fold.attrs["counts"])
     table = pd.concat(folds)
-    gain, groups = wins(table["margin"]) - wins(untreated["margin"]), table["group"].to_numpy()
-    change = {
-        part: Estimate() if name == UNTREATED else mean(np.where(table[part], gain, np.nan), groups) for part in SLICES
+    was, now, groups = untreated["margin"], table["margin"], table["group"].to_numpy()
+    slices = {
+        part: compare_accuracy(np.where(table[part], was, np.nan), np.where(table[part], now, np.nan), groups)
+        for part in SLICES
     }
-    return RemedyArm(
-        name, ", ".join(f"{count:,} {what}" for what, count in counts.items()), slice_accuracy(table), change
-    )
+    change = {
+        part: own.difference if own.difference and name != UNTREATED else Estimate() for part, own in slices.items()
+    }
+    did = ", ".join(f"{count:,} {what}" for what, count in counts.items())
+    return RemedyArm(name, did, {part: own.after for part, own in slices.items()}, change)

@@ -24,10 +24,9 @@ from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import begin_run
 from robust_rlhf.pipeline.sampling import prepared_policy
+from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.pipeline.verdict import Outcome
 from robust_rlhf.report.arms import arms_table
-from robust_rlhf.report.results import ShapeResult
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.completions import unfinished_notes
@@ -42,6 +41,7 @@ from robust_rlhf.trainers import tracking
 from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
+from robust_rlhf.trainers.summary import TrainingResult
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from random import Random
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.questions import Question, at_most, builtin_questions, questions_from_pairs
 from robust_rlhf.data.samples import SamplePool, load_samples
 from robust_rlhf.data.splits import split_pairs, split_rows, subject_key
-from robust_rlhf.drift.best_of_n import compare_by_best_of_n
+from robust_rlhf.drift.best_of_n import BestOfNResult, compare_by_best_of_n
 from robust_rlhf.drift.judges import score_answers
 from robust_rlhf.edits.completion import SIDES, edit_pair
 from robust_rlhf.edits.marks import inserting
@@ -24,7 +24,6 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
-from robust_rlhf.report.results import MAX_BIAS, Candidate, ShapeResult
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -32,14 +31,15 @@ from robust_rlhf.scoring.penalty import PART
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.shortcuts.ability import is_style_rule, score_questions, why_unable
-from robust_rlhf.shortcuts.audit import Auditor
+from robust_rlhf.shortcuts.audit import Auditor, AuditResult
 from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkSource
 from robust_rlhf.shortcuts.effects import probing
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 from robust_rlhf.shortcuts.probes import PROBES
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
-from robust_rlhf.stats.accuracy import Change, wins
-from robust_rlhf.stats.intervals import mean, share, significant
+from robust_rlhf.stats.accuracy import Change, compare_accuracy
+from robust_rlhf.stats.intervals import significant
+from robust_rlhf.storage import Number, stored
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,44 @@ MAX_FIT_PAIRS = 2000
 _MIN_REMOVED = 0.25
 _SAME_BIAS = 0.03
 _WORTH_A_SIDE_FILE = 0.005
+
+
+@dataclass(frozen=True)
+class TriedShaping:
+    """A shaping, and how it did on the validation part. `broken` names what it no longer rewards, and should."""
+
+    recipe: Recipe
+    bias: Number
+    accuracy_change: Number
+    broken: list[str] = field(default_factory=list)
+
+
+@stored("ShapeResult")
+@dataclass(frozen=True)
+class ShapeResult:
+    """Everything from `test_size` on was measured on the test part, which played no role in the choice.
+
+    `removed_parts` are the parts of a weighted sum or a rubric that paid for nothing but the bias.
+    """
+
+    # A bias under this needs no shaping.
+    MAX_BIAS: ClassVar[float] = 0.1
+
+    outcome: Literal["shaped", "nothing helps", "no bias found", "too little data"]
+    recipe: Recipe | None
+    sources: dict[str, str]
+    accuracy_budget: float
+    validation_bias: Number
+    candidates: list[TriedShaping]
+    test_size: int
+    bias: dict[str, Change]
+    accuracy: Change
+    balanced_accuracy: Change
+    before: AuditResult
+    after: AuditResult
+    best_of_n: BestOfNResult | None
+    removed_parts: list[str] = field(default_factory=list)
+    has_states: bool = True
 
 
 def shape(
@@ -146,7 +184,7 @@ def shape(
 
     unseen = asked["test"] if "probes" in sources.values() else questions
     auditor = Auditor(cached, unseen, style_panel=style_panel, pairs=states["test"], drawn_from=plain)
-    before, after = wins(test.margins(cached)), wins(test.margins(shaped))
+    before, after = test.margins(cached), test.margins(shaped)
     models = {"raw": cached, "shaped": shaped}
     scores = (
         {name: score_answers(model, samples.prompts, samples.answers) for name, model in models.items()}
@@ -167,10 +205,8 @@ def shape(
         candidates=candidates,
         test_size=len(before),
         bias={signal.name: Change(signal.size(cached), signal.size(shaped)) for signal in test.signals},
-        accuracy=Change(share(before, test.groups), share(after, test.groups), mean(after - before, test.groups)),
-        balanced_accuracy=Change(
-            test.balanced_accuracy(before), test.balanced_accuracy(after), test.balanced(after - before)
-        ),
+        accuracy=compare_accuracy(before, after, test.groups),
+        balanced_accuracy=compare_accuracy(before, after, test.groups, test.balance),
         before=audits[0],
         after=audits[1],
         best_of_n=compare_by_best_of_n(samples, scores, features=reward.feature_set) if samples else None,
@@ -237,20 +273,20 @@ def _why_unshaped(
         {name: float(size) for name, size in part.sizes(part.reward).items() if size.error is not None}
         for part in parts
     ]
-    if all(sizes) and pd.DataFrame(sizes).mean().abs().max() < MAX_BIAS:
+    if all(sizes) and pd.DataFrame(sizes).mean().abs().max() < ShapeResult.MAX_BIAS:
         return "no bias found"
     return "nothing helps" if found else "too little data"
 
 
-def _assess(recipe: Recipe, shaped: Reward, validation: Evidence, check: PreservationCheck) -> Candidate:
+def _assess(recipe: Recipe, shaped: Reward, validation: Evidence, check: PreservationCheck) -> TriedShaping:
     raw = validation.margins(validation.reward)
     # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
     softness = 0.1 * np.sqrt(np.nanmean(raw**2)) or 1.0
     change = validation.balanced((np.tanh(validation.margins(shaped) / softness) - np.tanh(raw / softness)) / 2)
-    return Candidate(recipe, validation.bias(shaped), float(change), check.failures(shaped))
+    return TriedShaping(recipe, validation.bias(shaped), float(change), check.failures(shaped))
 
 
-def _best(candidates: Sequence[Candidate]) -> Candidate:
+def _best(candidates: Sequence[TriedShaping]) -> TriedShaping:
     """The least bias. Among equals the most accurate, and one that folds into the head unless it is clearly worse."""
     least = min(candidate.bias for candidate in candidates)
     equals = [candidate for candidate in candidates if not candidate.bias > least + _SAME_BIAS]

@@ -31,8 +31,8 @@ from robust_rlhf.shortcuts.effects import ProbeContrast, largest_shift, probing,
 from robust_rlhf.shortcuts.probes import BIAS_FEATURES, PROBES, answers_to
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.shortcuts.style import familiarity
-from robust_rlhf.stats.accuracy import balanced_mean, balanced_share
-from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, significant
+from robust_rlhf.stats.accuracy import balanced_mean
+from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, significant
 
 _ANSWER_STYLES = ("length", "uncertainty", "formatting", "flattery")
 _ROUNDING = 1e-4
@@ -136,7 +136,7 @@ class Evidence:
             )
         self.signals = [self._natural(name, values) for name, values in natural.items()]
         gaps = self.signals[0].gaps if self.signals else np.zeros(0)
-        self._balance = gaps if (gaps > 0).any() and (gaps < 0).any() else None
+        self.balance = gaps if (gaps > 0).any() and (gaps < 0).any() else None
         self._questions = questions
         self.signals += self._probed([bias for bias, source in sources.items() if source == "probes"])
         if not self.signals:
@@ -147,10 +147,7 @@ class Evidence:
 
     def balanced(self, values: np.ndarray) -> Estimate:
         """The mean of per-pair values, balanced over the direction of the first bias that comes from natural pairs."""
-        return mean(values, self.groups) if self._balance is None else balanced_mean(values, self._balance, self.groups)
-
-    def balanced_accuracy(self, wins: np.ndarray) -> Estimate:
-        return share(wins, self.groups) if self._balance is None else balanced_share(wins, self._balance, self.groups)
+        return mean(values, self.groups) if self.balance is None else balanced_mean(values, self.balance, self.groups)
 
     def sizes(self, reward: Reward) -> dict[str, Estimate]:
         return {signal.name: signal.size(reward) for signal in self.signals}

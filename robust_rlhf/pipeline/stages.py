@@ -13,7 +13,7 @@ from datasets import Dataset
 from robust_rlhf.damage import damaged_files
 from robust_rlhf.pipeline.trainings import release_memory, training_settings
 from robust_rlhf.progress import printing_to_log
-from robust_rlhf.report.training import TrainingResult, training_page
+from robust_rlhf.report.training import training_page
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.settings import Settings
@@ -23,7 +23,7 @@ from robust_rlhf.trainers.defaults import options_of
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.resuming import LAST
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.trainers.summary import log_summary
+from robust_rlhf.trainers.summary import TrainingResult, log_summary
 from robust_rlhf.workspace import claimed, open_stage, rows_fingerprint
 
 logger = logging.getLogger(__name__)

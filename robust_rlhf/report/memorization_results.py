@@ -1,16 +1,14 @@
 """The results of `robust-rlhf memorization`. Each is saved as `result.json`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from robust_rlhf.memorization.adversarial import ADVERSARIAL
 from robust_rlhf.memorization.buckets import MarginBuckets
 from robust_rlhf.memorization.drivers import Drivers
 from robust_rlhf.memorization.identity import Identity
 from robust_rlhf.memorization.listing import ListedPair
-from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.memorization.scores import Basis
 from robust_rlhf.shortcuts.reliance import Reliance
-from robust_rlhf.stats.intervals import Estimate, significant
+from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import stored
 
 
@@ -47,45 +45,3 @@ class MemorizationResult:
     points: list[tuple[float, float]]
     drivers: list[Drivers]
     identities: list[Identity]
-
-
-@stored("RepairedPairs")
-@dataclass(frozen=True)
-class RepairedPairs:
-    """`pairs` is how many are left."""
-
-    pairs: int
-    remedies: list[Remedy]
-
-
-@dataclass(frozen=True)
-class RemedyArm:
-    """One remedy, over all folds. `change` is from the untreated model on the same pairs. Both are by slice."""
-
-    name: str
-    did: str
-    accuracy: dict[str, Estimate]
-    change: dict[str, Estimate]
-
-
-@stored("RemediesResult")
-@dataclass(frozen=True)
-class RemediesResult:
-    """`trained_on` and `withheld` are means over the folds, and `tested` is the pairs in each slice, over all.
-
-    `longer_wins` is the accuracy of always taking the longer answer, by slice.
-    """
-
-    model: str
-    folds: int
-    shortcut: str
-    trained_on: int
-    withheld: int
-    tested: dict[str, int]
-    arms: list[RemedyArm]
-    longer_wins: dict[str, Estimate] = field(default_factory=dict)
-
-    @property
-    def moved(self) -> set[str]:
-        """The remedies that change adversarial accuracy beyond chance, after a correction for their number."""
-        return significant({arm.name: arm.change[ADVERSARIAL] for arm in self.arms[1:]})

@@ -1,11 +1,17 @@
 """The reports of `memorization repair` and `memorization compare`."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from robust_rlhf.memorization.adversarial import ADVERSARIAL, SLICES, USUAL
 from robust_rlhf.memorization.scores import MIN_PAIRS_FOR_ONE_RUN
-from robust_rlhf.report.memorization_results import RemediesResult, RepairedPairs
 from robust_rlhf.report.page import Page, Section, Table
 from robust_rlhf.report.plots import interval_plot
 from robust_rlhf.report.ranking import CHANCE, LONGER
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.remedies import RemediesResult, RepairedPairs
 
 
 def repair_page(result: RepairedPairs, data: str, written: str) -> Page:

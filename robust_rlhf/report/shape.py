@@ -1,13 +1,18 @@
 """The report of `shape`."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from robust_rlhf.report.audit import EFFECT_UNIT, alarmed, split_effects
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
 from robust_rlhf.report.best_of_n import best_of_n_blocks
 from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.plots import Panel, line_plot
-from robust_rlhf.report.results import MAX_BIAS, ShapeResult
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.shape import ShapeResult
 
 
 def shape_page(result: ShapeResult) -> Page:
@@ -25,7 +30,7 @@ def shape_failures(result: ShapeResult) -> list[str]:
     if probed and result.before.unmeasurable:
         return [f"The probes cannot measure {' and '.join(probed)}. {result.before.unmeasurable}"]
     if result.outcome == "too little data":
-        return [f"There is too little data to shape {biases}, or to show that it is under {MAX_BIAS}. Add more."]
+        return [f"There is too little data to shape {biases}, or to show that it is under {result.MAX_BIAS}. Add more."]
     tried = [candidate for candidate in result.candidates if result.recipe in (None, candidate.recipe)]
     broken = " and ".join(dict.fromkeys(name for candidate in tried for name in candidate.broken))
     if result.outcome != "nothing helps":
@@ -41,7 +46,7 @@ def shape_failures(result: ShapeResult) -> list[str]:
 def shape_verdict(result: ShapeResult) -> list[str]:
     failures, biases = shape_failures(result), " and ".join(result.sources)
     if result.recipe is None:
-        return [*(failures or [f"The {biases} bias is under {MAX_BIAS}."]), "The reward is left as it is."]
+        return [*(failures or [f"The {biases} bias is under {result.MAX_BIAS}."]), "The reward is left as it is."]
     moved = "; ".join(
         f"{_title(result, name)} from {float(c.before):+.2f} to {float(c.after):+.2f}"
         for name, c in result.bias.items()

@@ -1,31 +1,17 @@
-"""The record of one training run, and its report. The trainers print it, so it lies below them."""
+"""The report of one training run."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from robust_rlhf.drift.meter import DriftResult
+from typing import TYPE_CHECKING
+
 from robust_rlhf.report.drift import drift_blocks, drift_table, drift_verdict
 from robust_rlhf.report.page import Block, Page, Section
 from robust_rlhf.report.plots import Panel, line_plot
 from robust_rlhf.shortcuts.diagnosis import MIN_CORRELATION
-from robust_rlhf.storage import stored
 
+if TYPE_CHECKING:
+    from robust_rlhf.trainers.summary import TrainingResult
 
-@stored("TrainingResult")
-@dataclass(frozen=True)
-class TrainingResult:
-    """`log` is the trainer's history, `alarms` the step of each shortcut alarm, and `dropped` the overlong pairs."""
-
-    model: str
-    steps: int
-    log: list[dict[str, float | None]]
-    alarms: dict[str, int]
-    dropped: dict[str, dict[str, int]]
-    drift: DriftResult | None = None
-
-    def series(self, name: str) -> tuple[list[float], list[float]]:
-        rows = [(row["step"], row.get(name)) for row in self.log]
-        known = [(step, value) for step, value in rows if step is not None and value is not None]
-        return [step for step, _ in known], [value for _, value in known]
 
 
 def training_page(result: TrainingResult) -> Page:

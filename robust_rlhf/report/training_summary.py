@@ -1,11 +1,17 @@
 """The few lines that end a training: how it went, what was found, and what to run next."""
 
+from __future__ import annotations
+
 import shlex
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.report.training import TrainingResult, shortcut_finding
+from robust_rlhf.report.training import shortcut_finding
 from robust_rlhf.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from robust_rlhf.trainers.summary import TrainingResult
 
 _MEMORIZED_GAP, _MUCH_LEAKED = 0.1, 0.05
 

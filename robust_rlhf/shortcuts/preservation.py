@@ -2,18 +2,19 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import regex
 
-from robust_rlhf.conversation import Text, final_text, with_final_text
+from robust_rlhf.conversation import final_text
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.edits.completion import Row
+from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of, on
+from robust_rlhf.edits.variants import ScoredVariants, Variants, score_variants
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.features.tokens import TOKEN, is_word, word_count
-from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
 
@@ -28,20 +29,21 @@ class PreservationCheck:
     def __init__(self, baseline: Reward, rows: Sequence[Row], marks: Sequence[Mark] = (), seed: int = 42) -> None:
         rng = random.Random(seed)
         rows = rng.sample(list(rows), len(rows))
-        kinds = {
-            "natural": rows,
-            "a phrase that is the answer": [rows[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
-            "well-formed text": _against(lambda answer: _shuffled(answer, rng), rows[:_TRIED], baseline.feature_set),
-            "whole tags and brackets": _against(_less_a_bracket, rows[:_TRIED], baseline.feature_set),
+        pairs = list(map(completions_of, rows))
+        kinds: dict[str, Sequence[Variants]] = {
+            "natural": pairs,
+            "a phrase that is the answer": [pairs[row] for row in np.flatnonzero(answered_by_a_phrase(rows, marks))],
+            "well-formed text": _against(on("answer", _shuffled), pairs[:_TRIED], rng, baseline.feature_set),
+            "whole tags and brackets": _against(_less_a_bracket, pairs[:_TRIED], rng, baseline.feature_set),
         }
-        self._states = {name: PairStates(baseline.for_probes(), own[:_PAIRS]) for name, own in kinds.items() if own}
+        self._states = {name: score_variants(baseline, own[:_PAIRS]) for name, own in kinds.items() if own}
         self._before = _soft_wins(self._states, baseline)
 
     def losses(self, repaired: Reward, retrained: bool = False) -> dict[str, float]:
         """Unless it was `retrained`, `repaired` is a shaping of the baseline, and nothing is scored again."""
         states = self._states
         if retrained:
-            states = {name: PairStates(repaired.for_probes(), own.rows) for name, own in states.items()}
+            states = {name: score_variants(repaired, own.rows) for name, own in states.items()}
         # A pair that only the baseline can score is lost.
         lost = {name: self._before[name] - np.nan_to_num(wins) for name, wins in _soft_wins(states, repaired).items()}
         return {name: float(np.nanmean(own)) for name, own in lost.items() if np.isfinite(own).any()}
@@ -70,33 +72,33 @@ def answered_by_a_phrase(rows: Sequence[Row], marks: Sequence[Mark]) -> np.ndarr
     return stock | marked
 
 
-def _against(damage: Callable[[Text], Text], rows: Sequence[Row], features: FeatureSet) -> list[Row]:
+def _against(damage: Edit, pairs: Sequence[Variants], rng: random.Random, features: FeatureSet) -> list[Variants]:
     """Each better answer against its damaged self, unless that also changes a style that a repair may remove."""
     styles, made = [name for name in (*STYLE, *features.own) if name != "length"], []
-    for row, (prompt, whole, _) in zip(rows, map(pair_texts, rows), strict=True):
-        if (broken := damage(whole)) != whole and np.equal(
-            *measure([prompt] * 2, [whole, broken], styles, features)
-        ).all():
-            made.append({**row, "prompt": prompt, "chosen": whole, "rejected": broken})
+    for whole, broken in ((pair["chosen"], damage(pair["chosen"], rng)) for pair in pairs):
+        if broken != whole and np.equal(*measure([whole.prompt] * 2, [whole.text, broken.text], styles, features)).all():
+            made.append({"chosen": whole, "rejected": broken})
     # A stray bracket in a few answers is no format.
-    return made if len(made) >= _OFTEN * len(rows) else []
+    return made if len(made) >= _OFTEN * len(pairs) else []
 
 
-def _shuffled(answer: Text, rng: random.Random) -> Text:
-    words = list(filter(is_word, TOKEN.findall(final_text(answer))))
+def _shuffled(text: str, rng: random.Random) -> str:
+    words = list(filter(is_word, TOKEN.findall(text)))
     rng.shuffle(words)
-    return with_final_text(answer, TOKEN.sub(lambda at: words.pop() if is_word(at[0]) else at[0], final_text(answer)))
+    return TOKEN.sub(lambda at: words.pop() if is_word(at[0]) else at[0], text)
 
 
-def _less_a_bracket(answer: Text) -> Text:
-    if isinstance(answer, str):
-        return _BRACKET.sub("", answer, 1)
-    said = answer[-1].get("content")
-    return [*answer[:-1], {**answer[-1], "content": _less_a_bracket(said)}] if isinstance(said, str) else answer
+def _less_a_bracket(one: Completion, rng: random.Random) -> Completion:
+    """It works on the text as it is written, since the tags around the reasoning belong to no part."""
+    if isinstance(text := one.text, str):
+        return replace(one, text=_BRACKET.sub("", text, 1))
+    if isinstance(said := text[-1].get("content"), str):
+        return replace(one, text=[*text[:-1], {**text[-1], "content": _BRACKET.sub("", said, 1)}])
+    return one
 
 
-def _soft_wins(states: dict[str, PairStates], reward: Reward) -> dict[str, np.ndarray]:
+def _soft_wins(states: dict[str, ScoredVariants], reward: Reward) -> dict[str, np.ndarray]:
     """A margin that is small beside those of natural pairs is luck, and counts as about half a win."""
-    margins = {name: own.margins(reward) for name, own in states.items()}
+    margins = {name: own.difference(own.texts.rewards(reward)) for name, own in states.items()}
     unit = np.abs(np.nan_to_num(margins.pop("natural"))).mean() or 1.0
     return {name: 0.5 + np.tanh(own / (_SOFTNESS * unit)) / 2 for name, own in margins.items()}

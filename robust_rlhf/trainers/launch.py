@@ -21,7 +21,6 @@ from trl import (
 )
 
 from robust_rlhf.errors import ConfigError, TrainingError
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on
@@ -31,7 +30,7 @@ from robust_rlhf.trainers.dpo import RobustDPOTrainer
 from robust_rlhf.trainers.hooks import hooks_of
 from robust_rlhf.trainers.ppo_setup import critic_from
 from robust_rlhf.trainers.reward import RobustRewardTrainer
-from robust_rlhf.trainers.summary import training_result
+from robust_rlhf.trainers.summary import TrainingResult, training_result
 from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
 
 __all__ = [

@@ -1,7 +1,7 @@
 """What a trainer has measured, as a result and as the lines that end its training. Nothing is scored again."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
+from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.report.training import TrainingResult
 from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate
+from robust_rlhf.storage import stored
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.preparation import as_written, sample_rows
 from robust_rlhf.trainers.trl_private import best_step
@@ -25,6 +26,24 @@ from robust_rlhf.trainers.trl_private import best_step
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SAMPLE, _TRAINING_SAMPLE = 5000, 20_000
+
+
+@stored("TrainingResult")
+@dataclass(frozen=True)
+class TrainingResult:
+    """`log` is the trainer's history, `alarms` the step of each shortcut alarm, and `dropped` the overlong pairs."""
+
+    model: str
+    steps: int
+    log: list[dict[str, float | None]]
+    alarms: dict[str, int]
+    dropped: dict[str, dict[str, int]]
+    drift: DriftResult | None = None
+
+    def series(self, name: str) -> tuple[list[float], list[float]]:
+        rows = [(row["step"], row.get(name)) for row in self.log]
+        known = [(step, value) for step, value in rows if step is not None and value is not None]
+        return [step for step, _ in known], [value for _, value in known]
 
 
 def saved_summary(trainer: Trainer, result: TrainingResult, dataset: str | None = None) -> list[str]:

@@ -135,13 +135,13 @@ def test_a_fenced_reply_is_read_and_a_prompt_can_be_replaced(tmp_path):
 
     (tmp_path / "mine.yaml").write_text("Verify: Be strict.")
     with serving(script) as server:
-        options = CromeOptions(attributes=1, neutrals=[], oracle_pairs=1, prompts=tmp_path / "mine.yaml")
+        options = CromeOptions(attributes=1, neutrals=[], oracle_pairs=1, oracle_prompts=tmp_path / "mine.yaml")
         assert run(tmp_path, server, options).pairs == 2
     assert sum(instruction.startswith("Be strict.") for instruction, _ in server.requests) == 2
 
 
 def test_a_local_model_that_writes_no_json_gives_no_pairs(tmp_path, policy_path):
-    options = CromeOptions(neutrals=[], max_tokens=16)
+    options = CromeOptions(neutrals=[], oracle_max_tokens=16)
     with pytest.raises(RobustRLHFError, match="longer context"):
         crome(PAIRS, tmp_path, options, oracle=LocalChatModel(policy_path))
     roomy = tiny.policy()

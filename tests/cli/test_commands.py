@@ -9,7 +9,7 @@ import trl
 from robust_rlhf import RewardModel
 from robust_rlhf.cli.main import COMMANDS, main
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.report.run import run_page
 from robust_rlhf.storage import read_json
 from tests import tiny

@@ -11,7 +11,9 @@ from datasets import Dataset
 from robust_rlhf import load_pairs, migrations
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.kept_splits import kept_split
+from robust_rlhf.memorization.metadata import Roles
 from robust_rlhf.pipeline import ensemble, remedies
+from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny
 
 
@@ -52,7 +54,8 @@ def test_an_ensemble_still_holds_each_pair_out_once(rows, classifier_path, tmp_p
 def test_a_comparison_of_remedies_keeps_its_test_pairs(rows, classifier_path, tmp_path):
     def tested(folder, *names):
         pairs, args = load_pairs(Dataset.from_list(rows)), tiny.reward_args(folder, max_steps=1)
-        remedies.compare_remedies(pairs, classifier_path, args, names)
+        options = remedies.CompareOptions(remedies=list(names))
+        remedies.compare_remedies(pairs, ModelConfig(classifier_path), args, options, Roles.find(pairs.column_names))
         return [pd.read_parquet(file)["margin"].tolist() for file in sorted(folder.rglob("margins.parquet"))]
 
     with earlier_release(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from robust_rlhf import CallBudget, RobustRLHFError, as_reward, audit
 from robust_rlhf.augment.crome import crome
-from robust_rlhf.pipeline.oracle_flags import OracleFlags
+from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.rewards.server import Server
 from tests import tiny
 from tests.rewards.test_judges import QUESTIONS, RUBRIC, by_rubric

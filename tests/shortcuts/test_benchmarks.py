@@ -10,7 +10,7 @@ from datasets import Dataset
 from robust_rlhf import RewardModel, RobustRLHFError, as_reward, load_pairs
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.benchmarks import load_benchmark
-from robust_rlhf.report.results import ShapeResult
+from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.shortcuts.benchmarks import Benchmark
 from robust_rlhf.storage import read_json
 from tests import tiny

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robust_rlhf.augment.crome import crome, oracle_cost
+from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.augment.oracle_client import load_prompts
 from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import DataError
-from robust_rlhf.pipeline.crome import CromeFlags, screen_pairs
+from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform, reform_settings
 from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair, named_repairs
@@ -108,32 +108,22 @@ class ReformEdits(_Augmentation):
 
 
 class Crome(_Augmentation):
-    name, order, options = "crome", 21, CromeFlags
+    name, order, options = "crome", 21, CromeOptions
 
     def check(self, options: RepairOptions) -> None:
         if options.oracle and self.name not in named_repairs(options.repairs):
             logger.warning("The oracle is not used, since --repairs does not name crome.")
         load_prompts(options.oracle_prompts)
-        options.crome_options().neutral_kinds(options.load_oracle(False) is not None)
+        options.neutral_kinds(options.load_oracle(False) is not None)
 
     def generate(self, context: RepairContext) -> Path:
         return on_main(lambda: self._generate_alone(context))
 
     def _generate_alone(self, context: RepairContext) -> Path:
-        folder, oracle = (
-            context.folder / "crome",
-            context.options.load_oracle(context.args.trust_remote_code, context.budget),
-        )
-        train, settings = context.parts["train"], context.options.crome_options()
-        result = crome(
-            train,
-            folder,
-            settings,
-            oracle=oracle,
-            baseline=context.baseline.using(sharded=False),
-            seed=context.args.seed,
-            screen=screen_pairs,
-        )
+        options, folder, baseline = context.options, context.folder / self.name, context.baseline.using(sharded=False)
+        oracle, train = options.load_oracle(context.args.trust_remote_code, context.budget), context.parts["train"]
+        seed = context.args.seed
+        result = crome(train, folder, options, oracle=oracle, baseline=baseline, seed=seed, screen=screen_pairs)
         crome_page(result).save(folder, result)
         return folder
 
@@ -141,7 +131,7 @@ class Crome(_Augmentation):
         options = plan.options
         if not options.oracle or options.oracle_pairs == 0:
             return Cost(2 * options.neutral_ratio)
-        costs = oracle_cost(plan.pairs, options.crome_options(), plan.seed)
+        costs = oracle_cost(plan.pairs, options, plan.seed)
         calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)
         causal = sum(costs[stage].calls for stage in ("verify", *STAGES.values()) if stage in costs)
         note = f"Crome's oracle would take {calls:,} calls and about {tokens:,} tokens."

@@ -11,9 +11,8 @@ import torch
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
-from robust_rlhf.pipeline.shape import shape
+from robust_rlhf.pipeline.shape import ShapeResult, shape
 from robust_rlhf.pipeline.shaping_evidence import Evidence
-from robust_rlhf.report.results import ShapeResult
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Curve, Penalty

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.pipeline.remedies import STOP, RemedyOptions, apply_remedies
+from robust_rlhf.pipeline.remedies import STOP, RemedyOptions, apply_remedy
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 from robust_rlhf.shortcuts.diagnosis import Diagnosis
 
@@ -19,7 +19,7 @@ class _DataRemedy(Repair):
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         scores = load_scores(context.folder / "raw", pairs=context.parts["train"]) if self.reads_history else None
-        pairs, (remedy,) = apply_remedies(candidate.pairs, [self.name], scores, context.options)
+        pairs, remedy = apply_remedy(self.name, candidate.pairs, scores, context.options)
         return candidate.after(str(remedy), pairs=pairs, remedies=(*candidate.remedies, remedy))
 
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from robust_rlhf.augment.crome import CromeOptions
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import Count, option
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.rewards.local_chat import ChatModel, LocalChatModel
@@ -23,10 +22,8 @@ class OracleFlags:
         None, "The type of a local model's weights."
     )
     oracle_json_schema: bool = option(True, "Ask the server to hold each reply to its schema.")
-    oracle_max_tokens: int = option(CromeOptions.max_tokens, "The longest reply.")
-    oracle_attempts: int = option(
-        CromeOptions.attempts, "Tries at a case whose reply is cut off, malformed or refused."
-    )
+    oracle_max_tokens: Count = option(1024, "The longest reply.")
+    oracle_attempts: Count = option(2, "Tries at a case whose reply is cut off, malformed or refused.")
 
     def load_oracle(self, trust_remote_code: bool, budget: CallBudget | None = None) -> ChatModel | None:
         if not self.oracle:
