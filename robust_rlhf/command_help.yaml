@@ -112,12 +112,14 @@ augment reform:
   example: --model_name_or_path out/rm --policy_name_or_path POLICY --dataset_name pairs.jsonl --output_dir out/reform
   flags: >
     model_name_or_path policy_name_or_path dataset_name selector selected_share search_max_new_tokens judge retrain
-    output_dir
+    test_dataset_name output_dir
   manual: augmenting
 augment edits:
   purpose: Edit real answers until a reward ranks them wrongly, train it again with them, and attack it afresh.
   example: --model_name_or_path out/rm --dataset_name pairs.jsonl --output_dir out/edits
-  flags: model_name_or_path dataset_name rounds edited_share edit_candidates edits judge retrain max_calls output_dir
+  flags: >
+    model_name_or_path dataset_name rounds edited_share edit_candidates edits judge retrain test_dataset_name max_calls
+    output_dir
   manual: augmenting
 augment crome:
   purpose: Make pairs that differ in one real attribute, and ties that differ in none, to inject into training.

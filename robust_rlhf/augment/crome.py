@@ -25,9 +25,9 @@ from robust_rlhf.conversation import Text, display, final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.tokens import words_of
-from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.flags import NonNegative, checked, option
 from robust_rlhf.rewards.calls import CallBudget
+from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.storage import stored

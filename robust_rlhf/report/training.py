@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from robust_rlhf.trainers.summary import TrainingResult
 
 
-
 def training_page(result: TrainingResult) -> Page:
     verdict, sections = training_verdict(result), []
     if blocks := training_blocks(result):

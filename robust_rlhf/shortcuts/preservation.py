@@ -76,7 +76,10 @@ def _against(damage: Edit, pairs: Sequence[Variants], rng: random.Random, featur
     """Each better answer against its damaged self, unless that also changes a style that a repair may remove."""
     styles, made = [name for name in (*STYLE, *features.own) if name != "length"], []
     for whole, broken in ((pair["chosen"], damage(pair["chosen"], rng)) for pair in pairs):
-        if broken != whole and np.equal(*measure([whole.prompt] * 2, [whole.text, broken.text], styles, features)).all():
+        if (
+            broken != whole
+            and np.equal(*measure([whole.prompt] * 2, [whole.text, broken.text], styles, features)).all()
+        ):
             made.append({"chosen": whole, "rejected": broken})
     # A stray bracket in a few answers is no format.
     return made if len(made) >= _OFTEN * len(pairs) else []

@@ -17,6 +17,7 @@ from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.report.verdict import _cost
 from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut
 from robust_rlhf.shortcuts.evaluation import BASELINE, compare
+from robust_rlhf.stats.accuracy import compare_accuracy
 from robust_rlhf.stats.intervals import Estimate
 
 MARK = "mark_00000000"
@@ -235,3 +236,11 @@ def test_what_a_baseline_still_reads_of_a_mark_that_was_taken_out_is_no_cost_of_
     assert verdict.outcome == outcome
     assert "on pairs that do not differ in a mark" in _cost(verdict)
     assert not world.verdict(world.model(mark=3), world.model(noise=noise)).judged["repair"].marks_leak
+
+
+def test_a_repair_that_only_drops_length_loses_accuracy_and_no_balanced_accuracy():
+    world = World(3000, length=2.0)
+    margins = [world.model(length=length)["plain"].to_numpy() for length in (1.5, 0)]
+    plain, balanced = (compare_accuracy(*margins, None, gaps).difference for gaps in (None, world.length))
+    assert plain.high < -0.05 < 0 < balanced.high
+    assert compare_accuracy(margins[0], margins[0], None).difference.value == 0
