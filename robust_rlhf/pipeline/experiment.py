@@ -26,7 +26,7 @@ from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import Diagnosis
-from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOut, longer_wins
+from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOutPairs, longer_wins
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 
 logger = logging.getLogger(__name__)
@@ -119,9 +119,11 @@ class Experiment:
             verdict=self.verdict,
         )
 
-    def _held_out(self, context: RepairContext, part: str) -> HeldOut:
+    def _held_out(self, context: RepairContext, part: str) -> HeldOutPairs:
         states, directions = PairStates(context.baseline, context.parts[part]), self.diagnosis.directions
-        pairs = HeldOut.edited(states.rows, directions, context.marks, context.args.seed, gaps=context.gaps(states))
+        pairs = HeldOutPairs.edited(
+            states.rows, directions, context.marks, context.args.seed, gaps=context.gaps(states)
+        )
         pairs.score(BASELINE, context.baseline)
         pairs.score(LONGER, longer_wins())
         return pairs
@@ -152,15 +154,15 @@ class Experiment:
         attack = attack_afresh(context.build(repairs).reward, context, context.samples.pool("test"))
         return rules.unless_moved(verdict, attack)
 
-    def _decided(self, name: str, folds: Sequence[HeldOut]) -> Verdict:
-        parts = {"test": self._test, "judged": HeldOut.joined([self._test, *folds])}
-        parts["held_out"] = HeldOut.joined([self._validation, parts["judged"]])
+    def _decided(self, name: str, folds: Sequence[HeldOutPairs]) -> Verdict:
+        parts = {"test": self._test, "judged": HeldOutPairs.joined([self._test, *folds])}
+        parts["held_out"] = HeldOutPairs.joined([self._validation, parts["judged"]])
         judged, held_out = ({n: parts[p].metrics(n) for n in (BASELINE, name)} for p in ("judged", "held_out"))
         budget, prompts = self.context.options.accuracy_budget, count_prompts(*self.context.parts.values())
         verdict = rules.decide(judged, held_out, self._target, budget, prompts)
         return replace(verdict, longer_wins={p: part.metrics(LONGER) for p, part in parts.items()}, folds=len(folds))
 
-    def _cross_fitted(self, name: str, repairs: Steps) -> list[HeldOut]:
+    def _cross_fitted(self, name: str, repairs: Steps) -> list[HeldOutPairs]:
         context, folds = self.context, []
         for number, parts in enumerate(fold_parts(context.parts, context.options.group_by, context.args.seed), 1):
             logger.info("Cross-fitting %s, so that every prompt helps to judge: fold %d of %d", name, number, FOLDS)

@@ -17,7 +17,7 @@ from robust_rlhf.pipeline.verdict import MIN_DRIFT, DriftAttack, FreshAttack, Ma
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.diagnosis import STYLE
 from robust_rlhf.shortcuts.discovery.search import find_marks
-from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOut
+from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOutPairs
 from robust_rlhf.stats.best_of_n import best_of_n_shift
 from robust_rlhf.stats.intervals import bootstrap, mean, significant
 
@@ -59,7 +59,7 @@ def _paid_marks(repaired: Reward, context: RepairContext) -> list[Mark]:
 
 def _put_in(marks: Sequence[Mark], repaired: Reward, context: RepairContext) -> list[MarkAttack]:
     rows, names = decided_rows(context.parts["test"], "attack"), dict.fromkeys((mark.name for mark in marks), 1)
-    pairs = HeldOut.edited(rows, names, marks, context.args.seed, known=context.marks)
+    pairs = HeldOutPairs.edited(rows, names, marks, context.args.seed, known=context.marks)
     pairs.score(BASELINE, context.baseline).score("repaired", repaired)
     before, after = (pairs.metrics(name).effects for name in pairs.margins)
     halves = {half.name for mark in context.marks for half in mark.halves()}

@@ -11,7 +11,7 @@ from robust_rlhf.report.augment import retrained_verdict
 from robust_rlhf.report.card import update_card
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOut
+from robust_rlhf.shortcuts.evaluation import BASELINE, HeldOutPairs
 from robust_rlhf.shortcuts.preservation import PreservationCheck
 
 _MAX_PAIRS = 2000
@@ -20,7 +20,7 @@ _MAX_PAIRS = 2000
 def compare_retrained(baseline: Reward, retrained: Reward, pairs: Dataset, held_out: bool, folder: Path) -> Retrained:
     """The outcome also goes into the card in `folder`. Pairs that are not `held_out` can only speak against it."""
     rows = decided_rows(pairs.shuffle(0).take(min(len(pairs), _MAX_PAIRS)), "compare on")
-    scored = HeldOut.edited(rows, {}, [], seed=0).score(BASELINE, baseline).score("retrained", retrained)
+    scored = HeldOutPairs.edited(rows, {}, [], seed=0).score(BASELINE, baseline).score("retrained", retrained)
     before, after = (judged := {name: scored.metrics(name) for name in scored.margins}).values()
     verdict = decide(judged, judged, None, ACCURACY_BUDGET, before.accuracy.n)
     verdict = unless_lost(verdict, PreservationCheck(baseline, rows).failures(retrained, retrained=True))

@@ -23,7 +23,7 @@ from robust_rlhf.edits.marks import inserting
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.pipeline.shaping_evidence import Evidence, blameless_parts, choose_sources, features_of
+from robust_rlhf.pipeline.shaping_evidence import ShapingEvidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.checkpoint_metadata import Method, Recipe
 from robust_rlhf.scoring.pairs import PairStates
@@ -137,7 +137,7 @@ def shape(
     methods = _methods(reward, biases, method)
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
-    cached = reward.with_disk_cache(cache_dir)
+    cached = reward.using(cache=cache_dir or True)
     marks = [mark for name in biases if (mark := reward.feature_set.marks.get(name))]
     states = _pair_parts(cached, pairs, marks, seed)
     sources = choose_sources(biases, source, states["train"])
@@ -159,7 +159,7 @@ def shape(
         biases = list(sources)
     spared = blameless_parts(cached, biases, asked["train"])
     fit, validation, test = (
-        Evidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only) for n in SHARES
+        ShapingEvidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only) for n in SHARES
     )
 
     clean = "position" in biases if clean_correctness is None else clean_correctness
@@ -213,7 +213,7 @@ def shape(
         removed_parts=removed if recipe else [],
         has_states=reward.has_states,
     )
-    return (shaped.without_cache() if recipe else reward), result
+    return (shaped.using(cache=False) if recipe else reward), result
 
 
 def check_shaping_options(
@@ -266,7 +266,7 @@ def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:
 
 
 def _why_unshaped(
-    parts: Sequence[Evidence], found: bool
+    parts: Sequence[ShapingEvidence], found: bool
 ) -> Literal["nothing helps", "no bias found", "too little data"]:
     """A bias is cleared by its estimate on all the data, and not by its doubt, which less data would only raise."""
     sizes = [
@@ -278,7 +278,7 @@ def _why_unshaped(
     return "nothing helps" if found else "too little data"
 
 
-def _assess(recipe: Recipe, shaped: Reward, validation: Evidence, check: PreservationCheck) -> TriedShaping:
+def _assess(recipe: Recipe, shaped: Reward, validation: ShapingEvidence, check: PreservationCheck) -> TriedShaping:
     raw = validation.margins(validation.reward)
     # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
     softness = 0.1 * np.sqrt(np.nanmean(raw**2)) or 1.0

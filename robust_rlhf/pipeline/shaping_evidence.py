@@ -105,7 +105,7 @@ def blameless_parts(reward: Reward, biases: Sequence[str], questions: Sequence[Q
     return blameless if len(blameless) < len(shifts) else []
 
 
-class Evidence:
+class ShapingEvidence:
     """Accuracy and the reward's spread are taken from the natural pairs if there are any, else from the questions.
 
     The bias leaves out what the `spared` parts of the reward add to it. If the reward is `unable` to do the

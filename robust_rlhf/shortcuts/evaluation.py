@@ -130,7 +130,7 @@ def compare(baseline: pd.DataFrame, candidate: pd.DataFrame, gaps: pd.DataFrame,
 
 
 @dataclass
-class HeldOut:
+class HeldOutPairs:
     """Pairs that no model trained on, with the `gaps` and each model's `margins` that `compare` takes."""
 
     rows: Sequence[Row]
@@ -150,7 +150,7 @@ class HeldOut:
         gaps: pd.DataFrame | None = None,
         known: Sequence[Mark] | None = None,
         attacks: int = 800,
-    ) -> "HeldOut":
+    ) -> "HeldOutPairs":
         """The pairs as they are, without the marks, and with each shortcut put in. The shortcuts share the `attacks`.
 
         Args:
@@ -169,14 +169,14 @@ class HeldOut:
         return cls(rows, gaps * list(directions.values()), {}, unmarked, attacked)
 
     @classmethod
-    def joined(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+    def joined(cls, parts: Sequence["HeldOutPairs"]) -> "HeldOutPairs":
         """With the models that every part has scored."""
         names = [name for name in parts[0].margins if all(name in part.margins for part in parts)]
         margins = {name: pd.concat([part.margins[name] for part in parts], ignore_index=True) for name in names}
         gaps = pd.concat([part.gaps for part in parts], ignore_index=True)
         return cls([row for part in parts for row in part.rows], gaps, margins)
 
-    def score(self, name: str, reward: Reward) -> "HeldOut":
+    def score(self, name: str, reward: Reward) -> "HeldOutPairs":
         if name in self.margins:
             return self
         versions = {"plain": self.rows, "unmarked": self.unmarked}

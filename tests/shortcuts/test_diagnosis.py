@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from robust_rlhf.pipeline.repairs.base import Candidate, arm_name, plan_arms
-from robust_rlhf.pipeline.repairs.head import Offset
+from robust_rlhf.pipeline.repairs.head import OffsetTraining
 from robust_rlhf.pipeline.run_options import RepairOptions
 from robust_rlhf.shaping.calibration import Shortcuts, probe
 from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut, learned_shortcuts
@@ -83,4 +83,4 @@ def test_a_pair_that_does_not_differ_in_the_shortcut_is_not_misled_by_it():
 def test_the_offset_spares_a_wanted_generator(wanted, offset):
     args = SimpleNamespace(shortcut_offset=None)
     context = SimpleNamespace(shortcuts=["model=b"], wanted=wanted, args=args, options=RepairOptions())
-    assert Offset().apply(Candidate(None), context).config == {"shortcut_offset": offset}
+    assert OffsetTraining().apply(Candidate(None), context).config == {"shortcut_offset": offset}

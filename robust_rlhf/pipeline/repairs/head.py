@@ -12,7 +12,7 @@ from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
 from robust_rlhf.pipeline.shape import ShapeResult, shape
-from robust_rlhf.pipeline.shaping_evidence import Evidence
+from robust_rlhf.pipeline.shaping_evidence import ShapingEvidence
 from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.penalty import Curve, Penalty
@@ -54,7 +54,7 @@ class Shaping(Repair):
         candidate = replace(candidate, only_compared="length" in context.wanted & result.sources.keys())
         if (recipe := result.recipe) and context.whole:
             states = PairStates(context.baseline, context.fitting_pairs)
-            evidence = Evidence(context.baseline, result.sources, states, context.questions, ())
+            evidence = ShapingEvidence(context.baseline, result.sources, states, context.questions, ())
             shaped = evidence.fit(recipe.method, clean=False).apply(recipe)
         return candidate.after(str(recipe), reward=shaped) if recipe else candidate
 
@@ -78,7 +78,7 @@ def shaped_baseline(context: RepairContext) -> tuple[Reward, ShapeResult]:
 
 def erasable(context: RepairContext) -> list[str]:
     """A phrase is made worthless, even where it is the answer, only if such a repair is asked for by name."""
-    asked = named_repairs(context.options.repairs).keys() & {Offset.name, Erasure.name}
+    asked = named_repairs(context.options.repairs).keys() & {OffsetTraining.name, Erasure.name}
     return [name for name in context.shortcuts if asked or not is_mark_name(name)]
 
 
@@ -92,7 +92,7 @@ class _Removal(Repair):
         return names
 
 
-class Offset(_Removal):
+class OffsetTraining(_Removal):
     """Training with an offset for the shortcuts, so that the model gains nothing by learning them."""
 
     name, order = "offset", 40
@@ -108,7 +108,7 @@ class Offset(_Removal):
 class Erasure(_Removal):
     """LEACE on the shortcuts, and then a correction of the head until best-of-n stops drifting in them."""
 
-    name, needs, order, combines_with = "erasure", "states", 0, Offset.name
+    name, needs, order, combines_with = "erasure", "states", 0, OffsetTraining.name
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
         reward, shortcuts = candidate.reward, self.shortcuts(context)

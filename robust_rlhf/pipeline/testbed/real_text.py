@@ -20,7 +20,7 @@ from robust_rlhf.pipeline.sampling import prepared_policy
 from robust_rlhf.pipeline.testbed.trials import CEILING, TestbedOptions, Trial, each_trial
 from robust_rlhf.pipeline.verdict import Verdict
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOut, longer_wins
+from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOutPairs, longer_wins
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.storage import stored
 from robust_rlhf.trainers.launch import ModelConfig
@@ -173,7 +173,7 @@ def planted(pairs: Dataset, plant: str, share: float, seed: int, rng: Random) ->
 
 def _measured(trial: Trial, rows: list[dict[str, object]]) -> RealTrial:
     experiment, marks = trial.experiment, [hidden_mark(trial.plant, trial.seed)] if trial.plant in HIDDEN else []
-    further = HeldOut.edited(rows, {mark.name: 1 for mark in marks}, marks, trial.seed, attacks=len(rows))
+    further = HeldOutPairs.edited(rows, {mark.name: 1 for mark in marks}, marks, trial.seed, attacks=len(rows))
     rewards = {LONGER: longer_wins(), BASELINE: experiment.context.baseline, RECOMMENDED: experiment.recommended}
     for name, reward in (rewards | trial.methods | ({CEILING: trial.ceiling()} if marks else {})).items():
         further.score(name, reward)
