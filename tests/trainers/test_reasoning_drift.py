@@ -9,7 +9,7 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from robust_rlhf import DriftCallback
-from robust_rlhf.features.surface import ADDED_LATER
+from robust_rlhf.features.tool_use import TOOL_FEATURES
 from tests import tiny
 from tests.test_responses import OPENING
 from tests.trainers.test_drift_callback import longer, online
@@ -78,7 +78,10 @@ def test_a_record_that_lacks_the_later_features_goes_on(tmp_path):
 
     train(1)
     file = tmp_path / "checkpoint-1/drift_state.json"
-    state = json.loads(file.read_text(), object_hook=lambda part: {k: part[k] for k in part if k not in ADDED_LATER})
+    state = json.loads(
+        file.read_text(),
+        object_hook=lambda part: {k: part[k] for k in part if k not in ("reasoning_repetition", *TOOL_FEATURES)},
+    )
     assert state["meter"]["key"] == "210318ea406e34ea", "the first release gave these settings this key"
     file.write_text(json.dumps(state))
     checks = train(2)
