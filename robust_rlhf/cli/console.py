@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 LOG_FILE, LOG_MARK = "robust-rlhf.log", "# robust-rlhf log"
 
-_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring.packability")
+_INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring")
 # The report has what a stage's callbacks find, beside what became of it.
 _FINDINGS = ("robust_rlhf.trainers.monitor", "robust_rlhf.trainers.shortcut_callback")
 _RESUMING = "robust_rlhf.trainers.resuming"

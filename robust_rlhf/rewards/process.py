@@ -37,8 +37,6 @@ class ProcessReward(Reward):
         step_token: for a model that reads a chat with a token after each step. Qwen's is `<extra_0>` by default.
     """
 
-    _heeds = ("sharded", "probing")
-
     def __init__(
         self,
         model: str,

@@ -28,6 +28,7 @@ class EncodedReward(Reward):
     encoder: TextEncoder
     max_length: int | None
     overlong: Overlong = "keep_end"
+    overlong_count = 0
     _heeds = ("sharded", "probing", "plain_strings", "cache")
 
     @property

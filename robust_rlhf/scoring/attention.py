@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from robust_rlhf.scoring import varlen
 from robust_rlhf.scoring.layout import Layout, to_device
+from robust_rlhf.scoring.varlen import VarlenAttention, is_exact
 
 BACK_ENDS = ("sdpa", "eager")
 _NAME = "robust_rlhf_packed"
@@ -42,7 +42,7 @@ class PackedAttention:
     def __init__(self, layout: Layout, *, causal: bool, by_row: bool) -> None:
         self.layout, self.causal, self.by_row = layout, causal, by_row
         self.calls: list[Call] = []
-        self._varlen: dict[torch.device, varlen.VarlenAttention] = {}
+        self._varlen: dict[torch.device, VarlenAttention] = {}
         self._blocks: dict[tuple[Any, ...], _Blocks] = {}
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
@@ -55,9 +55,9 @@ class PackedAttention:
         q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
         eager = layer.config.own._attn_implementation == "eager"
         shapes = tuple(part.shape[1:] for part in (q, k, v))
-        if not (self.by_row or eager or dropout) and varlen.is_exact(device, dtype, shapes, self.causal):
+        if not (self.by_row or eager or dropout) and is_exact(device, dtype, shapes, self.causal):
             if device not in self._varlen:
-                self._varlen[device] = varlen.VarlenAttention(self.layout, self.causal, device)
+                self._varlen[device] = VarlenAttention(self.layout, self.causal, device)
             return self._varlen[device](q.to(dtype), k.to(dtype), v.to(dtype), scale, window)[None]
 
         def own_code(*arguments: Any) -> Tensor:

@@ -215,7 +215,6 @@ class Reward:
     makes_calls = False
     is_model = has_states = False
     sharded = probing = plain_strings = False
-    overlong_count = 0
     trained_perturbations: tuple[str, ...] = ()
     latest: Scored | None = None
     _heeds: tuple[str, ...] = ("sharded",)
@@ -393,15 +392,10 @@ class Reward:
             _rows={**found, **(self._rows or {})}, _policy_tokenizer=tokenizer or self._policy_tokenizer
         )
 
-    def with_template_columns(self, rows: Iterable[Mapping[str, Any]]) -> Self:
-        """`with_dataset` for just the rows that have `tools` or `chat_template_kwargs`, which a template reads."""
-        own = [row for row in rows if row.get("tools") or row.get("chat_template_kwargs")]
-        return self.with_dataset(own) if own else self
-
     def using(self, **usage: Unpack[Usage]) -> Self:
         """A copy that scores as `usage` says, as does every reward inside it."""
         heeded = {name: value for name, value in usage.items() if name in self._heeds}
-        return self._changed(overlong_count=0, **heeded) if heeded else self
+        return self._changed(**heeded) if heeded else self
 
     def across_processes(self) -> Self:
         """A copy that scores each text once for all processes. Every process must then score the same texts."""
@@ -412,15 +406,6 @@ class Reward:
 
     def without_cache(self) -> Self:
         return self.using(cache=False)
-
-    def with_cache(self, cache: Any) -> Self:
-        return self._changed(_cache=cache)
-
-    def on_one_process(self) -> Self:
-        return self.using(sharded=False)
-
-    def reading_plain_strings(self) -> Self:
-        return self.using(plain_strings=True)
 
     def for_probes(self) -> Self:
         return self.using(probing=True)

@@ -29,7 +29,6 @@ from robust_rlhf.scoring.penalty import Penalty
 from robust_rlhf.scoring.processes import from_each, is_main
 from robust_rlhf.scoring.reward import Exchanges, Scored, Usage
 from robust_rlhf.scoring.saving import check_destination, save_checkpoint
-from robust_rlhf.scoring.saving import holds_only_a_reward_model as holds_only_a_reward_model
 from robust_rlhf.scoring.sharding import gather_full_model
 from robust_rlhf.scoring.shown import Reasoning
 from robust_rlhf.scoring.states import compute_states
@@ -189,10 +188,11 @@ class RewardModel(EncodedReward):
                 new.append(row)
         if self.sharded:
             new = _missing_anywhere(distinct, new)
-        if new:
-            states[new] = self._compute([distinct[row] for row in new])
-        if self._cache and new:
-            self._cache.add([distinct[row] for row in new], states[new], store=is_main() or not self.sharded)
+        if unknown := [distinct[row] for row in new]:
+            how: Any = {"batch_size": self.batch_size, "separator": self.encoder.separator, "pack": self.skip_padding}
+            states[new] = compute_states(self.model, unknown, self.path, sharded=self.sharded, **how)
+            if self._cache:
+                self._cache.add(unknown, states[new], store=is_main() or not self.sharded)
         position = {ids: row for row, ids in enumerate(distinct)}
         return states[[position.get(ids, -1) for ids in keys]]
 
@@ -254,10 +254,6 @@ class RewardModel(EncodedReward):
         limit = min(filter(None, (self.max_length, *longrope_thresholds(self.model.config))), default=None)
         rows = [row[:limit] for row in rows]
         return find_scoring_path(self.model, rows, self._mix, self.encoder.separator, self.skip_padding)
-
-    def _compute(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        options: Any = {"batch_size": self.batch_size, "separator": self.encoder.separator, "pack": self.skip_padding}
-        return compute_states(self.model, rows, self.path, sharded=self.sharded, **options)
 
     def _before_penalty(self, scored: Scored) -> np.ndarray:
         """Any reward model with the same backbone may have made `scored`."""

@@ -9,13 +9,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from robust_rlhf import RewardModel, RobustRLHFError
-from robust_rlhf.scoring import states, varlen
+from robust_rlhf.scoring import states
 from robust_rlhf.scoring.architectures import DECODERS, ENCODERS, is_encoder
 from robust_rlhf.scoring.batching import pad, prefix_groups
 from robust_rlhf.scoring.decoding import continue_rows
 from robust_rlhf.scoring.layout import BatchPlan
 from robust_rlhf.scoring.packability import packing_for, say_once, why_packing_unsupported
 from robust_rlhf.scoring.packing import Packing
+from robust_rlhf.scoring.varlen import VarlenAttention, is_exact
 from tests import tiny
 
 PROMPT = list(range(10, 22))
@@ -60,11 +61,11 @@ def plain_varlen(query, key, value, query_ends, key_ends, max_q, max_k, *, scale
 @pytest.fixture
 def kernel(monkeypatch):
     """torch's kernel needs a GPU. The calls of the plain one are listed as (queries, key heads)."""
-    varlen.is_exact.cache_clear()
+    is_exact.cache_clear()
     plain_varlen.calls = []
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
     yield plain_varlen.calls
-    varlen.is_exact.cache_clear()
+    is_exact.cache_clear()
 
 
 def results(model, inputs):
@@ -174,7 +175,7 @@ def test_a_wrong_kernel_is_found_on_first_use_and_not_used(kernel, monkeypatch, 
 def test_torchs_own_kernel_takes_our_arguments():
     layout, meta = BatchPlan(pad(ROWS, 0, CPU)).layout(True), torch.device("meta")
     query, key = (torch.empty(len(layout.sources), heads, 16, device=meta, dtype=torch.bfloat16) for heads in (4, 2))
-    assert varlen.VarlenAttention(layout, True, meta)(query, key, key, 0.25, 8).shape == query.shape
+    assert VarlenAttention(layout, True, meta)(query, key, key, 0.25, 8).shape == query.shape
 
 
 def test_a_plan_is_used_only_while_its_batch_is_unchanged():
