@@ -207,7 +207,7 @@ class DriftMeter:
         if state.key != self._key:
             return False
         self.checks, self.alarms, self._watch = state.checks, state.alarms, DriftAlarms.restored(state.watch)
-        # An earlier release measured fewer features, and split words differently. It kept the answers.
+        # The start is measured again from its answers, so that both ends of a shift are measured alike.
         start = answer_table(self.prompts, list(self._watch.start["answer"]), self.features)
         self._watch.start[start.columns] = start
         self._start, self._latest = self._watch.start, pd.DataFrame(state.latest)

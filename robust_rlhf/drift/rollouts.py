@@ -76,7 +76,7 @@ class RolloutWatch:
         groups = Groups(np.where(scored["prompt"].duplicated().mean() >= 0.5, scored["prompt"], ""))
         centred = groups.centred(scored[["reward", "length"]].to_numpy(float))
         values["reward_length_correlation"] = float(gap_correlation(*centred.T))
-        # A checkpoint of an earlier release holds rollouts with no step.
+        # Rollouts that were restored from a checkpoint may have no step.
         self.live.add(recent.dropna(subset="step") if "step" in recent else recent[:0])
         self._block.append(recent.drop(columns=_FOR_HABITS, errors="ignore"))
         if sum(map(len, self._block)) < BLOCK:

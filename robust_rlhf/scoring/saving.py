@@ -67,10 +67,7 @@ def check_destination(folder: str | Path, sources: Sequence[str]) -> None:
     target = Path(folder).resolve()
     if any(Path(name).exists() and Path(name).resolve().is_relative_to(target) for name in sources if name):
         raise ConfigError(f"{folder} holds the source checkpoint, which is never overwritten. Choose another folder.")
-    if target.exists() and not (is_empty(target) or holds_only_a_reward_model(target)):
+    # A training's folder is ours too, but holds more than the model.
+    is_saved_model = (target / NOTES_FILE).exists() and not any(any(target.glob(name)) for name in _TRAINING)
+    if target.exists() and not (is_empty(target) or (is_saved_model and is_ours(target))):
         raise ConfigError(f"{folder} already holds other files. Choose a new or empty folder.")
-
-
-def holds_only_a_reward_model(folder: Path) -> bool:
-    """A training's folder is ours too, but holds more than the model."""
-    return (folder / NOTES_FILE).exists() and not any(any(folder.glob(name)) for name in _TRAINING) and is_ours(folder)
