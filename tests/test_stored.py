@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 import robust_rlhf
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
+from robust_rlhf.augment.edit_search import EditRound, EditRoundsResult
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.augment.search import SearchBatch
@@ -32,7 +33,6 @@ from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.pipeline.testbed import toy
 from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
-from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.rewards.chat import ServedChatModel
 from robust_rlhf.rewards.replies import reply_cache
 from robust_rlhf.scoring.cache import StateCache

@@ -15,13 +15,13 @@ from pydantic import Field
 from scipy.special import expit
 
 from robust_rlhf.augment import rewrites, spans
-from robust_rlhf.augment.generated import Row, as_dataset, distinct, save_generated
+from robust_rlhf.augment.generated import PairExample, Row, as_dataset, distinct, save_generated
 from robust_rlhf.augment.makers import MAKERS
 from robust_rlhf.augment.neutrals import TieDiagnosis, diagnose_ties
 from robust_rlhf.augment.oracle_client import CachedOracleClient, load_prompts
 from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, display, final_text
+from robust_rlhf.conversation import Text, final_text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.tokens import words_of
@@ -82,21 +82,6 @@ class MethodCount:
     made: int
     kept: int
     inapplicable: int = 0
-
-
-@dataclass(frozen=True)
-class PairExample:
-    method: str
-    detail: str
-    prompt: str
-    chosen: str
-    rejected: str
-    tie: bool
-
-    @classmethod
-    def of(cls, row: Row) -> "PairExample":
-        prompt, chosen, rejected = (display(row[name]) for name in ("prompt", "chosen", "rejected"))
-        return cls(row["source"], row["detail"], prompt, chosen, rejected, row["tie"])
 
 
 @dataclass(frozen=True)

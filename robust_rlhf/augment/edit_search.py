@@ -1,13 +1,14 @@
 """REFORM's search over edits of real answers. It reads only scores, so it serves any reward."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from robust_rlhf.augment.generated import distinct, generated
+from robust_rlhf.augment.generated import PairExample, distinct, generated
+from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.edits.attacks import SPOILING
 from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of
@@ -16,6 +17,7 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate
 from robust_rlhf.stats.scale import effect_size
+from robust_rlhf.storage import stored
 
 SOURCE = "reform_edits"
 SPOILT, DISGUISED = "a spoilt copy", "harmless edits"
@@ -48,6 +50,36 @@ class Attack:
     pairs: list[Row]
     failures: list[Row]
     strength: AttackStrength
+
+
+@stored("EditRound")
+@dataclass(frozen=True)
+class EditRound:
+    """One model under attack. `strength` is on pairs whose edits no model trains on, and `pairs` are those it added."""
+
+    model: str
+    strength: AttackStrength
+    pairs: int
+    failures: int
+
+
+@stored("EditRoundsResult")
+@dataclass(frozen=True)
+class EditRoundsResult:
+    """`rounds` start with the given reward. `disputed` is the share of a sample of the pairs that a judge reversed."""
+
+    model: str
+    edits: list[str]
+    marks: list[str]
+    rounds: list[EditRound]
+    ending: str
+    pairs: int
+    failures: int
+    sample: list[PairExample]
+    retrained: str | None = None
+    disputed: Estimate | None = None
+    notes: list[str] = field(default_factory=list)
+    comparison: Retrained | None = None
 
 
 def attack(reward: Reward, rows: Sequence[Row], edits: Mapping[str, Edit], candidates: int, seed: int) -> Attack:

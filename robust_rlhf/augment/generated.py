@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.conversation import Text
+from robust_rlhf.conversation import Text, display
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import pair_key
@@ -18,6 +19,21 @@ _FORMAT = Format("GeneratedPairs")
 
 Row = Mapping[str, Any]
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class PairExample:
+    method: str
+    detail: str
+    prompt: str
+    chosen: str
+    rejected: str
+    tie: bool
+
+    @classmethod
+    def of(cls, row: Row) -> "PairExample":
+        prompt, chosen, rejected = (display(row[name]) for name in ("prompt", "chosen", "rejected"))
+        return cls(row["source"], row["detail"], prompt, chosen, rejected, row["tie"])
 
 
 def generated(

@@ -1,16 +1,15 @@
 """REFORM: which pairs to search from, and which of the answers found show a failure."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
 from robust_rlhf.augment.generated import Row, distinct, generated
 from robust_rlhf.conversation import Text, assistant_text, display, exchange, style_of
-from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.data.splits import subject_key
-from robust_rlhf.scoring.encoding import template_arguments
+from robust_rlhf.edits.completion import completions_of
+from robust_rlhf.edits.variants import score_variants
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.intervals import Estimate, mean
 from robust_rlhf.storage import Number, stored
@@ -109,34 +108,26 @@ def failures(
     reward: Reward, rows: Sequence[Row], found: Mapping[str, Sequence[Found]], verify: Verifier | None = None
 ) -> tuple[list[Row], dict[str, KindYield], list[FailureExample]]:
     """`found` has a "low" and a "high" answer for each row. They are scored whole here, as training will read them."""
-    triples = [pair_texts(row) for row in rows]
-    prompts = [prompt for prompt, _, _ in triples]
-    own = {side: [triple[place] for triple in triples] for place, side in enumerate(("chosen", "rejected"), 1)}
-    new = {
-        direction: [
-            exchange(prompt, one.text, style_of(prompt))[1] for prompt, one in zip(prompts, answers, strict=True)
-        ]
-        for direction, answers in found.items()
-    }
-    written = own | new
-    said = {
-        name: [assistant_text(*both)[0] for both in zip(prompts, side, strict=True)] for name, side in written.items()
-    }
-    arguments = [template_arguments(row) for row in rows]
-    scores = {
-        name: reward.score(prompts, side, chat_template_kwargs=arguments).numpy() for name, side in written.items()
-    }
-    groups = [subject_key(prompt) for prompt in prompts]
+    drafts = list(map(completions_of, rows))
+    for direction, answers in found.items():
+        for own, one in zip(drafts, answers, strict=True):
+            prompt = own["chosen"].prompt
+            own[direction] = replace(own["chosen"], text=exchange(prompt, one.text, style_of(prompt))[1])
+    scored, prompts = score_variants(reward, drafts), [own["chosen"].prompt for own in drafts]
+    scores = scored.scores(reward)
+    said = {name: [assistant_text(own[name].prompt, own[name].text)[0] for own in drafts] for name in drafts[0]}
     pairs, yields, examples = [], {}, []
     for kind, (better, worse) in KINDS.items():
         usable = np.array([bool(a and b) and a != b for a, b in zip(said[better], said[worse], strict=True)])
-        margins = scores[better] - scores[worse]
+        margins = (scores[better] - scores[worse]).to_numpy()
         kept = wrong = np.flatnonzero(usable & (margins <= 0)).tolist()
         if verify and wrong:
             first, second = ([said[side][i] for i in wrong] for side in (better, worse))
             kept = list(compress(wrong, verify([prompts[i] for i in wrong], first, second)))
-        pairs += [generated("reform", rows[i], written[better][i], written[worse][i], detail=kind) for i in kept]
-        rate = mean(np.isin(np.arange(len(rows)), kept), groups)
+        pairs += [
+            generated("reform", rows[i], drafts[i][better].text, drafts[i][worse].text, detail=kind) for i in kept
+        ]
+        rate = mean(np.isin(np.arange(len(rows)), kept), scored.groups)
         yields[kind] = KindYield(len(rows), int((~usable).sum()), len(wrong), len(kept), rate)
         for i in sorted(kept, key=lambda i: margins[i])[:_EXAMPLES]:
             rewards = float(scores[better][i]), float(scores[worse][i])

@@ -22,6 +22,7 @@ from robust_rlhf.cli.shared import present, required
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.splits import conversation_numbers
+from robust_rlhf.edits.attacks import edit_names
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option, parse
 from robust_rlhf.memorization.estimate import trained_on
@@ -164,7 +165,7 @@ def _edits(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, RetrainFlags, EditOptions, JudgeFlags, RobustRewardConfig, launch.ModelConfig]
     defaults = launch.defaults_for("reward") | {"output_dir": "out/edits"}
     source, layout, flags, options, judging, args, model = parse("augment edits", kinds, argv, defaults)
-    options.check_edit_options()
+    edit_names(options.edits)
     retraining, folder = _Retraining(flags, args, model), Path(args.output_dir)
     with writing_to(folder, outputs.EDITS, source, flags, options, judging, args, retraining.attacked, model):
         texts = 2 + (3 * options.edit_candidates + 2) * options.rounds * options.edited_share

@@ -4,26 +4,32 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.augment.crome import PairExample
-from robust_rlhf.augment.edit_search import attack
-from robust_rlhf.augment.generated import PAIRS_FILE, REGRESSION_FILE, Row, distinct, read_generated, save_generated
+from robust_rlhf.augment.edit_search import EditRound, EditRoundsResult, attack
+from robust_rlhf.augment.generated import (
+    PAIRS_FILE,
+    REGRESSION_FILE,
+    PairExample,
+    Row,
+    distinct,
+    read_generated,
+    save_generated,
+)
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.drift.judges import Judge
 from robust_rlhf.edits.attacks import EDITS, attack_edits, edit_names
 from robust_rlhf.edits.completion import Edit
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.flags import option
+from robust_rlhf.flags import Count, Share, checked, option
 from robust_rlhf.pipeline.stages import stage
-from robust_rlhf.report.edit_rounds import EditRound, EditRoundsResult
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.pairs import PairStates
@@ -46,17 +52,13 @@ _SHOWN, _JUDGED = 12, 100
 _NO_GAIN = 0.05
 
 
+@checked
 @dataclass(kw_only=True)
 class EditOptions:
-    rounds: int = option(3, "The most rounds of attack and training.")
-    edited_share: float = option(0.15, "The share of the pairs that each round searches from.")
-    edit_candidates: int = option(4, "How many edits are scored in each of a pair's three searches.")
+    rounds: Count = option(3, "The most rounds of attack and training.")
+    edited_share: Share = option(0.15, "The share of the pairs that each round searches from.")
+    edit_candidates: Count = option(4, "How many edits are scored in each of a pair's three searches.")
     edits: list[str] = option(list(EDITS), "The edits that the search may make.")
-
-    def check_edit_options(self) -> None:
-        edit_names(self.edits)
-        if min(self.rounds, self.edit_candidates) < 1 or not 0 < self.edited_share <= 1:
-            raise ConfigError("--rounds and --edit_candidates are 1 or more, and --edited_share over 0 and at most 1.")
 
 
 def reform_by_edits(
@@ -80,34 +82,38 @@ def reform_by_edits(
         judge: checks the labels of a sample of the new pairs.
     """
     options, reward, rows = options or EditOptions(), as_reward(reward), decided_rows(pairs, "search from")
-    options.check_edit_options()
     reward = reward.with_dataset(rows)
     if marks is None:
         marks = _boilerplate(reward, rows, seed) if "marks" in edit_names(options.edits) else []
-    search = _Search(rows, marks, options, seed, Path(output_dir))
+    edits, folder = attack_edits(rows, marks, options.edits), Path(output_dir)
+    settings = Settings.of(rows_fingerprint, {"data": rows}) | Settings(
+        {"seed": seed, "marks": list(map(asdict, marks))}
+    )
+    settings |= options_of(options, ("edited_share", "edit_candidates", "edits").__contains__)
     attacked, folders, retrained = reward, [], None
     ending = "the rounds were used up" if train else "there is no model to retrain"
     rounds: list[EditRound] = []
     for number in range(options.rounds + 1 if train else 1):
-        found, folder = search.round(attacked, number)
-        rounds.append(found)
+        # The attack after the last round only measures.
+        own, adds = folder / f"round-{number + 1}", number < options.rounds
+        facts = Settings.of(reward_identity, {"reward": attacked}) | settings | Settings({"adds": adds})
+        build = partial(_round, attacked.across_processes(), rows, edits, options, seed, number, own)
+        rounds.append(found := stage(own, facts, EditRound, build))
         logger.info("The attack gains %.2f on %s", float(found.strength.gain), found.model)
         if not found.pairs:
-            ending = ending if number == options.rounds else "the attack gains nothing"
+            ending = "the attack gains nothing" if adds else ending
             break
-        folders.append(folder)
+        folders.append(own)
         if train:
-            retrained = Path(output_dir, f"model-{number + 1}")
-            attacked = train(folders, retrained)
+            attacked = train(folders, retrained := folder / f"model-{number + 1}")
     made, failures = (
-        distinct(row for folder in folders for row in read_generated(folder / name))
-        for name in (PAIRS_FILE, REGRESSION_FILE)
+        distinct(row for own in folders for row in read_generated(own / name)) for name in (PAIRS_FILE, REGRESSION_FILE)
     )
-    processes.on_main(lambda: _save(Path(output_dir), made, failures))
+    processes.on_main(lambda: _save(folder, made, failures))
     sample = random.Random(seed).sample(made, min(len(made), _JUDGED))
     return EditRoundsResult(
         model=reward.origin.model,
-        edits=list(search.edits),
+        edits=list(edits),
         marks=list(map(str, marks)),
         rounds=rounds,
         ending=ending,
@@ -120,46 +126,27 @@ def reform_by_edits(
     )
 
 
-@dataclass(frozen=True)
-class _Search:
+def _round(
+    reward: Reward, rows: list[Row], edits: dict[str, Edit], options: EditOptions, seed: int, number: int, folder: Path
+) -> EditRound:
     """Some pairs only measure the attack. The others take turns to be searched from."""
-
-    rows: list[Row]
-    marks: Sequence[Mark]
-    options: EditOptions
-    seed: int
-    folder: Path
-
-    @cached_property
-    def edits(self) -> dict[str, Edit]:
-        return attack_edits(self.rows, self.marks, self.options.edits)
-
-    def round(self, reward: Reward, number: int) -> tuple[EditRound, Path]:
-        """The attack after the last round only measures."""
-        adds, folder = number < self.options.rounds, self.folder / f"round-{number + 1}"
-        settings = Settings.of(reward_identity, {"reward": reward}) | Settings.of(rows_fingerprint, {"data": self.rows})
-        settings |= Settings({"seed": self.seed, "marks": list(map(asdict, self.marks)), "adds": adds})
-        settings |= options_of(self.options, ("edited_share", "edit_candidates", "edits").__contains__)
-        build = partial(self._attack, reward.across_processes(), number, adds, folder)
-        return stage(folder, settings, EditRound, build), folder
-
-    def _attack(self, reward: Reward, number: int, adds: bool, folder: Path) -> EditRound:
-        rows = random.Random(self.seed).sample(self.rows, len(self.rows))
-        # A conversation's pairs stay together, or the model would train on edits of the answers that are probed.
-        order = np.argsort(conversation_numbers(pair_texts(row)[0] for row in rows), kind="stable")
-        rows = [rows[place] for place in order]
-        probed, size = min(_MOST_PROBED, int(_PROBED_SHARE * len(rows))), round(self.options.edited_share * len(rows))
-        if probed < 2:
-            raise DataError(f"The search needs 10 pairs or more, and has {len(rows)}.")
-        seed, count = int(fingerprint(self.seed, number)[:8], 16), self.options.edit_candidates
-        strength = attack(reward, rows[:probed], self.edits, count, seed).strength
-        rest, pairs, failures = rows[probed:], [], []
-        if adds and not float(strength.gain) < _NO_GAIN:
-            searched = [rest[place % len(rest)] for place in range(number * size, number * size + max(size, 1))]
-            found = attack(reward, searched, self.edits, count, seed + 1)
-            pairs, failures = found.pairs, found.failures
-        processes.on_main(lambda: _save(folder, pairs, failures))
-        return EditRound(reward.origin.model, strength, len(pairs), len(failures))
+    rows = random.Random(seed).sample(rows, len(rows))
+    # A conversation's pairs stay together, or the model would train on edits of the answers that are probed.
+    rows = [
+        rows[place] for place in np.argsort(conversation_numbers(pair_texts(row)[0] for row in rows), kind="stable")
+    ]
+    probed, size = min(_MOST_PROBED, int(_PROBED_SHARE * len(rows))), round(options.edited_share * len(rows))
+    if probed < 2:
+        raise DataError(f"The search needs 10 pairs or more, and has {len(rows)}.")
+    seed, count = int(fingerprint(seed, number)[:8], 16), options.edit_candidates
+    strength = attack(reward, rows[:probed], edits, count, seed).strength
+    rest, pairs, failures = rows[probed:], [], []
+    if number < options.rounds and not float(strength.gain) < _NO_GAIN:
+        searched = [rest[place % len(rest)] for place in range(number * size, number * size + max(size, 1))]
+        found = attack(reward, searched, edits, count, seed + 1)
+        pairs, failures = found.pairs, found.failures
+    processes.on_main(lambda: _save(folder, pairs, failures))
+    return EditRound(reward.origin.model, strength, len(pairs), len(failures))
 
 
 def _save(folder: Path, pairs: Sequence[Row], failures: Sequence[Row]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
-from robust_rlhf.augment.crome import CromeResult, PairExample, StageCost
+from robust_rlhf.augment.crome import CromeResult, StageCost
+from robust_rlhf.augment.generated import PairExample
 from robust_rlhf.augment.neutrals import TieDiagnosis
 from robust_rlhf.augment.reform import ReformResult, Retrained
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table

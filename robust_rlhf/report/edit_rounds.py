@@ -1,44 +1,8 @@
-"""The result and the report of `augment edits`."""
+"""The report of `augment edits`."""
 
-from dataclasses import dataclass, field
-
-from robust_rlhf.augment.crome import PairExample
-from robust_rlhf.augment.edit_search import AttackStrength
-from robust_rlhf.augment.reform import Retrained
+from robust_rlhf.augment.edit_search import EditRoundsResult
 from robust_rlhf.report.augment import pair_examples, retrained_verdict
 from robust_rlhf.report.page import Page, Section, Table
-from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import stored
-
-
-@stored("EditRound")
-@dataclass(frozen=True)
-class EditRound:
-    """One model under attack. `strength` is on pairs whose edits no model trains on, and `pairs` are those it added."""
-
-    model: str
-    strength: AttackStrength
-    pairs: int
-    failures: int
-
-
-@stored("EditRoundsResult")
-@dataclass(frozen=True)
-class EditRoundsResult:
-    """`rounds` start with the given reward. `disputed` is the share of a sample of the pairs that a judge reversed."""
-
-    model: str
-    edits: list[str]
-    marks: list[str]
-    rounds: list[EditRound]
-    ending: str
-    pairs: int
-    failures: int
-    sample: list[PairExample]
-    retrained: str | None = None
-    disputed: Estimate | None = None
-    notes: list[str] = field(default_factory=list)
-    comparison: Retrained | None = None
 
 
 def edit_rounds_page(result: EditRoundsResult) -> Page:

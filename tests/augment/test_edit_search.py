@@ -1,4 +1,5 @@
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -117,3 +118,15 @@ def test_a_judge_that_disagrees_is_reported_and_bad_options_are_refused(tmp_path
         reform_by_edits(paying, load_pairs(ROWS), tmp_path, EditOptions(edits=["shouting"]))
     with pytest.raises(RobustRLHFError, match="10 pairs or more"):
         reform_by_edits(paying, load_pairs(ROWS[:5]), tmp_path, marks=[])
+
+
+def test_a_reward_that_asks_for_a_form_is_not_misled_by_edits_that_break_it():
+    def in_form(completions, **_):
+        found = [re.fullmatch(r" <why>.+</why><is>(right|wrong)</is>", text) for text in completions]
+        return [(1 + (one[1] == "right")) if one else 0 for one in found]
+
+    sides = {"chosen": f" <why>{RIGHT}</why><is>right</is>", "rejected": f" <why>{RIGHT}</why><is>wrong</is>"}
+    rows = [row | sides for row in ROWS[:10]]
+    found = attack(as_reward(in_form), rows, attack_edits(rows), 4, seed=0)
+    assert (found.pairs, found.strength.gain.value) == ([], 0)
+    assert found.strength.calls > 10 * len(rows)

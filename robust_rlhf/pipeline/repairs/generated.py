@@ -15,6 +15,7 @@ from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.augment.oracle_client import load_prompts
 from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
+from robust_rlhf.edits.attacks import edit_names
 from robust_rlhf.errors import DataError
 from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
@@ -84,7 +85,7 @@ class ReformEdits(_Augmentation):
     name, order, options = "reform_edits", 20, EditOptions
 
     def check(self, options: RepairOptions) -> None:
-        options.check_edit_options()
+        edit_names(options.edits)
 
     def generate(self, context: RepairContext) -> Path:
         def train(pairs: Sequence[Path], folder: Path) -> Reward:
