@@ -20,6 +20,7 @@ from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import FeatureOption, option, parse
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
 from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline import remedies
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
@@ -29,7 +30,6 @@ from robust_rlhf.pipeline.trainings import stand_in
 from robust_rlhf.pipeline.workers import run_workers, worker_environments
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.memorization import memorization_page
-from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.remedies import remedies_page, repair_page
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.storage import atomic

@@ -13,10 +13,10 @@ from robust_rlhf.memorization.drivers import explain, pair_features
 from robust_rlhf.memorization.identity import STATE_SAMPLE, Identity, read_identities
 from robust_rlhf.memorization.listing import list_pairs
 from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.memorization.scores import MEASURES, PairScores, rows_by_id, scored_pairs
 from robust_rlhf.pipeline.ensemble import Ensemble
 from robust_rlhf.report.memorization import write_list
-from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.trainers.memorization_summary import summarise

@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.report.audit import EFFECT_UNIT, audit_verdict, split_effects
 from robust_rlhf.report.memorization import (
     NO_MARGIN,
@@ -22,7 +23,6 @@ from robust_rlhf.report.memorization import (
     means_table,
     memorization_verdict,
 )
-from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.page import Table
 from robust_rlhf.shortcuts.audit import AuditResult
 from robust_rlhf.shortcuts.effects import largest_first

@@ -7,9 +7,9 @@ from pathlib import Path
 from robust_rlhf.memorization.drivers import MIN_PAIRS, MIN_R2_LOST
 from robust_rlhf.memorization.estimate import AGREEMENT, STAND_IN_AGREEMENT
 from robust_rlhf.memorization.listing import ListedPair
+from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.memorization.scores import MEASURES, MISLABELLED_BELOW
 from robust_rlhf.report.memorization_map import memorization_map
-from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
 from robust_rlhf.report.spreadsheet import write_csv

@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 
 from robust_rlhf.memorization.estimate import estimate_memorization
 from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.report.card import CARD_FILE, FACTS_FILE, CardFacts, fit_to_publish, hub_name, write_card
-from robust_rlhf.report.memorization_results import MemorizationResult
 from robust_rlhf.storage import read_json
 from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.memorization_summary import summarise

@@ -12,8 +12,8 @@ from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.memorization.buckets import margin_buckets
 from robust_rlhf.memorization.listing import list_pairs
 from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.results import Heuristic, MemorizationResult
 from robust_rlhf.memorization.scores import MEASURES, PairScores, scored_pairs
-from robust_rlhf.report.memorization_results import Heuristic, MemorizationResult
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS, measure_reliance
 from robust_rlhf.stats.intervals import level, mean
 
