@@ -5,7 +5,7 @@ from datasets import Dataset
 
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.pipeline.experiment import FOLDS
-from robust_rlhf.pipeline.repairs.base import Plan, arm_name, plan_arms
+from robust_rlhf.pipeline.repairs.base import RunSize, arm_name, plan_arms
 from robust_rlhf.pipeline.run_options import RunOptions
 from robust_rlhf.pipeline.run_split import run_parts
 from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS
@@ -47,7 +47,7 @@ def run_cost(pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, optio
     # Each stage's name, when it runs, and the tokens that the reward model trains on and reads.
     stages = [] if options.discover is False else [("Discovery", "yes", 0.0, text * MAX_CALLS)]
     notes = [f"Nothing was run. {size:,} pairs would train, at about {text:.0f} tokens a text."]
-    plan = Plan(parts["train"], options, text, args.seed, batch)
+    plan = RunSize(parts["train"], options, text, args.seed, batch)
     costs = {name: repair.cost(plan) for name, repair in {r.name: r for arm in possible for r in arm}.items()}
     stages += [(f"Preparing {name}", "yes", 0.0, cost.tokens_read) for name, cost in costs.items() if cost.tokens_read]
     notes += [cost.note for cost in costs.values() if cost.note]

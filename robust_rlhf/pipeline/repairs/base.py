@@ -58,7 +58,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunSize:
     """What is known of a run before anything is trained. `text_tokens` is the mean length of a text."""
 
     pairs: Dataset
@@ -69,7 +69,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Cost:
+class RepairCost:
     """What a repair takes beyond training an arm, for `--dry_run`. `added_pairs` is a share of the training pairs."""
 
     added_pairs: float = 0.0
@@ -128,8 +128,8 @@ class Repair:
     def check(self, options: RepairOptions) -> None:
         """Raise a `ConfigError` for a wrong option, before anything is trained."""
 
-    def cost(self, plan: Plan) -> Cost:
-        return Cost()
+    def cost(self, plan: RunSize) -> RepairCost:
+        return RepairCost()
 
 
 Steps = tuple[Repair, ...]

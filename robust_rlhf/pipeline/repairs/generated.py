@@ -20,7 +20,7 @@ from robust_rlhf.errors import DataError
 from robust_rlhf.pipeline.crome import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform, reform_settings
-from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair, named_repairs
+from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize, named_repairs
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.report.edit_rounds import edit_rounds_page
 from robust_rlhf.scoring.processes import on_main
@@ -70,7 +70,7 @@ class Reform(_Augmentation):
         on_main(lambda: reform_page(result).save(folder, result))
         return folder
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: RunSize) -> RepairCost:
         options, size = plan.options, len(plan.pairs)
         share = options.selected_share * options.searches_per_pair
         steps = 2 * size * share * options.search_max_new_tokens
@@ -78,7 +78,7 @@ class Reform(_Augmentation):
             f"REFORM also trains two adapters on {min(size, options.generator_pairs):,} pairs, and generates up to "
             f"{steps:,.0f} tokens. A reward model that cannot share its cache reads the whole text for each candidate."
         )
-        return Cost(3 * share, 2 * plan.text_tokens * size + steps * options.search_top_k, note)
+        return RepairCost(3 * share, 2 * plan.text_tokens * size + steps * options.search_top_k, note)
 
 
 class ReformEdits(_Augmentation):
@@ -99,11 +99,11 @@ class ReformEdits(_Augmentation):
         on_main(lambda: edit_rounds_page(result).save(folder, result))
         return folder
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: RunSize) -> RepairCost:
         options = plan.options
         share = options.rounds * options.edited_share
         texts = (3 * options.edit_candidates + 2) * share * len(plan.pairs)
-        return Cost(
+        return RepairCost(
             2 * share, plan.text_tokens * texts, f"REFORM's edits also train {options.rounds} models between rounds."
         )
 
@@ -128,12 +128,12 @@ class Crome(_Augmentation):
         crome_page(result).save(folder, result)
         return folder
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: RunSize) -> RepairCost:
         options = plan.options
         if not options.oracle or options.oracle_pairs == 0:
-            return Cost(2 * options.neutral_ratio)
+            return RepairCost(2 * options.neutral_ratio)
         costs = oracle_cost(plan.pairs, options, plan.seed)
         calls, tokens = np.sum([(c.calls, c.prompt_tokens + c.reply_tokens) for c in costs.values()], axis=0)
         causal = sum(costs[stage].calls for stage in ("verify", *STAGES.values()) if stage in costs)
         note = f"Crome's oracle would take {calls:,} calls and about {tokens:,} tokens."
-        return Cost(options.neutral_ratio + causal / len(plan.pairs), note=note)
+        return RepairCost(options.neutral_ratio + causal / len(plan.pairs), note=note)

@@ -14,7 +14,7 @@ from robust_rlhf.edits.completion import SIDES, completions_of, edit_pair
 from robust_rlhf.edits.marks import removing
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark, is_mark_name
-from robust_rlhf.pipeline.repairs.base import Candidate, Cost, Plan, Repair
+from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize
 from robust_rlhf.pipeline.trainings import pairs_per_step
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.shortcuts.diagnosis import Diagnosis
@@ -54,8 +54,8 @@ class Rebalance(_MarkRepair):
         step = f"trained on each pair again, with {', '.join(names)} on the other side"
         return candidate.after(step, config={"augment": sources})
 
-    def cost(self, plan: Plan) -> Cost:
-        return Cost(1.0)
+    def cost(self, plan: RunSize) -> RepairCost:
+        return RepairCost(1.0)
 
 
 class Distill(_MarkRepair):
@@ -87,9 +87,9 @@ class Distill(_MarkRepair):
         step = f"trained the baseline on its own scores, to ignore {', '.join(mark.name for mark in marks)}"
         return candidate.after(step, pairs=pairs, config=config, from_baseline=True)
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: RunSize) -> RepairCost:
         drawn = min(_STEPS * plan.batch_size, _MOST_PASSES * len(plan.pairs))
-        return Cost(drawn / len(plan.pairs) - 1, tokens_read=2 * plan.text_tokens * min(drawn, len(plan.pairs)))
+        return RepairCost(drawn / len(plan.pairs) - 1, tokens_read=2 * plan.text_tokens * min(drawn, len(plan.pairs)))
 
 
 def _whole_or_piece(mark: Mark, rng: np.random.Generator) -> Mark:
