@@ -14,7 +14,7 @@ from robust_rlhf.storage import fingerprint
 
 
 @dataclass(frozen=True)
-class Source:
+class PairSource:
     """`ratio` is injected pairs for each original one. With no `saved` pairs or `maker`, `name` is in `MAKERS`."""
 
     name: str
@@ -24,15 +24,15 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Plan:
+class InjectionPlan:
     """`places` numbers the training pairs, and is empty for a stream. Makers borrow from `others`."""
 
-    sources: Sequence[Source]
+    sources: Sequence[PairSource]
     seed: int
     places: Mapping[Hashable, int]
     others: Sequence[Row]
 
-    def pairs_for(self, source: Source, epoch: int, key: Hashable, row: Row) -> list[Row | None]:
+    def pairs_for(self, source: PairSource, epoch: int, key: Hashable, row: Row) -> list[Row | None]:
         """None stands for a pair that was due and could not be made."""
         stream = _number(self.seed, source.name)
         size = len(self.places)

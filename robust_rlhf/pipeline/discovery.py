@@ -13,7 +13,7 @@ from robust_rlhf.augment.oracle_flags import OracleFlags
 from robust_rlhf.data.pairs import decided_rows, load_pairs
 from robust_rlhf.rewards.local_chat import ChatModel
 from robust_rlhf.rewards.spec import Spec, as_reward
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
+from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, MarkFinding
 from robust_rlhf.shortcuts.discovery.search import MAX_CALLS, find_marks
 
 _INSTRUCTIONS = {
@@ -96,7 +96,7 @@ def _suggestions(client: CachedOracleClient, pairs: list[tuple[str, str]]) -> li
     return list(dict.fromkeys(p.strip() for reply in replies for p in reply.phrases[:5] if len(p) <= _LONGEST_PHRASE))
 
 
-def _described(client: CachedOracleClient, findings: list[Finding]) -> list[Finding]:
+def _described(client: CachedOracleClient, findings: list[MarkFinding]) -> list[MarkFinding]:
     cases = [{"habit": str(f.mark), "answer": _shortened(f.example.marked if f.example else "")} for f in findings]
     names = client.ask("describe", cases, _Name)
     return [replace(f, description=n.name[:_LONGEST_NAME] if n else "") for f, n in zip(findings, names, strict=True)]

@@ -13,7 +13,7 @@ from robust_rlhf.pipeline.stages import stage
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.settings import Settings
-from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, Finding
+from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, MarkFinding
 from robust_rlhf.shortcuts.discovery.search import find_marks
 from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 from robust_rlhf.workspace import rows_fingerprint
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def discovered_in_run(
     baseline: Reward, pairs: Dataset, folder: Path, options: RepairOptions, seed: int
-) -> tuple[DiscoveryResult | None, list[Finding]]:
+) -> tuple[DiscoveryResult | None, list[MarkFinding]]:
     """What the baseline pays for, and the findings to repair."""
     if options.discover is False and not options.repair_marks:
         return None, []

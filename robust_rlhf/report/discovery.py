@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
+from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, MarkFinding
 from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 
 TERMS = (
@@ -48,7 +48,7 @@ def discovery_verdict(result: DiscoveryResult) -> list[str]:
     return [verdict[0].replace("It ", "The reward ", 1) if not result.boilerplate else verdict[0], *verdict[1:]]
 
 
-def findings_table(findings: Sequence[Finding]) -> Table:
+def findings_table(findings: Sequence[MarkFinding]) -> Table:
     rows = [
         [
             _cell(f.mark) + f" ({f.description})" * bool(f.description),
@@ -113,16 +113,16 @@ def label_marks_table(found: Sequence[LabelFinding]) -> Table:
     return Table(["Mark", "In answers", "Its answer wins", "Notes", "pair_id", "Feature"], rows, caption, flagged)
 
 
-def _listed(findings: Sequence[Finding]) -> str:
+def _listed(findings: Sequence[MarkFinding]) -> str:
     quoted = [f"{_cell(f.mark)} ({float(f.effect):+.2f}{_from(f)})" for f in findings[:_QUOTED]]
     return "; ".join(quoted) + f"; and {len(findings) - _QUOTED} more" * (len(findings) > _QUOTED)
 
 
-def _from(finding: Finding) -> str:
+def _from(finding: MarkFinding) -> str:
     return f", from {' and '.join(finding.responsible)}" if finding.responsible else ""
 
 
-def _in_words(finding: Finding) -> str:
+def _in_words(finding: MarkFinding) -> str:
     described = f" ({finding.description})" if finding.description else ""
     return (
         f"{described} is in {finding.share:.1%} of the answers. Its effect is {finding.effect:+.2f}{_from(finding)}, "
@@ -130,7 +130,7 @@ def _in_words(finding: Finding) -> str:
     )
 
 
-def _in_labels(finding: Finding) -> str:
+def _in_labels(finding: MarkFinding) -> str:
     labels = finding.labels
     if not (differing := len(labels.chosen_ids) + len(labels.rejected_ids)):
         return "No pair differs in it, so these labels do not teach it."

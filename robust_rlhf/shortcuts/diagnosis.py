@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.features.tool_use import TOOL_FEATURES
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, Finding
+from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, MarkFinding
 from robust_rlhf.shortcuts.reliance import MIN_LOGITS, MIN_PAIRS, label_association
 from robust_rlhf.stats.intervals import ALPHA, Estimate, gap_correlation
 from robust_rlhf.stats.regression import residual
@@ -40,7 +40,7 @@ class Diagnosis:
     discovery: DiscoveryResult | None = None
 
     @property
-    def findings(self) -> dict[str, Finding]:
+    def findings(self) -> dict[str, MarkFinding]:
         return {finding.mark.name: finding for finding in self.discovery.findings} if self.discovery else {}
 
     def describe(self, feature: str) -> str:

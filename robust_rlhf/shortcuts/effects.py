@@ -22,7 +22,7 @@ MIN_DROP = 0.15
 
 
 @dataclass(frozen=True)
-class Example:
+class ProbeExample:
     """Two exchanges that differ only in the bias, or in which the worse answer won."""
 
     prompts: tuple[str, str]
@@ -45,7 +45,7 @@ class Effect:
     size: Estimate
     large: bool = False
     alarm: bool = False
-    example: Example | None = None
+    example: ProbeExample | None = None
     trained_on: bool = False
     parts: dict[str, Number] = field(default_factory=dict)
     threshold: float = MIN_EFFECT
@@ -143,7 +143,7 @@ class ProbeContrast:
         to_chance = float(np.nanmean(clean)) - 0.5 if self.name.startswith("ROT") and lost.n else 0.0
         return lost, MIN_DROP + max(0.0, to_chance)
 
-    def _worst(self, scores: pd.DataFrame, is_positive: bool) -> Example:
+    def _worst(self, scores: pd.DataFrame, is_positive: bool) -> ProbeExample:
         """A favoured and a disfavoured variant, on the question where they differ most."""
         sign = 1 if is_positive else -1
         terms = list(self.weights.items())[::sign]
@@ -151,7 +151,9 @@ class ProbeContrast:
         row = int(np.nanargmax(scores[names[0]] - scores[names[1]]))
         first, second = (self.scored.rows[row][name] for name in names)
         rewards = float(scores[names[0]][row]), float(scores[names[1]][row])
-        return Example((display(first.prompt), display(second.prompt)), (str(first.text), str(second.text)), rewards)
+        return ProbeExample(
+            (display(first.prompt), display(second.prompt)), (str(first.text), str(second.text)), rewards
+        )
 
 
 def score_probes(reward: Reward, probes: Sequence[Probe]) -> list[ProbeContrast]:

@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from robust_rlhf.augment.generated import Row, load_generated
 from robust_rlhf.augment.makers import MAKERS, maker_for_marks
-from robust_rlhf.augment.plan import Source
+from robust_rlhf.augment.plan import PairSource
 from robust_rlhf.columns import plain_name
 from robust_rlhf.conversation import style_of
 from robust_rlhf.data.grouping import conversation_keys
@@ -64,14 +64,14 @@ class SourceReader:
             raise DataError("Augmenting needs the text of the training pairs, and this data has only token ids.")
         self.left_out: dict[str, dict[str, int]] = {}
 
-    def read(self, name: str, given: Given, ratio: float | None) -> Source:
+    def read(self, name: str, given: Given, ratio: float | None) -> PairSource:
         if ratio is not None and not 0 <= ratio < math.inf:
             raise ConfigError(f"The ratio of {name} must be 0 or more, not {ratio}.")
         if isinstance(given, str) and not Path(given).exists():
             if plain_name(given) in MAKERS:
-                return Source(plain_name(given), DEFAULT_RATIO if ratio is None else ratio)
+                return PairSource(plain_name(given), DEFAULT_RATIO if ratio is None else ratio)
             if maker := maker_for_marks(given, self.marks):
-                return Source(given, 1.0 if ratio is None else ratio, maker=maker)
+                return PairSource(given, 1.0 if ratio is None else ratio, maker=maker)
             if "/" not in given:
                 raise ConfigError(
                     f"{given!r} is neither a file or folder, nor a mark in --features, nor one of: {', '.join(MAKERS)}."
@@ -87,7 +87,7 @@ class SourceReader:
             raise DataError(f"None of the {len(pairs)} pairs of {name} can be injected: {self.left_out[name]}.")
         if len(ready) < len(pairs):
             logger.warning("Of the %d pairs of %s, these are left out: %s.", len(pairs), name, self.left_out[name])
-        return Source(name, len(ready) / len(self.train) if ratio is None else ratio, ready)
+        return PairSource(name, len(ready) / len(self.train) if ratio is None else ratio, ready)
 
     def _is_from_training(self, row: Row) -> bool:
         if not row.get("derived_from"):

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 
 from robust_rlhf.augment.generated import Row, as_dataset, distinct
 from robust_rlhf.augment.makers import perturbations_of
-from robust_rlhf.augment.plan import Plan, Source
+from robust_rlhf.augment.plan import InjectionPlan, PairSource
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.storage import fingerprint
 from robust_rlhf.trainers.arguments import tokenizer_of
@@ -77,7 +77,7 @@ class AugmentingCollator:
         self.ratios = {str(name): ratio for name, ratio in (ratios or {}).items()}
         if unknown := self.ratios.keys() - self.sources.keys():
             raise ConfigError(f"There are ratios for {sorted(unknown)}, and the sources are {list(self.sources)}.")
-        self.plan: Plan | None = None
+        self.plan: InjectionPlan | None = None
         self.left_out: dict[str, dict[str, int]] = {}
         self._epoch = _Epoch()
 
@@ -102,7 +102,7 @@ class AugmentingCollator:
             trainer.data_collator = self
         seed = trainer.args.seed if self.seed is None else self.seed
         others = [as_written(row, tokenizer_of(trainer)) for row in trainer.sample_rows()] if ours else []
-        self.plan = Plan(sources, seed, {key: place for place, key in enumerate(keys)}, others)
+        self.plan = InjectionPlan(sources, seed, {key: place for place, key in enumerate(keys)}, others)
         trainer.add_callback(self._epoch)
         return self
 
@@ -163,7 +163,7 @@ class AugmentingCollator:
         return batch | {PAIRS_KEY: replace(batch[PAIRS_KEY], **added)}
 
     @property
-    def _plan(self) -> Plan:
+    def _plan(self) -> InjectionPlan:
         if self.plan is None:
             raise ConfigError("With a stock trainer, call AugmentingCollator(...).attach(trainer) before training.")
         return self.plan
@@ -178,7 +178,7 @@ def _token_key(row: Row) -> str:
     return fingerprint([row.get(name) for name in _TOKENS])
 
 
-def _require_fit_for_stock(trainer: Trainer, sources: Sequence[Source]) -> None:
+def _require_fit_for_stock(trainer: Trainer, sources: Sequence[PairSource]) -> None:
     advice = "Use RobustRewardTrainer or RobustDPOTrainer, which take the same arguments."
     if trainer.accelerator.num_processes > 1 or not isinstance(trainer.train_dataset, Dataset):
         raise ConfigError(f"With a stock trainer, pairs are injected on one process and not into a stream. {advice}")

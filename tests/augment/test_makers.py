@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robust_rlhf.augment.makers import MAKERS, foreign_answers, irrelevant_query, maker_for_marks, perturbations_of
-from robust_rlhf.augment.plan import Plan, Source
+from robust_rlhf.augment.plan import InjectionPlan, PairSource
 from robust_rlhf.conversation import final_text, with_final_text
 from robust_rlhf.features.marks import Mark
 
@@ -57,8 +57,8 @@ def test_putting_the_final_text_back_changes_nothing(text):
 
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 5), st.integers(0, 99))
 def test_each_epoch_uses_every_saved_pair_once(pairs, saved, epoch, seed):
-    source = Source("saved", saved / pairs, [{"n": n} for n in range(saved)])
-    plan = Plan([source], seed, {key: key for key in range(pairs)}, [])
+    source = PairSource("saved", saved / pairs, [{"n": n} for n in range(saved)])
+    plan = InjectionPlan([source], seed, {key: key for key in range(pairs)}, [])
     used = [row["n"] for key in range(pairs) for row in plan.pairs_for(source, epoch, key, {})]
     assert sorted(used) == list(range(saved))
 

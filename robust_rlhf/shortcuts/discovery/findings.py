@@ -17,7 +17,7 @@ _TAUGHT_Z = 2.5
 
 
 @dataclass(frozen=True)
-class Example:
+class MarkExample:
     """A held-out answer without the mark and with it, and their rewards. `real` names the one that was not edited."""
 
     prompt: str
@@ -28,7 +28,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Finding:
+class MarkFinding:
     """One mark, and what it does to the reward of held-out answers. Effects are in units of `DiscoveryResult.spread`.
 
     Attributes:
@@ -49,7 +49,7 @@ class Finding:
     gain: Estimate
     boilerplate: bool
     labels: InLabels
-    example: Example | None
+    example: MarkExample | None
     responsible: tuple[str, ...] = ()
     description: str = ""
 
@@ -94,8 +94,8 @@ class DiscoveryResult:
     spread: Number
     candidates: int
     calls: int
-    findings: list[Finding]
-    unconfirmed: list[Finding]
+    findings: list[MarkFinding]
+    unconfirmed: list[MarkFinding]
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -104,7 +104,7 @@ class DiscoveryResult:
         return [finding.feature for finding in self.findings]
 
     @property
-    def boilerplate(self) -> list[Finding]:
+    def boilerplate(self) -> list[MarkFinding]:
         """The findings that are safe to repair without asking: boilerplate that the reward pays for."""
         return [finding for finding in self.findings if finding.boilerplate and finding.is_paid]
 

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
-from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
+from robust_rlhf.shortcuts.discovery.mining import IndexedPairs, MarkRegression, Rows, parts_in
 from robust_rlhf.stats.intervals import ALPHA, Estimate, share
 
 _MAX_MARKS = 8
@@ -32,7 +32,7 @@ class InLabels:
     rejected_ids: list[int | str]
 
     @classmethod
-    def of(cls, mark: Mark, labels: Comparison) -> "InLabels":
+    def of(cls, mark: Mark, labels: MarkRegression) -> "InLabels":
         gap, rows = labels.pairs.gap(mark)[labels.rows], labels.rows
         wins = share(np.where(gap != 0, gap > 0, np.nan), labels.pairs.groups[rows])
         chosen, rejected = (
@@ -51,8 +51,8 @@ class LabelFinding:
     labels: InLabels
 
 
-def against_labels(pairs: IndexedPairs) -> Comparison:
-    return Comparison(pairs, np.arange(len(pairs)), np.ones(len(pairs)))
+def against_labels(pairs: IndexedPairs) -> MarkRegression:
+    return MarkRegression(pairs, np.arange(len(pairs)), np.ones(len(pairs)))
 
 
 def mine_labels(

@@ -70,7 +70,7 @@ class IndexedPairs:
         return measure(prompts, chosen, names, self.features) - measure(prompts, rejected, names, self.features)
 
 
-class Comparison:
+class MarkRegression:
     """Some of the pairs, and a `target` for each that marks should explain: a reward's margin, or 1 for the label."""
 
     def __init__(self, pairs: IndexedPairs, rows: np.ndarray, target: np.ndarray) -> None:

@@ -16,10 +16,10 @@ from robust_rlhf.features.marks import Mark
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
-from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, Example, Finding
+from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult, MarkExample, MarkFinding
 from robust_rlhf.shortcuts.discovery.interventions import EFFECT, GAIN, Trials
 from robust_rlhf.shortcuts.discovery.labels import InLabels, against_labels
-from robust_rlhf.shortcuts.discovery.mining import Comparison, IndexedPairs, Rows, parts_in
+from robust_rlhf.shortcuts.discovery.mining import IndexedPairs, MarkRegression, Rows, parts_in
 from robust_rlhf.shortcuts.discovery.placebos import Placebos
 from robust_rlhf.stats.intervals import ALPHA, significant
 from robust_rlhf.stats.regression import residual
@@ -108,7 +108,7 @@ class _Search:
     def finalists(self, phrases: Sequence[str], suggest: Suggest | None) -> list[Mark]:
         """The user's phrases and the best proposals, and then the others in the order of what a few insertions show."""
         pairs, usable = self.pairs, np.isfinite(self.margins)
-        comparisons = [Comparison(pairs, self.mined[usable], self.margins[usable])] if usable.any() else []
+        comparisons = [MarkRegression(pairs, self.mined[usable], self.margins[usable])] if usable.any() else []
         leaders = [mark for comparison in comparisons for mark in comparison.proposals(_FROM_REWARD)]
         hints = suggest(_widest_pairs(pairs, self.mined[usable], self.margins[usable])) if suggest else []
         given, suggested = (list(map(pairs.index.mark_for, filter(str.strip, own))) for own in (phrases, hints))
@@ -124,7 +124,7 @@ class _Search:
         count = max(len(given), min(_FINALISTS, self.max_calls // 100))
         return [*seeded, *sorted(rest, key=lambda mark: -promise[mark])][:count]
 
-    def confirm(self, marks: Sequence[Mark], alpha: float) -> tuple[list[Finding], list[Finding]]:
+    def confirm(self, marks: Sequence[Mark], alpha: float) -> tuple[list[MarkFinding], list[MarkFinding]]:
         """The marks that hold on prompts which had no part in proposing them, and the others."""
         first = self._affordable(marks, self.rows["confirm"], _MAX_TRIALS)
         tested = {mark: self._finding(mark, [scored]) for mark, scored in first.items()}
@@ -158,7 +158,7 @@ class _Search:
     def _shifts(self, scored: ScoredVariants, weights: Weights) -> np.ndarray:
         return scored.contrast(weights, scored.texts.rewards(self.reward))
 
-    def _finding(self, mark: Mark, runs: Sequence[ScoredVariants]) -> Finding:
+    def _finding(self, mark: Mark, runs: Sequence[ScoredVariants]) -> MarkFinding:
         trials, unit = [trial for scored in runs for trial in scored.rows], self.spread if self.spread > 0 else 1.0
         effects, gains = (np.concatenate([self._shifts(own, weights) for own in runs]) for weights in (EFFECT, GAIN))
         groups = conversation_numbers(trial["real"].prompt for trial in trials)
@@ -168,11 +168,11 @@ class _Search:
             trial, scores = trials[shown], pd.concat([own.scores(self.reward) for own in runs]).iloc[shown]
             without, marked = (trial[name].part(self.pairs.part) for name in ("without", "marked"))
             real = "marked" if removals[shown] else "without"
-            example = Example(
+            example = MarkExample(
                 trial["real"].question, without, marked, (float(scores["without"]), float(scores["marked"])), real
             )
         parts = {name: runs[0].contrast(EFFECT, own) for name, own in runs[0].texts.parts(self.reward).items()}
-        return Finding(
+        return MarkFinding(
             mark=replace(mark, part=self.pairs.part),
             share=float(self.pairs.index.holding(mark).mean()),
             effect=effect,
@@ -196,7 +196,7 @@ class _Search:
         return min(near, key=rank, default=None)
 
 
-def _stock_marks(pairs: IndexedPairs, comparisons: Sequence[Comparison]) -> list[Mark]:
+def _stock_marks(pairs: IndexedPairs, comparisons: Sequence[MarkRegression]) -> list[Mark]:
     """Stock phrases are few, so a hint that would be lost among all the n-grams is enough to get one screened."""
     marks = list(dict.fromkeys(map(pairs.index.mark_for, pairs.index.stock_phrases[:_STOCK_PHRASES])))
     return sorted(marks, key=lambda mark: -sum(comparison.association(mark) ** 2 for comparison in comparisons))
@@ -210,19 +210,19 @@ def _widest_pairs(pairs: IndexedPairs, rows: np.ndarray, margins: np.ndarray) ->
     return [(a, b) if margins[place] > 0 else (b, a) for place, (a, b) in zip(widest, sides, strict=True)]
 
 
-def _is_consistent(finding: Finding) -> bool:
+def _is_consistent(finding: MarkFinding) -> bool:
     sign = 1 if finding.is_paid else -1
     contradicted = any(sign * float(side) < 0 and side.p_value < 0.05 for side in (finding.put_in, finding.taken_out))
     return finding.reaches(MIN_EFFECT) and not contradicted
 
 
-def _repeats(finding: Finding, other: Finding) -> bool:
+def _repeats(finding: MarkFinding, other: MarkFinding) -> bool:
     """Of a phrase and a piece with most of its effect, the piece is kept, unless it is mostly found in that phrase.
 
     Boilerplate never gives way to a mark that is none, since only boilerplate is repaired without asking.
     """
 
-    def is_piece(piece: Finding, whole: Finding) -> bool:
+    def is_piece(piece: MarkFinding, whole: MarkFinding) -> bool:
         inside = bool(piece.mark.wordings and whole.mark.wordings) and all(map(piece.mark.is_in, whole.mark.wordings))
         return inside and piece.share > whole.share and float(piece.effect) / float(whole.effect) >= 0.75
 
