@@ -401,15 +401,6 @@ class Reward:
         """A copy that scores each text once for all processes. Every process must then score the same texts."""
         return self.using(sharded=True)
 
-    def with_disk_cache(self, folder: str | Path | None = None) -> Self:
-        return self.using(cache=folder or True)
-
-    def without_cache(self) -> Self:
-        return self.using(cache=False)
-
-    def for_probes(self) -> Self:
-        return self.using(probing=True)
-
     def save_pretrained(self, folder: str | Path) -> None:
         """Save the spec and any penalty as `reward.json`, so that `as_reward(folder)` gives this reward."""
         save_reward(folder, self.full_spec())

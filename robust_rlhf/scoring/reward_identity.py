@@ -3,11 +3,13 @@
 import ast
 import dis
 import inspect
+import linecache
 import re
 import sys
 import sysconfig
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path
@@ -113,10 +115,13 @@ def _instructions(code: Any) -> Iterator[dis.Instruction]:
 
 def _own_code(code: Any) -> Any:
     """A lambda shares its line with other code, and a function typed at a prompt has no source."""
-    try:
-        return bytecode(code) if code.co_name == "<lambda>" else _parsed(textwrap.dedent(inspect.getsource(code)))[0]
-    except (OSError, SyntaxError):
-        return bytecode(code)
+    # `inspect.getsource` would first resolve the path of every module that is loaded.
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    with suppress(SyntaxError):
+        if lines and code.co_name != "<lambda>":
+            return _parsed(textwrap.dedent("".join(inspect.getblock(lines))))[0]
+    return bytecode(code)
 
 
 def _sources(name: str | None) -> list[str]:
