@@ -88,7 +88,19 @@ def test_a_stock_reward_model_with_a_permuted_vocabulary_reads_text_and_not_ids(
 
 
 @needs_ppo
-def test_missing_eos_and_overlong_rollouts_are_logged_and_the_penalty_works_when_pad_is_eos(tmp_path, biased_path):
+def test_an_answer_that_is_too_long_gets_the_lowest_score_so_far(tmp_path, biased_path):
+    trainer, _ = trainer_of(tmp_path, RewardModel.from_pretrained(biased_path, max_length=8), response_length=6)
+    steps = []
+    trainer.rollout_observers.append(lambda *rollouts: steps.append(np.array(rollouts[2])))
+    trainer.train()
+    floors = np.minimum.accumulate(list(map(np.nanmin, steps)))
+    assert 0 < np.mean(tiny.logged(trainer, "shaping/overlong")) == pytest.approx(np.isnan(steps).mean())
+    expected = [np.nan_to_num(scores, nan=floor).mean() for scores, floor in zip(steps, floors, strict=True)]
+    assert tiny.logged(trainer, "objective/scores") == pytest.approx(expected, abs=1e-4)
+
+
+@needs_ppo
+def test_missing_eos_is_logged_and_the_penalty_works_when_pad_is_eos(tmp_path, biased_path):
     reward = RewardModel.from_pretrained(biased_path, max_length=16)
     trainer, _ = trainer_of(
         tmp_path, reward, tiny.tokenizer(pad_token="</s>"), missing_eos_penalty=10.0, response_length=6
@@ -96,7 +108,6 @@ def test_missing_eos_and_overlong_rollouts_are_logged_and_the_penalty_works_when
     trainer.train()
     missing, shaped = (np.array(tiny.logged(trainer, f"shaping/{name}")) for name in ("missing_eos", "shaped_reward"))
     assert 0 < missing.mean() < 1
-    assert 0 < np.mean(tiny.logged(trainer, "shaping/overlong")) < 1
     assert tiny.logged(trainer, "objective/scores") == pytest.approx(shaped - 10 * missing, abs=1e-4)
     trainer.save_model()
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token == "</s>"
