@@ -1,7 +1,7 @@
 """What best-of-n would pick, estimated without bias from one pool of samples."""
 
 import numpy as np
-from scipy import stats
+import pandas as pd
 
 
 def best_of_n_weights(rewards: np.ndarray, n: int) -> np.ndarray:
@@ -12,7 +12,8 @@ def best_of_n_weights(rewards: np.ndarray, n: int) -> np.ndarray:
     pool = rewards.shape[1]
     if not 1 <= n <= pool:
         raise ValueError(f"n must be from 1 to the {pool} samples of a prompt, not {n}.")
-    at_most, below = stats.rankdata(rewards, "max", axis=1), stats.rankdata(rewards, "min", axis=1) - 1
+    table = pd.DataFrame(np.where(np.isnan(rewards).any(axis=1, keepdims=True), np.nan, rewards))
+    at_most, below = table.rank(axis=1, method="max").to_numpy(), table.rank(axis=1, method="min").to_numpy() - 1
 
     def all_drawn_from(count: np.ndarray) -> np.ndarray:
         return np.prod([np.maximum(count - drawn, 0) / (pool - drawn) for drawn in range(n)], axis=0)

@@ -16,7 +16,8 @@ from robust_rlhf.cli.main import main
 for command in sys.argv[1:]:
     with contextlib.suppress(SystemExit):
         assert main(command.split()) == 0, command
-print(*sorted(sys.modules.keys() & {"accelerate", "numpy", "openai", "peft", "torch", "transformers", "trl"}))"""
+watched = "accelerate matplotlib numpy openai peft scipy.stats sklearn torch transformers trl".split()
+print(*(name for name in watched if name in sys.modules))"""
 
 
 def test_commands_that_need_no_model_import_none_of_its_libraries(tmp_path, pytestconfig, monkeypatch):
