@@ -73,4 +73,4 @@ def _places(forms: list[regex.Match[str]], length: int) -> Iterator[tuple[int, i
     for (_, start), (end, _) in pairwise([(0, 0), *(form.span() for form in forms), (length, length)]):
         yield start, end, False
     for form in (form for form in forms if form["json"]):
-        yield from ((*string.span(1), True) for string in _JSON_STRING.finditer(form.string, *form.span()))
+        yield from ((text.start(1), text.end(1), True) for text in _JSON_STRING.finditer(form.string, *form.span()))

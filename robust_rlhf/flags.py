@@ -81,7 +81,7 @@ def flags_of(function: Callable[..., Any], *names: str, **renamed: str) -> Any:
 def checked(thing: T) -> T:
     """Hold the arguments of a function or a dataclass to the ranges in their annotations, such as `Count`."""
     if inspect.isclass(thing):
-        thing.__init__ = checked(thing.__init__)
+        thing.__init__ = checked(thing.__init__)  # type: ignore[method-assign]
         return thing
 
     @wraps(thing)
@@ -159,7 +159,8 @@ class _ShortHelp(Action):
 @cache
 def _ranges(function: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
     hints = inspect.get_annotations(function).items()
-    return {n: pydantic.TypeAdapter(hint) for n, hint in hints if Annotated in map(get_origin, (hint, *get_args(hint)))}
+    ranged = ((n, hint) for n, hint in hints if any(get_origin(one) is Annotated for one in (hint, *get_args(hint))))
+    return {name: pydantic.TypeAdapter(hint) for name, hint in ranged}
 
 
 def _parser_for(kind: Any) -> ArgumentParser:

@@ -63,7 +63,7 @@ _WERE_TRUE = (
     "average_tokens_across_devices use_cpu dataloader_in_order remove_unused_columns skip_memory_metrics "
     "disable_dropout skip_padding"
 ).split()
-_FIRST_DEFAULTS = {
+_FIRST_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(_WERE_NONE),
     **dict.fromkeys(_WERE_FALSE, False),
     **dict.fromkeys(_WERE_TRUE, True),

@@ -63,8 +63,13 @@ def audit(argv: Sequence[str]) -> int:
         pairs = layout.read_source(source)[0] if source.dataset_name else None
         benchmark = public.load(**layout.options)
         failed_before = load_regression_set(flags.regression_set) if flags.regression_set else None
-        given = {"questions": questions, "pairs": pairs, "benchmark": benchmark, "regression_set": failed_before}
-        measure = partial(audit_model, **given, **options.arguments)
+        given: dict[str, Any] = {
+            "questions": questions,
+            "pairs": pairs,
+            "benchmark": benchmark,
+            "regression_set": failed_before,
+        }
+        measure: Any = partial(audit_model, **given, **options.arguments)
 
         def load(name: str) -> Reward:
             return scoring.load(calls, name).using(sharded=True, cache=scoring.cache_dir or True)

@@ -41,7 +41,7 @@ class VerdictReader(PairReader):
         self._of_both = self.kept if len(layout.answers) == 2 else []
         if self._sided == [layout.sides]:
             # The answers as they were first shown have nothing to be kept in step with.
-            self._sided = self._of_both = []
+            self._sided, self._of_both = [], []
         self.doubts = PairDoubts(options.columns, layout, self.kept)
         # Pairs that the loader gave before were asked about then.
         self._is_settled = {"pair_id", "tie"} <= set(names)

@@ -138,7 +138,9 @@ def prompt_columns(free: Mapping[str, str], given: Mapping[str, str], chat: bool
         "context": plain_name(prompt) in ("instruction", "question", "query"),
         "system": chat or plain_name(prompt) != "prompt",
     }
-    found = {role: given.get(role, is_part[role] and find_column(free.values(), role)) or None for role in is_part}
+    found = {
+        role: given.get(role, find_column(free.values(), role) if is_part[role] else None) or None for role in is_part
+    }
     return {"prompt": prompt} | found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -94,7 +95,7 @@ def score_variants(
     columns = columns_of([{**one.row, REFERENCE: one.reference} for one in distinct])
     as_chat = bare and reward.conversation_style == "chat"
     prompts = [as_messages(one.prompt) if as_chat else one.prompt for one in distinct]
-    score = TextStates.of_bare_answers if bare else TextStates.of
+    score: Any = TextStates.of_bare_answers if bare else TextStates.of
     texts = score(reward.using(probing=True), prompts, [one.text for one in distinct], columns)
     return ScoredVariants(rows, texts, pd.DataFrame(numbers).fillna(-1).astype(int))
 

@@ -56,7 +56,7 @@ class PairFeatures:
         columns = list(rows[0]) if rows else []
         stems = sided_columns(columns)
         surface, sided, slices = [], [], []
-        features |= filter(callable, wanted)
+        features |= [item for item in wanted if callable(item)]
         for name in dict.fromkeys(item.__name__ if callable(item) else item for item in wanted):
             if name in features.names:
                 surface.append(name)

@@ -20,7 +20,7 @@ def drift_of_checkpoints(
     start: LanguageModel, checkpoints: Sequence[str], meter: DriftMeter, trust_remote_code: bool = False
 ) -> DriftResult:
     """A folder that holds `checkpoint-N` folders stands for all of them. Other checkpoints are numbered in order."""
-    meter.check(start, partial(nullcontext, start), 0)
+    meter.check(start, lambda: nullcontext(start), 0)
     device = start.model.device
     start.model.cpu()
     for name in track(find_checkpoints(checkpoints), "Checkpoints"):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
 
@@ -35,7 +36,8 @@ def begin_run(
         )
     )
     off = read_json(Path(args.output_dir, SPLIT_FILE), Splits).off_by_default
-    options = replace(options, **{name: bool(getattr(options, name)) for name in off})
+    switches: dict[str, Any] = {name: bool(getattr(options, name)) for name in off}
+    options = replace(options, **switches)
     return options, _announced({name: pairs.select(own) for name, own in rows.items()}, pairs, options)
 
 

@@ -67,7 +67,7 @@ def _call_as_openrlhf(function: Function, texts: Exchanges) -> Results:
     def written(prompt: Any) -> str:
         if isinstance(prompt, str):
             return prompt
-        if getattr(texts.tokenizer, "chat_template", None):
+        if texts.tokenizer and texts.tokenizer.chat_template:
             return texts.tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
         return f"{restyle_prompt(prompt, 'plain')}\n\n"
 

@@ -100,7 +100,7 @@ class FunctionReward(Reward):
         if style := self._given_style or (self._styles.get(is_chat) if self._caller is call_as_trl else own):
             return self._row_by_row_if_it_raises(texts, style)
         styles: list[Style] = [own, "plain" if is_chat else "chat"]
-        unread, errors = None, {}
+        unread, errors = None, dict[Style, RewardError]()
         # One text may break a function in the form that it does read, so single rows are tried too.
         singles = range(0, len(texts), 1 + len(texts) // _ROWS_TRIED) if len(texts) > 1 else ()
         for rows in (texts, *(texts.take([row]) for row in singles)):
@@ -153,11 +153,11 @@ class FunctionReward(Reward):
             prompts = [restyle_prompt(prompt, style) for prompt in texts.prompts]
             given = replace(texts, prompts=prompts, completions=list(map(raw_text, texts.completions)))
         if read is not None:
-            prompts, completions = (
+            watched: list[Any] = [
                 [[_WatchedMessage(m, read) for m in text] for text in side]
                 for side in (given.prompts, given.completions)
-            )
-            given = replace(given, prompts=prompts, completions=completions)
+            ]
+            given = replace(given, prompts=watched[0], completions=watched[1])
         try:
             scores, extras = self._caller(self.function, given)
         except MissingColumnError as error:

@@ -77,7 +77,7 @@ class RubricJudge(Grader):
         ]
         (shares, overlong), shape = self.grade(cases), (-1, len(self.items))
         grades = (shares @ np.linspace(0, 1, len(self.grades))).reshape(shape)
-        return dict(zip(self.part_names, grades.T, strict=True)), overlong.reshape(shape).any(axis=1)
+        return dict(zip(self.part_names, grades.T, strict=True)), np.asarray(overlong.reshape(shape).any(axis=1))
 
     def _settings(self) -> Any:
         return self.model_identity, tuple(self.grades), list(map(asdict, self.items)), self.show_columns

@@ -120,4 +120,4 @@ def _two_layer_head(name: str, model: Any) -> nn.Module:
     if (weights := read_weights(name, None, head.state_dict())).keys() != head.state_dict().keys():
         raise ModelError(f"{name} has no trained head of two layers in its safetensors files.")
     head.load_state_dict(weights)
-    return head.score.to(model.dtype)
+    return head.get_submodule("score").to(model.dtype)

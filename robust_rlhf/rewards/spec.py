@@ -106,7 +106,7 @@ def load_reward(spec: Spec, defaults: Mapping[str, Any], options: Mapping[str, A
     options, features = dict(options or {}), defaults.get("features")
     if hasattr(spec, "name_or_path") and hasattr(spec, "config"):
         tokenizer = options.pop("tokenizer", None) or scoring.load_tokenizer(str(spec.name_or_path))
-        own = {
+        own: dict[str, Any] = {
             "name": Path(str(spec.name_or_path)).name or "reward_model",
             "notes": CheckpointNotes.beside(spec.config),
             "features": features,

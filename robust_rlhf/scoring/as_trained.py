@@ -76,7 +76,7 @@ def encoder_as_trained(
             "text_pair=False (--no_text_pair). For a judge, the flags are --judge_text_pair and --no_judge_text_pair."
         )
     found = TextEncoder(tokenizer, text_pair=bool(text_pair), ends_at_eos=hasattr(config, "value_head_prefix"))
-    return replace(found, **{"style": "chat" if tokenizer.chat_template else None} | given)
+    return replace(replace(found, style="chat" if tokenizer.chat_template else None), **given)
 
 
 def encoder_for_training(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, **options: Any) -> TextEncoder:

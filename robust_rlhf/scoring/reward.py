@@ -246,7 +246,7 @@ class Reward:
         scores = self.final_scores(scored, texts)
         self.latest = Scored(scores.copy(), self.final_parts(scored, scores))
         self._lowest = np.fmin.reduce([self._lowest, *scores])
-        for row in np.flatnonzero(scored.too_long):
+        for row in np.flatnonzero(scored.too_long).tolist():
             group = [score for score, own in zip(self.latest.values, prompts, strict=True) if own == prompts[row]]
             # Another process may hold the rest of the group, so only the lowest score so far is safely below it.
             lowest = np.fmin.reduce(group) if process_count() == 1 else np.nan
@@ -416,7 +416,7 @@ class Reward:
                 f"{self.name} exists only in this process, so it cannot be saved. Give `as_reward` a name for it, such "
                 "as module:function, a checkpoint's folder or a mapping."
             )
-        shaping = {"penalty": self.penalty, "shapings": self.shapings} if self.shapings else {}
+        shaping: dict[str, Any] = {"penalty": self.penalty, "shapings": self.shapings} if self.shapings else {}
         shaping |= {"fitted_to": self.contents} if self.penalty else {}
         return {**self.spec, "name": self.name, **shaping}
 
@@ -437,7 +437,7 @@ class Reward:
             values = np.array([])
         if values.shape != (len(texts),):
             raise ConfigError(f"{self.name} must give one number for each of its {len(texts)} completions.")
-        for row in np.flatnonzero(np.isinf(values)):
+        for row in np.flatnonzero(np.isinf(values)).tolist():
             raise ConfigError(
                 f"{self.name} gave the score {values[row]}, which turns a whole group's advantages into NaN. Give a "
                 f"finite number. {texts.quoted(row)}"

@@ -82,7 +82,7 @@ def _against(damage: Edit, pairs: Sequence[Variants], rng: random.Random, featur
         ):
             made.append({"chosen": whole, "rejected": broken})
     # A stray bracket in a few answers is no format.
-    return made if len(made) >= _OFTEN * len(pairs) else []
+    return [*made] if len(made) >= _OFTEN * len(pairs) else []
 
 
 def _shuffled(text: str, rng: random.Random) -> str:

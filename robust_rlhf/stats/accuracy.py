@@ -42,7 +42,8 @@ def compare_accuracy(
     was, now = wins(baseline), wins(candidate)
     if gaps is None:
         return Change(share(was, groups), share(now, groups), mean(now - was, groups))
-    return Change(*(balanced_share(own, gaps, groups) for own in (was, now)), balanced_mean(now - was, gaps, groups))
+    before, after = (balanced_share(own, gaps, groups) for own in (was, now))
+    return Change(before, after, balanced_mean(now - was, gaps, groups))
 
 
 def balanced_mean(values: np.ndarray, gaps: np.ndarray, groups: Groups = None) -> Estimate:

@@ -69,7 +69,7 @@ class PairMetrics(PairMonitor):
             # The training loss stays the mean of what each step optimised.
             if name != (self._accuracy if margins is not None else None) and not (training and name == "loss"):
                 add(name, values, np.array(batch.tokens[name].tolist()) if name in batch.tokens else counted)
-        if training and self.trainer.injector:
+        if training and self.trainer.injector and margins is not None:
             sources = ["original"] * pairs.originals + [row["source"] for row in pairs.rows[pairs.originals :]]
             for source in filter(None, dict.fromkeys(sources)):
                 own = 1.0 * (np.array(sources) == source)

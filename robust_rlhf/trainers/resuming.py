@@ -77,7 +77,7 @@ class Checkpoints:
                 self._examples.require_same(self.trainer.reward_funcs, found / EXAMPLES_FILE)
             if found and self._had_ended(found, heed_stop=wanted == LAST):
                 stack.enter_context(self._stock.taking_no_steps())
-            yield found and str(found)
+            yield str(found) if found else None
 
     def keep_examples(self, *batch: Any) -> None:
         """The first batch, which a function scored before it had any memory of others."""

@@ -1,7 +1,7 @@
 """`RobustRewardTrainer`: TRL's `RewardTrainer`, under watch."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -149,7 +149,7 @@ class RobustRewardTrainer(CardWriter, RewardTrainer):
             Origin.of(self.model, self.processing_class),
             offset=self.offset.coefficients if self.offset else None,
             trained_perturbations=self.injector.perturbations if self.injector else (),
-            **self.encoder.reading | {"style": self._style},
+            **replace(self.encoder, style=self._style).reading,
         )
 
     def _forward(self, model: Any, margin: Tensor | None = None, **inputs: Any) -> Any:
