@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from robust_rlhf.augment.lookahead import CachedLookahead, TextLookahead
 from robust_rlhf.conversation import HUMAN, Text, style_of
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import Count, NonNegative, checked
 from robust_rlhf.scoring.decoding import Past
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.language import LanguageModel, Sample
@@ -23,6 +25,7 @@ Direction = Literal["low", "high"]
 _RELEASED_TEMPERATURE = 0.6
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Guidance:
     """Each step takes, of the policy's `top_k` tokens, the one with the most sign * reward + `alpha` * log-probability.
@@ -34,18 +37,16 @@ class Guidance:
     """
 
     rule: Rule = "guided"
-    top_k: int = 5
-    alpha: float = 0.02
-    temperature: float = 0.0
+    top_k: Annotated[int, Field(ge=2)] = 5
+    alpha: NonNegative = 0.02
+    temperature: NonNegative = 0.0
     min_new_tokens: int = 4
-    max_new_tokens: int = 128
+    max_new_tokens: Count = 128
     read_ending: bool = False
 
     def __post_init__(self) -> None:
         if self.rule not in get_args(Rule):
             raise ConfigError(f"The rule is one of {get_args(Rule)}, not {self.rule!r}.")
-        if self.top_k < 2 or self.max_new_tokens < 1 or not (self.alpha >= 0 and self.temperature >= 0):
-            raise ConfigError("A search needs top_k of 2 or more, a token or more, and alpha and temperature from 0.")
 
     def choose(self, log_probabilities: Tensor, signed_rewards: Tensor, generator: torch.Generator) -> Tensor:
         """The place of each row's token among its candidates."""

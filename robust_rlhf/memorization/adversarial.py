@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from datasets import Dataset, DatasetDict
+from pydantic import Field
 
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import group_keys
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.errors import DataError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
+from robust_rlhf.flags import checked
 from robust_rlhf.memorization.metadata import Roles, labels
 from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward_model import RewardModel
@@ -58,13 +61,14 @@ class AdversarialSplit:
         return slice_accuracy(self.margins(reward))
 
 
+@checked
 def adversarial_split(
     parts: Mapping[str, Dataset],
     *,
     generator: str | None = None,
     annotator: str | None = None,
     shortcut: str = "length",
-    share: float = 0.15,
+    share: Annotated[float, Field(ge=0, le=_MOST_WITHHELD)] = 0.15,
     seed: int = 42,
     features: GivenFeatures | None = None,
 ) -> AdversarialSplit:
@@ -78,8 +82,6 @@ def adversarial_split(
         features: features of your own, of which `shortcut` may name one.
     """
     (measured := FeatureSet.of(features)).require([shortcut])
-    if not 0 <= share <= _MOST_WITHHELD:
-        raise ConfigError(f"The share to withhold must be between 0 and {_MOST_WITHHELD}, not {share}.")
     roles = Roles.find(parts["train"].column_names, generator, annotator)
     people = {name: _people(pairs, roles) for name, pairs in parts.items()}
     withheld = {kind: _withhold(names, share, seed) for kind, names in people["train"].items()}

@@ -8,17 +8,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import filelock
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from pydantic import Field
 
 from robust_rlhf.data.kept_splits import Grouping, kept_split
 from robust_rlhf.data.splits import pair_key
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.flags import option
+from robust_rlhf.flags import ProperShare, checked, option
 from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five_model_estimate, held_out_rows
 from robust_rlhf.memorization.estimate import load_history
 from robust_rlhf.memorization.history import HISTORY_FILE, WITNESSES
@@ -44,11 +45,14 @@ _SCORED_AT_ONCE = 4096
 _SECONDS_BETWEEN_LOOKS = 2
 
 
+@checked
 @dataclass(kw_only=True)
 class EnsembleOptions:
-    members: int = option(25, "How many models, a multiple of 5. Each pair is held out of a fifth of them.")
+    members: Annotated[int, Field(ge=FOLDS, multiple_of=FOLDS)] = option(
+        25, "How many models, a multiple of 5. Each pair is held out of a fifth of them."
+    )
     group_by: str | None = option(None, "Hold out by this column, such as a user id. The default is by conversation.")
-    target_reliability: float | None = option(None, "Train no more members once the reliability is this high.")
+    target_reliability: ProperShare | None = option(None, "Train no more members once the reliability is this high.")
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,6 @@ class Ensemble:
         self, pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: EnsembleOptions | None = None
     ) -> None:
         self.options = options or EnsembleOptions()
-        if self.options.members < FOLDS or self.options.members % FOLDS:
-            raise ConfigError(f"members must be a positive multiple of {FOLDS}, not {self.options.members}.")
-        if self.options.target_reliability is not None and not 0 < self.options.target_reliability < 1:
-            raise ConfigError(f"target_reliability must be between 0 and 1, not {self.options.target_reliability}.")
         if args.world_size > 1:
             raise ConfigError("Each member trains on one device. Start this without a launcher.")
         if not isinstance(pairs, Dataset) or "prompt" not in pairs.column_names:

@@ -19,7 +19,7 @@ from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.drift.judges import Judge, score_answers
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import TEMPLATE_ARGUMENTS, json_flags, option
+from robust_rlhf.flags import TEMPLATE_ARGUMENTS, Count, Share, checked, json_flags, option
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.policies import PolicyPlan, written_pairs
 from robust_rlhf.pipeline.sampling import prepared_policy
@@ -51,13 +51,14 @@ _POLICY_FLAGS = {
 }
 
 
+@checked
 @dataclass(kw_only=True)
 class ReformOptions:
     selector: Literal["lowest_loss", "highest_loss", "most_memorized", "random"] = option(
         "lowest_loss", "Which pairs count as influential."
     )
-    selected_share: float = option(0.05, "The share of pairs to search from.")
-    searches_per_pair: int = option(1, "More than one needs --search_temperature, or the searches are all the same.")
+    selected_share: Share = option(0.05, "The share of pairs to search from.")
+    searches_per_pair: Count = option(1, "More than one needs --search_temperature, or the searches are all the same.")
     search_rule: Literal["guided", "released_code", "sampling"] = option(
         "guided", "The paper's objective, the sampler in the authors' code, or top-k sampling with no reward."
     )
@@ -67,10 +68,10 @@ class ReformOptions:
     search_min_new_tokens: int = option(Guidance.min_new_tokens, "No answer ends before this.")
     search_max_new_tokens: int = option(Guidance.max_new_tokens, "The longest answer.")
     search_read_ending: bool = option(False, "Score each candidate with the answer's ending after it. Slower.")
-    search_batch_size: int = option(16, "Searches run at once.")
+    search_batch_size: Count = option(16, "Searches run at once.")
     good_policy_name_or_path: str | None = option(None, "Your own policy for good answers, in place of training one.")
     bad_policy_name_or_path: str | None = option(None, "Your own policy for bad answers.")
-    generator_pairs: int = option(5000, "The most pairs that the two policies train on.")
+    generator_pairs: Count = option(5000, "The most pairs that the two policies train on.")
     generator_args: dict[str, Any] | str | None = option(None, "Flags of the dpo command for them, as JSON.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, TEMPLATE_ARGUMENTS)
 
@@ -80,14 +81,10 @@ class ReformOptions:
 
     def guidance(self) -> Guidance:
         guidance = Guidance(**{field.name: getattr(self, f"search_{field.name}") for field in fields(Guidance)})
-        if min(self.searches_per_pair, self.search_batch_size, self.generator_pairs) < 1:
-            raise ConfigError("searches_per_pair, search_batch_size and generator_pairs must be 1 or more.")
         if self.searches_per_pair > 1 and guidance.rule == "guided" and not guidance.temperature:
             raise ConfigError(
                 "Repeated searches would all find the same answer. Set --search_temperature, such as 0.01."
             )
-        if not 0 < self.selected_share <= 1:
-            raise ConfigError(f"--selected_share must be above 0 and at most 1, not {self.selected_share}.")
         return guidance
 
     def generator_plan(self, policy: str, seed: int = 0, trusted: bool = False) -> PolicyPlan:
