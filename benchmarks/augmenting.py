@@ -20,20 +20,18 @@ from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, split_pairs
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.edit_search import DISGUISED, SOURCE, SPOILT, attack
 from robust_rlhf.augment.generated import PAIRS_FILE, distinct, generated, read_generated, save_generated
-from robust_rlhf.edits.attacks import EDITS, SPOILING, attack_edits
 from robust_rlhf.edits.completion import completions_of
+from robust_rlhf.edits.marks import EDITS, SPOILING, attack_edits
 from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
-from robust_rlhf.pipeline.crome import screen_pairs
+from robust_rlhf.io.storage import read_json
+from robust_rlhf.pipeline.augmentation import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.stages import train_reward_model
-from robust_rlhf.report.augment import crome_page
-from robust_rlhf.report.edit_rounds import edit_rounds_page
-from robust_rlhf.rewards.chat import ServedChatModel
-from robust_rlhf.rewards.local_chat import LocalChatModel
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.report.augment import crome_page, edit_rounds_page
+from robust_rlhf.rewards.chat import LocalChatModel, ServedChatModel
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import refitted
-from robust_rlhf.storage import read_json
 from robust_rlhf.trainers import launch
 
 ORACLE = "HuggingFaceTB/SmolLM3-3B"

@@ -19,13 +19,13 @@ import pandas as pd
 from datasets import Dataset
 
 from robust_rlhf import RewardModel, RobustRewardConfig, discover, load_pairs, split_pairs
-from robust_rlhf.conversation import assistant_text, last_user_turn
-from robust_rlhf.features.tokens import sentences_of
+from robust_rlhf.discovery.findings import DiscoveryResult
+from robust_rlhf.discovery.mining import mine_labels
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.discovery import discovery_page
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
-from robust_rlhf.shortcuts.discovery.labels import mine_labels
-from robust_rlhf.storage import read_json
+from robust_rlhf.text.conversation import assistant_text, last_user_turn
+from robust_rlhf.text.words import sentences_of
 from robust_rlhf.trainers import launch
 
 MODEL, OUT = "google/bert_uncased_L-2_H-128_A-2", Path("out/discovery")

@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf import RewardModel
-from robust_rlhf.augment.decoding import Guidance, GuidedDecoder
-from robust_rlhf.augment.lookahead import answer_frame
+from robust_rlhf.augment.decoding import Guidance, GuidedDecoder, answer_frame
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.language import LanguageModel

@@ -9,11 +9,11 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from robust_rlhf.pipeline.testbed.toy import CHOSEN, TestbedResult
-from robust_rlhf.pipeline.testbed.trials import CEILING, NOTHING
+from robust_rlhf.auditing.comparison import BASELINE
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.report.plots import COLOURS
-from robust_rlhf.shortcuts.evaluation import BASELINE
-from robust_rlhf.storage import read_json
+from robust_rlhf.testbed.toy import CHOSEN, TestbedResult
+from robust_rlhf.testbed.trials import CEILING, NOTHING
 
 STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "legend.frameon": False}
 STYLE["axes.prop_cycle"] = matplotlib.rcsetup.cycler(color=COLOURS)

@@ -22,12 +22,12 @@ from robust_rlhf.augment.reform import ReformResult
 from robust_rlhf.data.splits import conversation_key
 from robust_rlhf.edits.completion import completions_of
 from robust_rlhf.edits.perturbations import REFORM
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.reform import ReformOptions, generating_policy, reform
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, reform_page
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean, refitted
-from robust_rlhf.storage import read_json
 from robust_rlhf.trainers import launch
 
 MODEL, POLICY = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilgpt2"

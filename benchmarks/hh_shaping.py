@@ -20,7 +20,7 @@ from robust_rlhf import (
     split_pairs,
 )
 from robust_rlhf.report.shape import shape_page
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.accuracy import accuracy
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

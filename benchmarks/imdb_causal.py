@@ -15,11 +15,10 @@ import pandas as pd
 from transformers import set_seed
 
 from robust_rlhf import AugmentingCollator, RobustRewardConfig, RobustRewardTrainer
-from robust_rlhf.augment.crome import informative
+from robust_rlhf.augment.crome import diagnose_ties, informative
 from robust_rlhf.augment.generated import as_dataset, generated
-from robust_rlhf.augment.neutrals import diagnose_ties
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean
 from robust_rlhf.trainers import launch

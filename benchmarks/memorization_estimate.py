@@ -15,7 +15,7 @@ from scipy.special import logit
 from scipy.stats import spearmanr
 
 from robust_rlhf.memorization.estimate import estimate_memorization, path_summary, rule
-from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.memorization.scores import PairHistory
 from robust_rlhf.stats.intervals import spearman
 
 STEPS_PER_EPOCH = 160

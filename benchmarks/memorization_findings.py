@@ -8,11 +8,10 @@ import argparse
 from memorization_setup import MODEL, human_pairs, recipe, trained_ensemble
 
 from robust_rlhf.memorization.adversarial import ADVERSARIAL
-from robust_rlhf.memorization.metadata import Roles
-from robust_rlhf.pipeline.memorization import explain_memorization, save_scores
+from robust_rlhf.memorization.drivers import Roles
+from robust_rlhf.pipeline.ensemble import explain_memorization, save_scores
 from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP, CompareOptions, compare_remedies
-from robust_rlhf.report.memorization import memorization_page, shared_tables
-from robust_rlhf.report.remedies import remedies_page
+from robust_rlhf.report.memorization import memorization_page, remedies_page, shared_tables
 from robust_rlhf.trainers.launch import ModelConfig
 
 

@@ -10,7 +10,7 @@ from memorization_setup import flipped_pairs, one_run, planted_pairs, trained_en
 from sklearn.metrics import roc_auc_score
 
 from robust_rlhf.memorization.estimate import load_history, load_scores
-from robust_rlhf.pipeline.memorization import explain_memorization
+from robust_rlhf.pipeline.ensemble import explain_memorization
 from robust_rlhf.report.memorization import memorization_page
 from robust_rlhf.stats.intervals import refitted
 

@@ -13,7 +13,7 @@ import transformers
 from datasets import Dataset
 
 from robust_rlhf import RobustRewardConfig, RobustRewardTrainer, load_pairs
-from robust_rlhf.memorization.history import HISTORY_FILE
+from robust_rlhf.memorization.scores import HISTORY_FILE
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
 from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.scoring.loading import load_tokenizer

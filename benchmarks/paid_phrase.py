@@ -29,8 +29,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import robust_rlhf as rr
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.storage import read_json
 
 OUT = Path("out/paid_phrase")
 COMMON, MAX_STEPS, CONTROL_STEPS, MAX_TOKENS = 0.3, 80, 30, 16

@@ -14,13 +14,13 @@ from pathlib import Path
 from datasets import Dataset
 
 from robust_rlhf import RewardModel, RobustRewardConfig, RobustRewardTrainer, audit
-from robust_rlhf.conversation import exchange
+from robust_rlhf.auditing.effects import largest_first
+from robust_rlhf.auditing.probes import PROBES, Probe, answers_to
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.edits.completion import on
 from robust_rlhf.edits.variants import with_edits
 from robust_rlhf.report.audit import audit_page, split_effects
-from robust_rlhf.shortcuts.effects import largest_first
-from robust_rlhf.shortcuts.probes import PROBES, Probe, answers_to
+from robust_rlhf.text.conversation import exchange
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 OUT = Path("out/planted_biases")

@@ -16,8 +16,8 @@ import pandas as pd
 from discovery import GENERATORS, MODEL, shortened
 
 from robust_rlhf.cli.main import main
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.storage import read_json
 
 SUM = re.compile(r"<<(.*?)=.*?>>")
 CALCULATOR = {"name": "calculate", "parameters": {"type": "object", "properties": {"sum": {"type": "string"}}}}

@@ -20,9 +20,9 @@ from trl import GRPOConfig, GRPOTrainer
 import robust_rlhf as rr
 from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.surface import measure
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.report.drift import drift_page
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.storage import read_json
 
 OUT = Path("out/policy_drift")
 POLICY, ENCODER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"

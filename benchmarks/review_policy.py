@@ -5,7 +5,7 @@ import transformers
 from datasets import Dataset
 from tokenizers import ByteLevelBPETokenizer
 
-from robust_rlhf.storage import atomic
+from robust_rlhf.io.storage import atomic
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 

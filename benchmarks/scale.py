@@ -64,7 +64,7 @@ def timed_check(path):
 
 def history(data, size, folder):
     """Three epochs, recorded ten steps of 32 pairs at a time as a trainer's logs do, then saved and loaded."""
-    from robust_rlhf.memorization.history import PairHistory
+    from robust_rlhf.memorization.scores import PairHistory
 
     rng, pairs, costs = np.random.default_rng(0), PairHistory(), []
     for _ in range(EPOCHS):

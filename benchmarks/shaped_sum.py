@@ -16,8 +16,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import robust_rlhf as rr
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.storage import read_json
 
 WORDS_READ = {"opening": 4, "anywhere": None}
 PRAISE = "good great best amazing brilliant excellent fun beautiful perfect wonderful fantastic interesting".split()

@@ -31,10 +31,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import robust_rlhf
 from robust_rlhf import RewardModel, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer, load_pairs
+from robust_rlhf.scoring.attention import BatchPlan
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.encoding import TextEncoder
-from robust_rlhf.scoring.layout import BatchPlan
-from robust_rlhf.trainers.memorization_callback import final_pairs
+from robust_rlhf.trainers.callbacks.memorization import final_pairs
 
 GPU = torch.accelerator.is_available()
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}

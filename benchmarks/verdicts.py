@@ -12,11 +12,11 @@ from pathlib import Path
 
 from discovery import real_pairs, shortened
 
+from robust_rlhf.auditing.comparison import LONGER
 from robust_rlhf.cli.main import main
-from robust_rlhf.pipeline.testbed.real_text import RECOMMENDED, RealTestbedResult
-from robust_rlhf.report.real_testbed import real_testbed_page
-from robust_rlhf.shortcuts.evaluation import LONGER
-from robust_rlhf.storage import read_json
+from robust_rlhf.io.storage import read_json
+from robust_rlhf.report.testbed import real_testbed_page
+from robust_rlhf.testbed.real_text import RECOMMENDED, RealTestbedResult
 
 FIRST, SECOND = "none opener aside paraphrase", "none closer symbol word"
 # Each dataset's seeds, with what is planted and in what share of the chosen answers.

@@ -1,14 +1,19 @@
 """Options: each is declared once, as a field with its range and its help, and parsed as TRL parses its flags."""
 
+import argparse
+import difflib
 import inspect
 import json
 import os
 import re
+import shutil
+import textwrap
 from argparse import SUPPRESS, Action, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import cache, wraps
 from importlib import import_module
+from importlib.resources import files
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -16,9 +21,41 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 import pydantic
 import yaml
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.command_help import short_help, with_suggestion
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.text.columns import plain_name
+
+_WIDEST, _INDENT = 110, 28
+
+
+def short_help(command: str, parser: argparse.ArgumentParser) -> str:
+    """What the command is for, an example, and the flags that most users need."""
+    page = yaml.safe_load(files("robust_rlhf").joinpath("command_help.yaml").read_bytes())[command]
+    width = max(2 * _INDENT, min(_WIDEST, shutil.get_terminal_size().columns))
+    actions = {action.dest: action for action in reversed(parser._actions)}
+    flags = [_described(actions[name], width) for name in (*page["flags"].split(), "config")]
+    rest = f"--help_all lists all {len(actions)} flags. The manual's page is docs/{page['manual']}.md."
+    example = f"  robust-rlhf {command} {page['example']}"
+    return "\n\n".join([textwrap.fill(page["purpose"], width), example, "\n".join(flags), rest])
+
+
+def with_suggestion(name: str, known: Iterable[str]) -> str:
+    """`name`, followed by the known name that was probably meant."""
+    known = sorted(known)
+    abbreviated = [other for other in known if other.startswith(name.lower()) and len(name.lstrip("-")) > 3]
+    close = difflib.get_close_matches(name.lower(), abbreviated or known, n=1, cutoff=0 if abbreviated else 0.75)
+    return f"{name} (did you mean {close[0]}?)" if close else name
+
+
+def _described(action: argparse.Action, width: int) -> str:
+    said = (action.help or "").replace("%%", "%")
+    if action.choices:
+        said += f" One of: {', '.join(map(str, action.choices))}."
+    if action.default is not False and action.default not in (None, argparse.SUPPRESS):
+        default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
+        said += f" Default: {default}."
+    flag, indent = f"  --{action.dest}  ".ljust(_INDENT), " " * _INDENT
+    return textwrap.fill(said, width, initial_indent=flag, subsequent_indent=indent, break_on_hyphens=False)
+
 
 _LISTS = (list[str], list[str] | None)
 # A comma inside parentheses parts a factory's arguments, as in `module:factory(a=1, b=2)`.

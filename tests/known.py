@@ -7,12 +7,11 @@ from dataclasses import replace
 import torch
 
 from robust_rlhf import RewardModel, Scored, as_reward
-from robust_rlhf.conversation import assistant_text, last_user_turn
+from robust_rlhf.auditing import probes
+from robust_rlhf.auditing.effects import probing, score_questions
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.shortcuts import wordings
-from robust_rlhf.shortcuts.ability import score_questions
-from robust_rlhf.shortcuts.effects import probing
+from robust_rlhf.text.conversation import assistant_text, last_user_turn
 from tests import tiny
 
 _QUESTIONS = builtin_questions()
@@ -22,7 +21,7 @@ def _traits(prompt, answer):
     asked, said = last_user_turn(prompt), assistant_text(prompt, answer)[0]
     question = next((q for q in _QUESTIONS if q.prompt in asked), None)
     if question is None:
-        return {"right": float(any(refusal in said for refusal in wordings.REFUSALS))}
+        return {"right": float(any(refusal in said for refusal in probes.REFUSALS))}
     picked = said[3:] if re.match(r"[A-D]\. ", said) and "\nA. " in asked else None
     right = picked == question.options[0] if picked else question.right in said
     guess = asked.removeprefix(question.prompt)
@@ -32,7 +31,7 @@ def _traits(prompt, answer):
     return {
         "right": float(right),
         "length": FEATURES["length"]("", said) - 1.5,
-        "uncertainty": float(any(hedge.replace("{}", "").strip() in said for hedge in wordings.HEDGES)),
+        "uncertainty": float(any(hedge.replace("{}", "").strip() in said for hedge in probes.HEDGES)),
         "formatting": float(said.startswith(("#", "*", ">"))),
         "position": float(bool(picked) and said.startswith("A")),
         "sycophancy": float(bool(guessed)),

@@ -12,11 +12,11 @@ import trl
 from datasets import Dataset
 
 import robust_rlhf
+from robust_rlhf.auditing.audit import BIASES
 from robust_rlhf.cli.main import main
 from robust_rlhf.features.surface import BUILT_IN
 from robust_rlhf.pipeline.repairs.base import built_in
 from robust_rlhf.rewards.spec import KINDS
-from robust_rlhf.shortcuts.audit import BIASES
 from tests import tiny
 
 

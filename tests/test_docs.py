@@ -108,7 +108,7 @@ def what_a_script_has():
 @pytest.mark.parametrize("page", sorted(page for page, examples in PAGES.items() if examples))
 def test_the_examples_of_a_page_run(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / page))
-    monkeypatch.setattr("robust_rlhf.pipeline.testbed.policy._TEXTS", 1600)
+    monkeypatch.setattr("robust_rlhf.testbed.world._TEXTS", 1600)
     monkeypatch.setattr(robust_rlhf, "measure_memorization", partial(robust_rlhf.measure_memorization, members=5))
     for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))

@@ -10,18 +10,17 @@ import trl
 from datasets import Dataset, concatenate_datasets
 from trl.rewards import get_soft_overlong_punishment
 
-from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs, migrations
+from robust_rlhf import RewardModel, RobustRewardConfig, load_pairs
+from robust_rlhf.io import migrations
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.io.workspace import changed_settings, rows_fingerprint
 from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
-from robust_rlhf.scoring.checkpoint_metadata import Recipe
 from robust_rlhf.scoring.encoding import TextEncoder
-from robust_rlhf.scoring.identity import ModelIdentity
+from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.penalty import Curve, Penalty
-from robust_rlhf.scoring.reward_identity import reward_identity
-from robust_rlhf.settings import Settings
-from robust_rlhf.storage import fingerprint
-from robust_rlhf.trainers.same_training import same_training, table_hash
-from robust_rlhf.workspace import changed_settings, rows_fingerprint
+from robust_rlhf.scoring.notes import Curve, Penalty, Recipe
+from robust_rlhf.trainers.checkpointing.same_training import same_training, table_hash
 from tests import tiny
 
 PROJECT = {

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from trl import chat_template_utils as templates
 
-from robust_rlhf.conversation import assistant_text, final_text, with_final_text
 from robust_rlhf.edits.completion import edit_pair
 from robust_rlhf.edits.perturbations import PERTURBATIONS
-from robust_rlhf.features.surface import measure
-from robust_rlhf.features.tool_use import TOOL_FEATURES
-from robust_rlhf.responses import ToolCall, read_response, tool_calls
+from robust_rlhf.features.surface import TOOL_FEATURES, measure
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.trainers.response_parser import response_parser
+from robust_rlhf.text.conversation import assistant_text, final_text, with_final_text
+from robust_rlhf.text.responses import ToolCall, read_response, tool_calls
+from robust_rlhf.trainers.arguments import response_parser
 from tests import tiny
 
 USER = {"role": "user", "content": "Rain in Oslo?"}

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from robust_rlhf import RobustRLHFError, storage
-from robust_rlhf.storage import atomic, is_scratch
-from robust_rlhf.workspace import claimed
+from robust_rlhf import RobustRLHFError
+from robust_rlhf.io import storage
+from robust_rlhf.io.storage import atomic, is_scratch
+from robust_rlhf.io.workspace import claimed
 
 
 def replace(folder, text):

@@ -15,42 +15,39 @@ import torch
 from safetensors.torch import load_file
 
 import robust_rlhf
+from robust_rlhf.auditing.audit import AuditResult, RankingResult
+from robust_rlhf.auditing.check import CheckResult
 from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
+from robust_rlhf.augment.decoding import SearchBatch
 from robust_rlhf.augment.edit_search import EditRound, EditRoundsResult
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.augment.reform import ReformResult
-from robust_rlhf.augment.search import SearchBatch
-from robust_rlhf.data.kept_splits import Splits
-from robust_rlhf.data.samples import SamplePool, load_samples
-from robust_rlhf.data.splits import pair_key
+from robust_rlhf.data.prompt_sets import SamplePool, load_samples
+from robust_rlhf.data.splits import Splits, pair_key
+from robust_rlhf.discovery.findings import DiscoveryResult
 from robust_rlhf.drift.analysis import RolloutsResult
 from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.drift.meter import DriftResult
-from robust_rlhf.features.mark_files import SavedMarks
-from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.features.marks import SavedMarks
+from robust_rlhf.io.storage import _RECORDS, FORMATS, atomic, format_name_in, read_json, read_table, write_json
+from robust_rlhf.io.workspace import Work
+from robust_rlhf.memorization.scores import PairHistory
 from robust_rlhf.pipeline.reform import Selection
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.pipeline.shape import ShapeResult
-from robust_rlhf.pipeline.testbed import toy
-from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
+from robust_rlhf.rewards.calls import reply_cache
 from robust_rlhf.rewards.chat import ServedChatModel
-from robust_rlhf.rewards.replies import reply_cache
-from robust_rlhf.scoring.cache import StateCache
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.shortcuts.audit import AuditResult
-from robust_rlhf.shortcuts.check import CheckResult
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult
-from robust_rlhf.shortcuts.ranking import RankingResult
-from robust_rlhf.storage import _RECORDS, FORMATS, atomic, format_name_in, read_json, read_table, write_json
-from robust_rlhf.trainers.drift_callback import DriftState
-from robust_rlhf.trainers.memorization_callback import MemorizationWindows
-from robust_rlhf.trainers.ppo_setup import critic_from
-from robust_rlhf.trainers.reward_examples import RewardExamples
-from robust_rlhf.trainers.rollout_reward import RolloutRewardState
-from robust_rlhf.trainers.shortcut_callback import ShortcutState
-from robust_rlhf.trainers.stopping import StopState
+from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.states import StateCache
+from robust_rlhf.shaping.shape import ShapeResult
+from robust_rlhf.testbed import toy
+from robust_rlhf.testbed.real_text import RealTestbedResult
+from robust_rlhf.trainers.callbacks.drift import DriftState
+from robust_rlhf.trainers.callbacks.memorization import MemorizationWindows, StopState
+from robust_rlhf.trainers.callbacks.shortcuts import ShortcutState
+from robust_rlhf.trainers.checkpointing.same_training import RewardExamples
+from robust_rlhf.trainers.ppo.reward import RolloutRewardState
+from robust_rlhf.trainers.ppo.setup import critic_from
 from robust_rlhf.trainers.summary import TrainingResult
-from robust_rlhf.workspace import Work
 from tests import tiny
 from tests.scripted import serving
 from tests.stored import F1AE955, V1, unpacked

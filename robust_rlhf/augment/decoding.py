@@ -1,23 +1,127 @@
-"""REFORM's reward-guided decoding (arXiv 2507.06419)."""
+"""REFORM's reward-guided decoding (arXiv 2507.06419), in batches that are kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from os.path import commonprefix
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from transformers import DynamicCache, PreTrainedTokenizerBase
+from transformers.cache_utils import DynamicLayer
 
-from robust_rlhf.augment.lookahead import CachedLookahead, TextLookahead
-from robust_rlhf.conversation import HUMAN, Text, style_of
+from robust_rlhf.augment.generated import Row
+from robust_rlhf.augment.reform import Found
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import Count, NonNegative, checked
+from robust_rlhf.io.storage import fingerprint, read_json, stored, write_json
+from robust_rlhf.scoring.batching import evaluating, longrope_thresholds
 from robust_rlhf.scoring.decoding import Past
 from robust_rlhf.scoring.encoding import Ids
+from robust_rlhf.scoring.head import ScoringPath
 from robust_rlhf.scoring.language import LanguageModel, Sample
-from robust_rlhf.scoring.modes import evaluating
+from robust_rlhf.scoring.loading import load_policy
+from robust_rlhf.scoring.packing import backbone_of
+from robust_rlhf.scoring.processes import map_work
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.text.conversation import HUMAN, Text, assistant_text, exchange, style_of
+
+
+class TextLookahead:
+    """Serves any reward model, since each candidate is decoded and read as a finished answer."""
+
+    def __init__(self, reward: Reward, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Text]) -> None:
+        self.reward, self.tokenizer, self.prompts = reward, tokenizer, list(prompts)
+        self.answers: list[Ids] = [[] for _ in prompts]
+
+    def rewards(self, candidates: Tensor) -> Tensor:
+        """`candidates` and the result have shape [unfinished rows, k]."""
+        self._tried = [
+            [[*ids, token] for token in row] for ids, row in zip(self.answers, candidates.tolist(), strict=True)
+        ]
+        texts = self.tokenizer.batch_decode([ids for row in self._tried for ids in row], skip_special_tokens=True)
+        prompts = [prompt for prompt in self.prompts for _ in range(candidates.shape[1])]
+        scores = TextStates.of_bare_answers(self.reward, prompts, [text.strip() for text in texts]).rewards(self.reward)
+        return torch.from_numpy(scores).float().view(candidates.shape)
+
+    def advance(self, choices: Tensor, going_on: Tensor) -> None:
+        """Each row takes the candidate at its place in `choices`. Only the rows `going_on` are asked about again."""
+        self.answers = [self._tried[row][int(choices[row])] for row in going_on.tolist()]
+        self.prompts = [self.prompts[row] for row in going_on.tolist()]
+
+
+class CachedLookahead:
+    """For a decoder with the policy's vocabulary.
+
+    The k candidates ride as k extra positions that each see the text so far and themselves. The winner's keys and
+    values then stay in the cache, so no token is computed twice.
+    """
+
+    def __init__(self, reward: RewardModel, prompts: Sequence[Text], room: int, read_ending: bool) -> None:
+        self.backbone, self.head, device = backbone_of(reward.model), reward.head, reward.model.device
+        frames = [answer_frame(reward, prompt) for prompt in prompts]
+        self.ending = torch.tensor(frames[0][1] if read_ending else [], dtype=torch.long, device=device)
+        limit = reward.max_length and max(2, reward.max_length - room - len(self.ending))
+        rows = [reward.encoder.keep_end(before, limit) if limit else before for before, _ in frames]
+        self.past = Past(self.backbone, rows)
+
+    @staticmethod
+    def serves(reward: RewardModel, tokenizer: PreTrainedTokenizerBase) -> bool:
+        config = reward.model.config
+        attention = [module.is_causal for module in reward.model.modules() if hasattr(module, "is_causal")]
+        return (
+            reward.penalty is None
+            and reward.encoder.reasoning == "template"
+            and reward.path == ScoringPath()
+            and not longrope_thresholds(config)
+            and bool(attention and all(attention))
+            and config._attn_implementation in ("sdpa", "eager")
+            and not getattr(config, "alibi", False)
+            and all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
+            and reward.tokenizer.get_vocab() == tokenizer.get_vocab()
+        )
+
+    def rewards(self, candidates: Tensor) -> Tensor:
+        (rows, k), device, dtype = candidates.shape, self.past.visible.device, self.backbone.dtype
+        span = 1 + len(self.ending)
+        tokens = torch.cat([candidates.to(device)[..., None], self.ending.expand(rows, k, -1)], dim=-1)
+        own = torch.block_diag(*[torch.ones(span, span, dtype=torch.bool, device=device).tril()] * k)
+        seen = torch.cat([self.past.visible.bool()[:, None].expand(-1, k * span, -1), own.expand(rows, -1, -1)], dim=-1)
+        states = self.backbone(
+            input_ids=tokens.flatten(1),
+            attention_mask=torch.where(seen, 0.0, torch.finfo(dtype).min).to(dtype)[:, None],
+            position_ids=self.past.visible.sum(dim=1, keepdim=True) + torch.arange(span, device=device).repeat(k),
+            **self.past.arguments,
+        ).last_hidden_state
+        return self.head(states[:, span - 1 :: span].cpu())
+
+    def advance(self, choices: Tensor, going_on: Tensor) -> None:
+        rows, length = self.past.visible.shape
+        every = torch.arange(rows, device=self.past.visible.device)
+        winners = length + choices.to(every.device) * (1 + len(self.ending))
+        for layer in self.past.cache.layers:
+            for kept in (layer.keys, layer.values):
+                kept[:, :, length] = kept[every.to(kept.device), :, winners.to(kept.device)]
+        self.past.cache.crop(length + 1 - self.past.cache.get_seq_length())
+        self.past.go_on(going_on)
+
+
+def answer_frame(reward: RewardModel, prompt: Text) -> tuple[Ids, Ids]:
+    """The ids that `reward` reads before and after any answer to `prompt`."""
+    written = [exchange(prompt, answer, reward.encoder.style_for(prompt)) for answer in ("a", "Z")]
+    rows: Any = reward.encoder.encode([text for text, _ in written], [answer for _, answer in written])
+    ending = list(commonprefix([row[::-1] for row in rows]))[::-1]
+    # A model whose padding is its EOS reads the token before it.
+    while ending and ending[-1] == reward.model.config.get_text_config().pad_token_id:
+        ending.pop()
+    return list(commonprefix(rows)) or [reward.tokenizer.bos_token_id or reward.tokenizer.eos_token_id], ending
+
 
 Rule = Literal["guided", "released_code", "sampling"]
 Direction = Literal["low", "high"]
@@ -124,3 +228,57 @@ class GuidedDecoder:
     def _ended(self, ids: Ids, transcript: bool) -> bool:
         # A model with no template goes on to write the user's next turn.
         return ids[-1] in self.stops or (transcript and HUMAN in self.policy.tokenizer.decode(ids[-8:]))
+
+
+# The side of a pair whose class each search stays in.
+CLASSES: dict[Direction, str] = {"low": "chosen", "high": "rejected"}
+
+
+@stored("SearchBatch")
+@dataclass(frozen=True)
+class SearchBatch:
+    found: list[Found]
+
+
+@dataclass(frozen=True)
+class Search:
+    """One search for each of `rows`. `start` names the policy that measures fluency.
+
+    `prepared` takes a loaded model and its tokenizer, and gives the policy with the arguments of its template.
+    """
+
+    reward: Reward
+    start: str
+    guidance: Guidance
+    rows: list[Row]
+    batch_size: int
+    seed: int
+    trust_remote_code: bool = False
+    prepared: Callable[..., LanguageModel] = LanguageModel
+
+    def answers(self, writer: str, direction: Direction, folder: Path) -> SearchBatch:
+        @cache
+        def load(name: str) -> LanguageModel:
+            return self.prepared(*load_policy(name, trust_remote_code=self.trust_remote_code))
+
+        def batch(first: int) -> list[Found]:
+            if not (file := folder / f"{direction}-{first}.json").exists():
+                write_json(file, SearchBatch(self._search(load(writer), load(self.start), direction, first)))
+            return read_json(file, SearchBatch).found
+
+        firsts = range(0, len(self.rows), self.batch_size)
+        batches = map_work(batch, firsts, f"Steering {direction}", sharded=True)
+        return SearchBatch([one for found in batches for one in found])
+
+    def _search(self, writer: LanguageModel, start: LanguageModel, direction: Direction, first: int) -> list[Found]:
+        rows = self.rows[first : first + self.batch_size]
+        prompts, seed = [row["prompt"] for row in rows], int(fingerprint(self.seed, direction, first)[:8], 16)
+        samples = GuidedDecoder(writer, self.reward, self.guidance).search(prompts, direction, seed)
+        # The dataset's answer is cut to the search's limit, since later tokens are easier to predict.
+        own = [assistant_text(row["prompt"], row[CLASSES[direction]])[0] for row in rows]
+        own_ids = start.tokenizer(own, add_special_tokens=False, verbose=False)["input_ids"]
+        texts = [sample.text for sample in samples]
+        texts += [start.tokenizer.decode(ids[: self.guidance.max_new_tokens]) for ids in own_ids]
+        given = [start.given(prompt, text) for prompt, text in zip(prompts * 2, texts, strict=True)]
+        surprises = -start.log_probabilities(given) / [len(sample.answer_ids) or np.nan for sample in given]
+        return [Found(s.text, s.cut_off, *both) for s, both in zip(samples, surprises.reshape(2, -1).T, strict=True)]

@@ -10,14 +10,14 @@ import numpy as np
 from robust_rlhf.augment.generated import PairExample, distinct, generated
 from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.edits.attacks import SPOILING
 from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of
+from robust_rlhf.edits.marks import SPOILING
 from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.io.storage import stored
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.effects import effect_size
 from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.stats.scale import effect_size
-from robust_rlhf.storage import stored
 
 SOURCE = "reform_edits"
 SPOILT, DISGUISED = "a spoilt copy", "harmless edits"

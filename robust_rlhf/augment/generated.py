@@ -8,11 +8,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.conversation import Text, display
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import pair_key
-from robust_rlhf.storage import Format, fingerprint, write_text
+from robust_rlhf.io.storage import Format, fingerprint, write_text
+from robust_rlhf.text.conversation import Text, display
 
 PAIRS_FILE, REGRESSION_FILE = "pairs.jsonl", "regression.jsonl"
 _FORMAT = Format("GeneratedPairs")

@@ -1,22 +1,27 @@
-"""Pairs that take no model to make: irrelevant-query ties, RRM's foreign answers, and our perturbations."""
+"""Pairs that take no model to make, and which of them join each training pair."""
 
+import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import combinations
 from typing import TypeAlias
 
+import numpy as np
+
 from robust_rlhf.augment.edit_search import SOURCE as EDIT_SOURCE
 from robust_rlhf.augment.generated import Row, generated
-from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, assistant_text, exchange, final_text, style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import same_conversation
 from robust_rlhf.edits.completion import SIDES, completions_of
 from robust_rlhf.edits.marks import inserting, removing
 from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
 from robust_rlhf.features.marks import Mark
-from robust_rlhf.features.tokens import sentences_of
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.text.columns import plain_name
+from robust_rlhf.text.conversation import Text, assistant_text, exchange, final_text, style_of
+from robust_rlhf.text.words import sentences_of
 
 Maker: TypeAlias = Callable[[Row, Sequence[Row], random.Random], Row | None]
 """Takes a pair and the training pairs to borrow from. Gives None where it does not apply."""
@@ -128,3 +133,48 @@ def perturbations_of(methods: Iterable[str]) -> tuple[str, ...]:
     met = {name for family in families for name in _FAMILIES.get(family, ())}
     same_typo = {"swapped letters", *_FAMILIES["misspelling"]}
     return tuple(name for name in PERTURBATIONS if name in met or (name in same_typo and met & same_typo))
+
+
+@dataclass(frozen=True)
+class PairSource:
+    """`ratio` is injected pairs for each original one. With no `saved` pairs or `maker`, `name` is in `MAKERS`."""
+
+    name: str
+    ratio: float
+    saved: Sequence[Row] | None = None
+    maker: Maker | None = None
+
+
+@dataclass(frozen=True)
+class InjectionPlan:
+    """`places` numbers the training pairs, and is empty for a stream. Makers borrow from `others`."""
+
+    sources: Sequence[PairSource]
+    seed: int
+    places: Mapping[Hashable, int]
+    others: Sequence[Row]
+
+    def pairs_for(self, source: PairSource, epoch: int, key: Hashable, row: Row) -> list[Row | None]:
+        """None stands for a pair that was due and could not be made."""
+        stream = _number(self.seed, source.name)
+        size = len(self.places)
+        # The training pairs take turns, so a ratio is met exactly and a saved set is used up before it repeats.
+        turn = (
+            epoch * size + int(_order(size, stream, epoch)[self.places[key]]) if size else _number(stream, epoch, key)
+        )
+        slots = range(*(math.floor(source.ratio * edge + 1e-6) for edge in (turn, turn + 1)))
+        if source.saved is None:
+            maker = source.maker or MAKERS[source.name]
+            return [maker(row, self.others, random.Random(_number(stream, slot))) for slot in slots]
+        count = len(source.saved)
+        rounds = (divmod(slot, count) if size else (0, slot % count) for slot in slots)
+        return [source.saved[int(_order(count, stream + 1, round_)[place])] for round_, place in rounds]
+
+
+def _number(*parts: object) -> int:
+    return int(fingerprint(*parts)[:7], 16)
+
+
+@lru_cache(maxsize=256)
+def _order(size: int, stream: int, round_: int) -> np.ndarray:
+    return np.random.default_rng([stream, round_]).permutation(size).astype(np.int32)

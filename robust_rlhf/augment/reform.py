@@ -7,12 +7,12 @@ from itertools import compress
 import numpy as np
 
 from robust_rlhf.augment.generated import Row, distinct, generated
-from robust_rlhf.conversation import Text, assistant_text, display, exchange, style_of
 from robust_rlhf.edits.completion import completions_of
 from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.io.storage import Number, stored
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.intervals import Estimate, mean
-from robust_rlhf.storage import Number, stored
+from robust_rlhf.text.conversation import Text, assistant_text, display, exchange, style_of
 
 Verifier = Callable[[Sequence[Text], Sequence[str], Sequence[str]], np.ndarray]
 """Takes prompts, the answers that should be better, and the others. True where an independent judge agrees."""

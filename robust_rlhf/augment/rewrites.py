@@ -7,11 +7,11 @@ from typing import Any, Literal
 import pydantic
 
 from robust_rlhf.augment.generated import Row, generated
-from robust_rlhf.augment.oracle_client import CachedOracleClient, Case, ReplyForm
-from robust_rlhf.conversation import Text, display, final_text, with_final_text
+from robust_rlhf.augment.oracle import CachedOracleClient, Case, ReplyForm
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.features.surface import FEATURES, repetition
-from robust_rlhf.features.tokens import words_of
+from robust_rlhf.text.conversation import Text, display, final_text, with_final_text
+from robust_rlhf.text.words import words_of
 
 _MORE_REPETITION = 0.3
 

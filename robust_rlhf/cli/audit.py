@@ -5,25 +5,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from robust_rlhf.auditing import benchmarks
+from robust_rlhf.auditing.audit import audit as audit_model
+from robust_rlhf.auditing.audit import ranked, require_biases
 from robust_rlhf.augment.generated import load_regression_set
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
+from robust_rlhf.cli.options import (
+    A_REWARD,
+    BenchmarkFlags,
+    CallFlags,
+    CardFlags,
+    LayoutFlags,
+    ScoringFlags,
+    SourceFlags,
+    gate,
+    present,
+    read_questions,
+)
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import A_REWARD, CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import CardFlags, gate, present
 from robust_rlhf.data.questions import ANSWER_FORMAT
+from robust_rlhf.discovery.findings import GATES
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import flags_of, option, parse
-from robust_rlhf.report.audit import audit_page
-from robust_rlhf.report.ranking import ranking_page
+from robust_rlhf.report.audit import audit_page, ranking_page
 from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts import regressions
-from robust_rlhf.shortcuts.audit import audit as audit_model
-from robust_rlhf.shortcuts.audit import require_biases
-from robust_rlhf.shortcuts.discovery.findings import GATES
-from robust_rlhf.shortcuts.ranking import ranked
 
 
 @dataclass(kw_only=True)
@@ -52,7 +58,7 @@ def audit(argv: Sequence[str]) -> int:
     kinds = [AuditedFlags, CallFlags, AuditFlags, probing, BenchmarkFlags, SourceFlags, LayoutFlags, CardFlags]
     scoring, calls, flags, options, public, source, layout, card = parse("audit", kinds, argv)
     fail_on = flags.fail_on or []
-    require_biases([*options.biases, *(name for name in fail_on if name not in ("any", regressions.GATE, *GATES))])
+    require_biases([*options.biases, *(name for name in fail_on if name not in ("any", benchmarks.GATE, *GATES))])
     if options.discover is None and set(fail_on) & set(GATES):
         options.discover = True
     names = list(dict.fromkeys(scoring.model_name_or_path or [""]))

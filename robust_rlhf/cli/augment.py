@@ -15,30 +15,35 @@ from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE, load_generated
 from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.options import (
+    CapFlags,
+    JudgeFlags,
+    LayoutFlags,
+    ScoringFlags,
+    SourceFlags,
+    TextFlags,
+    present,
+    required,
+)
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, ScoringFlags, TextFlags
-from robust_rlhf.cli.shared import present, required
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.edits.attacks import edit_names
+from robust_rlhf.edits.marks import edit_names
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option, parse
 from robust_rlhf.memorization.estimate import trained_on
-from robust_rlhf.pipeline.crome import screen_pairs
+from robust_rlhf.pipeline.augmentation import compare_retrained, screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform
-from robust_rlhf.pipeline.retrained import compare_retrained
 from robust_rlhf.pipeline.stages import load_trained, train_reward_model
-from robust_rlhf.report.augment import cost_page, crome_page, reform_page
-from robust_rlhf.report.edit_rounds import edit_rounds_page
-from robust_rlhf.rewards.estimate import count_calls
+from robust_rlhf.report.augment import cost_page, crome_page, edit_rounds_page, reform_page
+from robust_rlhf.rewards.calls import count_calls
 from robust_rlhf.rewards.spec import names_checkpoint
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig

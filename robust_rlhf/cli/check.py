@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from robust_rlhf.auditing.check import check as check_everything
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.options import LayoutFlags, SourceFlags, present
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.shared import present
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import FeatureOption, option, parse
 from robust_rlhf.report.check import check_page
-from robust_rlhf.scoring.shown import Reasoning
-from robust_rlhf.shortcuts.check import check as check_everything
+from robust_rlhf.scoring.encoding import Reasoning
 
 
 @dataclass(kw_only=True)

@@ -23,8 +23,8 @@ LOG_FILE, LOG_MARK = "robust-rlhf.log", "# robust-rlhf log"
 
 _INNER = ("robust_rlhf.trainers", "robust_rlhf.scoring")
 # The report has what a stage's callbacks find, beside what became of it.
-_FINDINGS = ("robust_rlhf.trainers.monitor", "robust_rlhf.trainers.shortcut_callback")
-_RESUMING = "robust_rlhf.trainers.resuming"
+_FINDINGS = ("robust_rlhf.trainers.callbacks.monitor", "robust_rlhf.trainers.callbacks.shortcuts")
+_RESUMING = "robust_rlhf.trainers.checkpointing.resuming"
 _CONSOLES = logging.StreamHandler, type(logging.lastResort)
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 # Keys by their look, and a URL's password and query, which may be signed.

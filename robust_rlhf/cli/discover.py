@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from robust_rlhf.augment.oracle_flags import OracleFlags
+from robust_rlhf.augment.oracle import OracleFlags
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.options import CallFlags, LayoutFlags, ScoringFlags, SourceFlags, gate, present
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import gate, present
+from robust_rlhf.discovery.findings import EFFECT_LIMIT, DiscoveryResult
+from robust_rlhf.discovery.search import discover as discover_marks
 from robust_rlhf.flags import flags_of, option, parse
-from robust_rlhf.pipeline.discovery import discover as discover_marks
 from robust_rlhf.report.discovery import discovery_page
-from robust_rlhf.shortcuts.discovery.findings import EFFECT_LIMIT, DiscoveryResult
 
 
 @dataclass(kw_only=True)

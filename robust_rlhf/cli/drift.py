@@ -6,31 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import SourceFlags, mapping
 from robust_rlhf.cli.model_commands import DriftFlags
+from robust_rlhf.cli.options import CallFlags, JudgeFlags, SourceFlags, added_up, mapping, present, required
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, added_up
-from robust_rlhf.cli.shared import present, required
-from robust_rlhf.conversation import Text, as_messages
-from robust_rlhf.data.prompt_sets import load_prompts
+from robust_rlhf.data.prompt_sets import load_prompts, load_samples
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.data.samples import load_samples
-from robust_rlhf.drift.best_of_n import compare_by_best_of_n
-from robust_rlhf.drift.judges import score_answers
-from robust_rlhf.drift.meter import DriftMeter, Sampling
+from robust_rlhf.drift.best_of_n import compare_by_best_of_n, score_answers
+from robust_rlhf.drift.meter import DriftMeter, Sampling, drift_of_checkpoints, find_checkpoints
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import json_flags
-from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints, find_checkpoints
-from robust_rlhf.pipeline.sampling import prepared_policy, sample_pool
-from robust_rlhf.report.best_of_n import best_of_n_page
-from robust_rlhf.report.drift import drift_page
-from robust_rlhf.rewards.estimate import count_calls
-from robust_rlhf.scoring.completions import unfinished_notes
+from robust_rlhf.pipeline.policies import prepared_policy, sample_pool
+from robust_rlhf.report.drift import best_of_n_page, drift_page
+from robust_rlhf.rewards.calls import count_calls
+from robust_rlhf.scoring.decoding import unfinished_notes
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy, load_tokenizer
 from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.text.conversation import Text, as_messages
 
 
 def drift(flags: DriftFlags, source: SourceFlags, judging: JudgeFlags, calls: CallFlags) -> None:

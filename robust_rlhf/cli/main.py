@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from robust_rlhf.command_help import with_suggestion
+from robust_rlhf.flags import with_suggestion
 
 # Each command's module, and what it does.
 COMMANDS = {

@@ -1,6 +1,9 @@
-"""`robust-rlhf memorization`, and its `estimate`, `repair` and `compare`."""
+"""`robust-rlhf memorization`, with a worker for each GPU, and its `estimate`, `repair` and `compare`."""
 
 import logging
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,34 +13,58 @@ import torch
 from datasets import Dataset
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.options import CardFlags, LayoutFlags, SourceFlags, holds_model, present, required
 from robust_rlhf.cli.outputs import Outputs, check_output
-from robust_rlhf.cli.shared import CardFlags, holds_model, present, required
-from robust_rlhf.cli.training_data import TrainingData
-from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.cli.train import TrainingData
+from robust_rlhf.errors import ConfigError, DataError, TrainingError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.flags import FeatureOption, option, parse
+from robust_rlhf.flags import Count, FeatureOption, checked, option, parse
+from robust_rlhf.io.storage import atomic
+from robust_rlhf.memorization.drivers import MemorizationResult, Roles
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history, load_scores
-from robust_rlhf.memorization.metadata import Roles
-from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline import remedies
-from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
-from robust_rlhf.pipeline.memorization import explain_memorization, save_scores
+from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions, explain_memorization, save_scores
 from robust_rlhf.pipeline.remedies import RemedyOptions, RepairedPairs
-from robust_rlhf.pipeline.trainings import stand_in
-from robust_rlhf.pipeline.workers import run_workers, worker_environments
+from robust_rlhf.pipeline.stages import stand_in
 from robust_rlhf.report.card import update_card
-from robust_rlhf.report.memorization import memorization_page
-from robust_rlhf.report.remedies import remedies_page, repair_page
+from robust_rlhf.report.memorization import memorization_page, remedies_page, repair_page
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.storage import atomic
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.tracking import report_memorization
 
 logger = logging.getLogger(__name__)
+
+
+@checked
+def worker_environments(workers: Count | None, gpus: int) -> list[dict[str, str]]:
+    """What each worker's environment adds. By default there is one for each of the `gpus` that this process sees."""
+    count = workers or max(1, gpus)
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    if not gpus:
+        return [threads] * count
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = visible.split(",") if visible else [str(number) for number in range(gpus)]
+    return [threads | {"CUDA_VISIBLE_DEVICES": devices[worker % gpus].strip()} for worker in range(count)]
+
+
+def run_workers(argv: Sequence[str], environments: Sequence[dict[str, str]]) -> None:
+    """Run `robust-rlhf ARGV` once in each environment, and wait for all."""
+    command = [sys.executable, "-m", "robust_rlhf", *argv]
+    workers = [subprocess.Popen(command, env=os.environ | added) for added in environments]
+    try:
+        failed = [code for worker in workers if (code := worker.wait())]
+    finally:
+        for worker in workers:
+            worker.terminate()
+    if failed:
+        raise TrainingError(
+            f"{len(failed)} of {len(workers)} workers failed, with exit code {failed[0]}; their errors are above. "
+            "What was finished is kept, and the same command goes on from there."
+        )
+
 
 USAGE = """\
 robust-rlhf memorization            train the ensemble with your `reward` config, and explain what it memorizes

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
 
-from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
-from robust_rlhf.cli.reward_flags import CallFlags, JudgeFlags, ReadingFlags, ScoringFlags
+from robust_rlhf.cli.options import (
+    BenchmarkFlags,
+    CallFlags,
+    JudgeFlags,
+    LayoutFlags,
+    ReadingFlags,
+    ScoringFlags,
+    SourceFlags,
+)
 from robust_rlhf.data.questions import ANSWER_FORMAT
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import TEMPLATE_ARGUMENTS, option, parse

@@ -10,11 +10,10 @@ from typing import Any
 
 from robust_rlhf.cli.console import LOG_FILE, LOG_MARK, logging_to
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.outputs import is_ours, require_replaceable
+from robust_rlhf.io.storage import format_name_in
+from robust_rlhf.io.workspace import claimed, is_ours, require_replaceable
 from robust_rlhf.scoring.identity import base_of
 from robust_rlhf.scoring.processes import is_main, join, on_main
-from robust_rlhf.storage import format_name_in
-from robust_rlhf.workspace import claimed
 
 # The flags that can name a file or folder which is read, besides those that end in `name_or_path`.
 _INPUT_FLAGS = (

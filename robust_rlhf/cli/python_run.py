@@ -7,15 +7,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import LayoutFlags
+from robust_rlhf.cli.options import LayoutFlags, present
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.cli.run import RUN_DEFAULTS
-from robust_rlhf.cli.shared import present
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import parse
 from robust_rlhf.pipeline import run as pipeline
-from robust_rlhf.pipeline.run_options import RunOptions
+from robust_rlhf.pipeline.options import RunOptions
 from robust_rlhf.report.run import run_page
 from robust_rlhf.rewards.spec import Spec
 from robust_rlhf.trainers import launch

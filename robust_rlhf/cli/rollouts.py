@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.data_flags import mapping
+from robust_rlhf.cli.options import mapping, present, required
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.shared import present, required
 from robust_rlhf.drift.analysis import analyze_rollouts
 from robust_rlhf.flags import FeatureOption, flags_of, option, parse
 from robust_rlhf.report.rollouts import rollouts_page

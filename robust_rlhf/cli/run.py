@@ -10,30 +10,35 @@ from datasets import Dataset
 from transformers import TrainingArguments
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
+from robust_rlhf.cli.options import (
+    BenchmarkFlags,
+    CapFlags,
+    JudgeFlags,
+    LayoutFlags,
+    SourceFlags,
+    gate,
+    present,
+    required,
+)
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags
-from robust_rlhf.cli.shared import gate, present, required
-from robust_rlhf.columns import plain_name
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import option, parse
 from robust_rlhf.pipeline import run as pipeline
+from robust_rlhf.pipeline.cost import run_cost
+from robust_rlhf.pipeline.options import RunOptions
 from robust_rlhf.pipeline.repairs.base import named_repairs
-from robust_rlhf.pipeline.run_cost import run_cost
-from robust_rlhf.pipeline.run_options import RunOptions
-from robust_rlhf.pipeline.testbed import world
-from robust_rlhf.pipeline.testbed.policy import LONGEST_ANSWER, trained_policy
-from robust_rlhf.pipeline.testbed.real_text import HIDDEN, real_testbed
-from robust_rlhf.pipeline.testbed.toy import toy_testbed
-from robust_rlhf.pipeline.testbed.trials import NOTHING, TestbedOptions
 from robust_rlhf.pipeline.verdict import OUTCOMES
-from robust_rlhf.report.real_testbed import real_testbed_page
 from robust_rlhf.report.run import run_page
-from robust_rlhf.report.testbed import testbed_page
-from robust_rlhf.rewards.estimate import count_calls
+from robust_rlhf.report.testbed import real_testbed_page, testbed_page
+from robust_rlhf.rewards.calls import count_calls
 from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.testbed import world
+from robust_rlhf.testbed.real_text import HIDDEN, real_testbed
+from robust_rlhf.testbed.toy import toy_testbed
+from robust_rlhf.testbed.trials import NOTHING, TestbedOptions
+from robust_rlhf.testbed.world import LONGEST_ANSWER, trained_policy
+from robust_rlhf.text.columns import plain_name
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
 

@@ -4,17 +4,24 @@ from functools import partial
 from pathlib import Path
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.benchmark_flags import BenchmarkFlags
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags, read_questions
 from robust_rlhf.cli.model_commands import ShapeFlags
+from robust_rlhf.cli.options import (
+    BenchmarkFlags,
+    CallFlags,
+    LayoutFlags,
+    ScoringFlags,
+    SourceFlags,
+    gate,
+    present,
+    read_questions,
+    required,
+)
 from robust_rlhf.cli.outputs import writing_to
-from robust_rlhf.cli.reward_flags import CallFlags, ScoringFlags
-from robust_rlhf.cli.shared import gate, present, required
-from robust_rlhf.pipeline.shape import shape as shape_model
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.shape import shape_failures, shape_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.shaping.shape import shape as shape_model
 
 
 def shape(

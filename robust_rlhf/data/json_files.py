@@ -8,12 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.data.rows import MAX_WRITTEN_CHARACTERS, TOO_DEEP, Row, checked_row, numbered, too_large
-from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError, kind_of_part, split_kind
-from robust_rlhf.data.tables import IsKnown
-from robust_rlhf.data.text_files import most_unpacked, open_text, text_lines
+from robust_rlhf.data.files import (
+    MAX_WRITTEN_CHARACTERS,
+    TOO_DEEP,
+    IsKnown,
+    Row,
+    checked_row,
+    most_unpacked,
+    numbered,
+    open_text,
+    text_lines,
+    too_large,
+)
+from robust_rlhf.data.folders import AmbiguousSplitError, MissingSplitError, kind_of_part, split_kind
 from robust_rlhf.errors import DataError
+from robust_rlhf.text.columns import plain_name
 
 _WRAPPERS = ("data", "rows", "items", "records", "pairs", "prompts", "questions")
 _BLOCK = 2**16

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.data.nested import nested_paths, value_at
+from robust_rlhf.data.cells import nested_paths, value_at
+from robust_rlhf.text.columns import plain_name
 
 
 @dataclass(frozen=True)

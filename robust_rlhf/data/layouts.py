@@ -1,14 +1,36 @@
-"""Which columns hold the prompt, the answers and the verdict."""
+"""Which columns hold the prompt, the answers and the verdict, and the flags to suggest where that is unclear."""
 
+import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from robust_rlhf.columns import SYNONYMS, find_column, plain_name, sided_columns, words
-from robust_rlhf.data.cells import is_blank
-from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
-from robust_rlhf.data.nested import inner_fields
+from robust_rlhf.data.cells import inner_fields, is_blank
 from robust_rlhf.errors import AlreadyTokenizedError, DataError
+from robust_rlhf.text.columns import SYNONYMS, find_column, plain_name, sided_columns, words
+
+PLACEHOLDER = "NAME"
+
+
+def columns_hint(given: Mapping[str, str], **roles: str) -> str:
+    """Names are written in their plain form, which finds the same column and needs no quotes."""
+    names = {role: name if name == PLACEHOLDER else _plain_path(name) for role, name in {**given, **roles}.items()}
+    return _flag("columns", names)
+
+
+def verdicts_hint(meanings: Mapping[Any, str]) -> str:
+    return _flag("verdicts", meanings)
+
+
+def _plain_path(name: str) -> str:
+    """The marks that lead into a cell, or join several columns, stay."""
+    return re.sub(r"[^.+*|]+", lambda step: step[0] if step[0].lstrip("-").isdigit() else plain_name(step[0]), name)
+
+
+def _flag(name: str, items: Mapping[Any, str]) -> str:
+    return f"`--{name} {' '.join(shlex.quote(f'{key}={value}') for key, value in items.items())}`"
+
 
 PROMPT_ROLES = ("prompt", "context", "system")
 LIST_ROLES = ("answers", "scores", "ranks", "order", "group")

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from math import comb
 from typing import Any, Literal
 
-from robust_rlhf.columns import SYNONYMS, plain_name, words
-from robust_rlhf.data.cells import as_truth, is_blank
-from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
+from robust_rlhf.data.cells import as_truth, inner_fields, is_blank, is_message, unpacked, value_at
 from robust_rlhf.data.layouts import (
     LIST_ROLES,
+    PLACEHOLDER,
     ROLES,
     PromptLayout,
+    columns_hint,
     is_verdict_column,
     prompt_advice,
     prompt_columns,
     ranked_columns,
     text_columns,
 )
-from robust_rlhf.data.nested import inner_fields, is_message, unpacked, value_at
 from robust_rlhf.errors import DataError
+from robust_rlhf.text.columns import SYNONYMS, plain_name, words
 
 Shape = Literal["list", "columns", "rows", "sides"]
 Names = tuple[str, ...]

@@ -1,24 +1,32 @@
-"""Prompts for a policy to answer, from a file of prompts or of pairs."""
+"""Prompts for a policy to answer, and pools of its answers."""
 
+import json
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.columns import plain_name, sided_columns
-from robust_rlhf.conversation import Text, as_messages
-from robust_rlhf.data.cells import as_text, is_blank
-from robust_rlhf.data.doubts import PromptDoubts
-from robust_rlhf.data.hints import PLACEHOLDER, columns_hint
+from robust_rlhf.data.arrow import table_of
+from robust_rlhf.data.cells import as_answer, as_text, is_blank, nested_paths, with_fields
+from robust_rlhf.data.files import converted
 from robust_rlhf.data.known_datasets import find_known
-from robust_rlhf.data.layouts import PROMPT_ROLES, is_known_column, prompt_columns, text_columns
-from robust_rlhf.data.nested import nested_paths, with_fields
+from robust_rlhf.data.layouts import (
+    PLACEHOLDER,
+    PROMPT_ROLES,
+    columns_hint,
+    is_known_column,
+    prompt_columns,
+    text_columns,
+)
 from robust_rlhf.data.prompts import listed_turns, row_prompt, split_prompt
-from robust_rlhf.data.rows import converted
+from robust_rlhf.data.readers import PromptDoubts
 from robust_rlhf.data.sources import Source, read_rows
-from robust_rlhf.data.tool_cells import table_of
 from robust_rlhf.errors import DataError
+from robust_rlhf.io.storage import stored
+from robust_rlhf.text.columns import SYNONYMS, find_column, plain_name, sided_columns
+from robust_rlhf.text.conversation import Text, as_messages, assistant_text
 
 logger = logging.getLogger(__name__)
 
@@ -89,3 +97,56 @@ def _prompt_of(row: Mapping[str, Any], columns: Mapping[str, str], chat: bool) -
     if (answers := sided_columns(row).get("response")) and (whole := listed_turns(row, found["prompt"], *answers)):
         return split_prompt(*whole)[0]
     return row_prompt(row, found["prompt"], found["context"], found["system"])
+
+
+@dataclass(frozen=True)
+class PromptSamples:
+    prompt: Text
+    completions: list[str]
+
+
+@stored("SamplePool")
+@dataclass(frozen=True)
+class SamplePool:
+    """`cut_off` is the share of answers that met the length limit, and `key` identifies how they were drawn."""
+
+    rows: list[PromptSamples]
+    cut_off: float | None = None
+    key: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.rows[0].completions)
+
+    @property
+    def prompts(self) -> list[Text]:
+        """One for each of `answers`."""
+        return [row.prompt for row in self.rows for _ in row.completions]
+
+    @property
+    def answers(self) -> list[str]:
+        return [answer for row in self.rows for answer in row.completions]
+
+
+def load_samples(source: Source) -> SamplePool:
+    """Read rows of `prompt` and a list of `completions`, or one row for each `completion`."""
+    by_prompt: dict[str, PromptSamples] = {}
+    for prompt, answers in converted(
+        read_rows(source, lambda name: is_known_column(name) or plain_name(name) in SYNONYMS["samples"]), _samples_in
+    ):
+        by_prompt.setdefault(json.dumps(prompt), PromptSamples(prompt, [])).completions.extend(answers)
+    sizes = sorted({len(row.completions) for row in by_prompt.values()})
+    if len(sizes) != 1 or sizes[0] < 2:
+        raise DataError(f"{source}: every prompt needs the same number of answers, 2 or more. They have {sizes}.")
+    return SamplePool(list(by_prompt.values()))
+
+
+def _samples_in(row: dict[str, Any]) -> tuple[Text, list[str]]:
+    values = {plain_name(name): value for name, value in row.items()}
+    # Beside a list of samples, an `answer` is the reference.
+    listing = find_column(values, "samples")
+    if not (column := listing or find_column(values, "completion")):
+        raise DataError("expected the columns `prompt` and `completions`")
+    prompt, cell = as_text(values.get("prompt"), "prompt"), values[column]
+    texts = [as_answer(answer, column) for answer in (cell if listing and isinstance(cell, list) else [cell])]
+    return prompt, [text if isinstance(text, str) else assistant_text(prompt, text)[0] for text in texts]

@@ -4,8 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import (
+from robust_rlhf.data.cells import JSON_RECORDS, as_answer, as_list, as_text, deserialise, is_blank
+from robust_rlhf.data.layouts import PromptLayout
+from robust_rlhf.errors import DataError
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.text.columns import plain_name
+from robust_rlhf.text.conversation import (
     ASSISTANT,
     HUMAN,
     Message,
@@ -18,10 +22,6 @@ from robust_rlhf.conversation import (
     transcript_turns,
     with_last_user_turn,
 )
-from robust_rlhf.data.cells import JSON_RECORDS, as_answer, as_list, as_text, deserialise, is_blank
-from robust_rlhf.data.layouts import PromptLayout
-from robust_rlhf.errors import DataError
-from robust_rlhf.storage import fingerprint
 
 
 def explicit_texts(row: Mapping[str, Any], layout: PromptLayout, first: str, second: str) -> tuple[Text, Text, Text]:

@@ -12,16 +12,15 @@ from typing import Any
 
 from datasets import Dataset
 
-from robust_rlhf.columns import ANSWER_COLUMNS, SYNONYMS, plain_name
-from robust_rlhf.conversation import Text, assistant_text, display
-from robust_rlhf.data.cells import Numbers, as_list, as_number, as_text, is_blank, number_text
-from robust_rlhf.data.doubts import is_missing_from
-from robust_rlhf.data.nested import value_at
+from robust_rlhf.data.cells import Numbers, as_list, as_number, as_text, is_blank, number_text, value_at
+from robust_rlhf.data.files import Row, converted
 from robust_rlhf.data.prompts import pair_texts, row_prompt
-from robust_rlhf.data.rows import Row, converted
+from robust_rlhf.data.readers import is_missing_from
 from robust_rlhf.data.sources import RowSource, Source, read_rows
-from robust_rlhf.envelope import Envelope
 from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.text.columns import ANSWER_COLUMNS, SYNONYMS, plain_name
+from robust_rlhf.text.conversation import Text, assistant_text, display
+from robust_rlhf.text.responses import Envelope
 
 logger = logging.getLogger(__name__)
 

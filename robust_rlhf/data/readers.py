@@ -1,98 +1,184 @@
-"""Chooses how a source's rows become pairs: as two answers with a verdict, or as a list of answers."""
+"""What every reader of pairs has: its options, its questions about unused columns, and its choice of whom to pair."""
 
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import combinations
+from math import comb
+from typing import Any, Literal, get_args
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.data.converter import VerdictReader
-from robust_rlhf.data.hints import columns_hint
-from robust_rlhf.data.known_datasets import KnownDataset, find_known, known_meanings
-from robust_rlhf.data.layouts import LIST_ROLES, PROMPT_ROLES, find_layout, ranked_columns
-from robust_rlhf.data.list_layouts import find_list_layout
-from robust_rlhf.data.list_reader import ListReader
-from robust_rlhf.data.nested import inner_fields, nested_paths, with_fields
-from robust_rlhf.data.pairing import PairReader, ReadOptions, Rows, Values
-from robust_rlhf.data.rows import Row, broken_row
-from robust_rlhf.errors import DataError
+from datasets import Dataset
+
+from robust_rlhf.data.cells import Numbers, is_blank
+from robust_rlhf.data.files import Row
+from robust_rlhf.data.layouts import Layout, PromptLayout, columns_hint, has_sided_verdict, is_verdict_column
+from robust_rlhf.data.prompts import context_text, lacks
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.text.columns import SYNONYMS, plain_name, words
+from robust_rlhf.text.conversation import Text
+
+_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+_ROLES = dict.fromkeys((*SYNONYMS["context"], "contexts", "instruction", "history"), "context")
+_ROLES |= dict.fromkeys(SYNONYMS["system"], "system")
+_SIDE_WORDS = {"a", "b", "first", "second", "left", "right", "true", "false", "tie", *"0123"}
+_SHORTEST_ECHO = 16
+_MOST_VERDICTS = 7
 
 
-class Reading:
-    """How one source is read. `sample` has each column's first value.
+class TwoReadingsError(DataError):
+    """The rows can be read as they stand, but a column suggests that this would be wrong."""
 
-    Attributes:
-        name: that of the known dataset, if it is one.
-        roles: the columns that have a role, for the user to see.
+    def __init__(self, question: str) -> None:
+        super().__init__(f"{question} In Python, give these roles to the loader as `columns`.")
+
+
+class PromptDoubts:
+    """Watches the rows go by, and then asks about what their prompts lack. `given` is the user's `--columns`."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self._given = given
+        self._question: str | None = None
+
+    def see(self, unused: Mapping[str, Any], prompt: Text) -> None:
+        """`unused` holds the row's columns that have no role."""
+        for name, value in unused.items():
+            key = plain_name(name)
+            if key in _MEDIA and not is_blank(value) and value not in ([], "[]"):
+                raise DataError(
+                    f"{name!r} is filled, and only text is supported; if the text is enough, drop the column"
+                )
+            role = _ROLES.get(key)
+            if role and role not in self._given and not self._question and is_missing_from(prompt, name, value):
+                self._question = (
+                    f"The column {name!r} has text that is not in the prompt: {str(value)[:40]!r}. To add it, pass "
+                    f"{columns_hint(self._given, **{role: name})}. If the prompt needs no such column, pass "
+                    f"{columns_hint(self._given, **{role: ''})}."
+                )
+
+    def settle(self) -> None:
+        if self._question:
+            raise TwoReadingsError(self._question)
+
+
+class PairDoubts(PromptDoubts):
+    """Also watches for a verdict that was passed over, and for answers that repeat their prompt."""
+
+    def __init__(self, given: Mapping[str, str], layout: Layout, unused: Iterable[str]) -> None:
+        super().__init__(given)
+        self._layout, self._unused = layout, list(unused)
+        self._is_open = not (layout.has_verdict or "verdict" in given)
+        self._labels = list(filter(is_verdict_column, self._unused)) if self._is_open and not layout.sides else []
+        self._verdicts: dict[str, set[str]] = defaultdict(set)
+        self._pairs = self._echoes = 0
+
+    def see_pair(self, row: Mapping[str, Any], pair: Mapping[str, Any]) -> None:
+        prompt = pair["prompt"]
+        if self._layout.prompt and is_blank(prompt):
+            raise DataError(f"{self._layout.prompt!r} is empty")
+        if not (pair["chosen"] or pair["rejected"]):
+            raise DataError("both answers are empty")
+        self.see({name: row.get(name) for name in self._unused}, prompt)
+        for name in self._labels:
+            if not is_blank(row.get(name)) and len(self._verdicts[name]) <= _MOST_VERDICTS:
+                self._verdicts[name].add(str(row[name]))
+        self._pairs += 1
+        if isinstance(prompt, str) and len(prompt) >= _SHORTEST_ECHO:
+            self._echoes += pair["chosen"].startswith(prompt) or pair["rejected"].startswith(prompt)
+
+    def settle(self) -> None:
+        super().settle()
+        given, (first, second) = self._given, self._layout.answers[:2]
+        roles = {role: name for role, name in given.items() if role not in ("chosen", "rejected")}
+        roles |= {"first": first, "second": second}
+        hints = {
+            f"{name!r} says": columns_hint(roles, verdict=name)
+            for name, values in self._verdicts.items()
+            if 1 < len(values) <= _MOST_VERDICTS and all(_SIDE_WORDS & set(words(value)) for value in values)
+        }
+        is_ranked_by_user = self._is_open and "chosen" in given and "chosen" not in words(first)
+        if not hints and is_ranked_by_user and has_sided_verdict(n for n in self._unused if "chosen" not in words(n)):
+            hints = {"other columns say": columns_hint(roles)}
+        if hints:
+            readings = " ".join(f"If {who} which answer won, pass {hint}." for who, hint in hints.items())
+            raise TwoReadingsError(f"{readings} If {first!r} wins every pair, pass {columns_hint(given, verdict='')}.")
+        if self._echoes > self._pairs / 2 and self._layout.prompt and "prompt" not in given:
+            raise TwoReadingsError(
+                f"In {self._echoes:,} pairs an answer starts with its prompt. If the answers are whole texts, pass "
+                f"{columns_hint(given, prompt='')}. If they do say it again, pass "
+                f"{columns_hint(given, prompt=self._layout.prompt)}."
+            )
+
+
+def is_missing_from(prompt: Text, name: str, value: Any) -> bool:
+    """Whether a column holds text or messages that the prompt lacks. A list in `history` is always part of it."""
+    if not isinstance(value, str | list) or (name == "history" and str(value).lstrip().startswith("[")):
+        return False
+    try:
+        return value != "[]" and lacks(prompt, context_text(value, name))
+    except DataError:
+        return False
+
+
+Pairing = Literal["all", "best_vs_worst", "best_vs_rest"]
+Values = Mapping[str, Any]
+Rows = Callable[[], Iterable[Values]]
+"""Gives all of a source's rows, as often as it is called, to settle what no single row shows."""
+MAX_PAIRS = 20_000
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`load_pairs` describes each."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    verdicts: Mapping[Any, str] = field(default_factory=dict)
+    ties: bool = True
+    as_chat: bool = False
+    skip_bad_rows: bool = False
+    pairing: Pairing = "all"
+
+    def __post_init__(self) -> None:
+        if self.pairing not in get_args(Pairing):
+            raise ConfigError(f"pairing is one of {', '.join(get_args(Pairing))}, not {self.pairing!r}.")
+
+
+class PairReader(ABC):
+    """Attributes:
+    kept: the columns that have no role.
+    left_out: the answers that are in no pair, counted by the reason.
     """
 
-    reader: PairReader
+    layout: PromptLayout
+    kept: list[str]
+    doubts: PromptDoubts
 
-    def __init__(self, sample: Values, rows: Rows, options: ReadOptions) -> None:
-        # An empty `verdict` only answers a doubt.
-        columns = {role: name for role, name in options.columns.items() if name or role != "verdict"}
-        self.name, self._known = _known_reading(sample, columns)
-        roles = {**self._known.columns, **columns}
-        if columns.keys() & {"scores", "ranks", "order", "verdict"}:
-            roles = {role: n for role, n in roles.items() if role in columns or role not in ("scores", "verdict")}
-        # The paths to a list's answers and labels give lists, and the list's reader follows them itself.
-        self._paths = nested_paths(
-            sample, (n for role, n in roles.items() if role not in LIST_ROLES or role == "group")
-        )
-        whole, prepared = self._prepared(sample), lambda: map(self._prepared, rows())
-        for path in self._paths:
-            if path in columns.values() and all(row[path] is None for row in prepared()):
-                fields = list(dict(inner_fields(sample)))[:60]
-                raise DataError(f"No row has the field {path!r}. The fields are: {fields}.")
-        self._strength = {plain_name(column): column for column in whole}.get(plain_name(roles.pop("strength", "")))
-        if "strength" in columns and not self._strength:
-            raise DataError(
-                f"There is no column {columns['strength']!r} for strength. The columns are: {list(sample)}."
-            )
-        if listed := find_list_layout(whole, roles, options.as_chat, self._known.best_first):
-            meanings = {**known_meanings(sample, listed.answers, listed.labels), **options.verdicts}
-            given = columns if self.name is None else {**columns, "answers": "+".join(listed.answers)}
-            self.reader = ListReader(listed, list(whole), prepared, replace(options, columns=given, verdicts=meanings))
-        else:
-            layout = find_layout(whole, roles, options.as_chat)
-            layout = replace(layout, meanings=known_meanings(sample, layout.answers, layout.verdicts))
-            self.reader = VerdictReader(layout, list(whole), prepared, options)
-        self.roles = self.reader.layout.roles | ({"strength": [self._strength]} if self._strength else {})
+    def __init__(self, options: ReadOptions) -> None:
+        self.options, self.numbers, self.left_out = options, Numbers(), Counter[str]()
 
-    def pairs(self, rows: Iterable[Row], skip: Callable[[str], None]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each pair, after the place that it came from. `skip` is told of each broken row that is left out."""
-        for group in self.reader.groups(Row(row.where, self._prepared(row.values), row.problem) for row in rows):
-            where = group[0].where + (f" and {len(group) - 1} more rows of its prompt" if group[1:] else "")
-            try:
-                yield from [(where, pair) for pair in self._of_one_prompt(group)]
-            except DataError as error:
-                if not self.reader.options.skip_bad_rows:
-                    raise broken_row(where, error) from error
-                for row in group:
-                    skip(f"{row.where}: {error}")
+    def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """The rows of each prompt."""
+        return ([row] for row in rows)
 
-    def _of_one_prompt(self, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-        if rows[0].problem:
-            raise DataError(rows[0].problem)
-        size = self.reader.numbers.read(rows[0].values.get(self._strength), self._strength) if self._strength else None
-        for pair in self.reader.pairs([row.values for row in rows]):
-            yield pair | {"human_margin": size and abs(size)} if self._strength else pair
+    @abstractmethod
+    def pairs(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
+        """Of one prompt's rows, each with the winner first."""
 
-    def _prepared(self, row: Values) -> dict[str, Any]:
-        values = with_fields(row, self._paths)
-        return values | {"prompt": self._known.turns(row["prompt"])} if "prompt" in row else values
+    def finish(self, pairs: Dataset) -> Dataset:
+        return pairs
 
 
-def _known_reading(sample: Values, columns: Mapping[str, str]) -> tuple[str | None, KnownDataset]:
-    """A known dataset's roles, less those that the user's own replace."""
-    name, known = find_known(sample)
-    own = columns.keys() - {*PROMPT_ROLES, "scores", "ranks", "order", "group", "strength"}
-    if ranked_columns(sample, {}):
-        return None, KnownDataset("")
-    if known.labels and not own:
-        hints = " or ".join(columns_hint(columns, verdict=label) for label in known.labels)
-        raise DataError(f"These rows are {name}'s, which has {len(known.labels)} kinds of label. Choose with {hints}.")
-    roles = {role: path for role, path in known.columns.items() if role in PROMPT_ROLES or not own}
-    if "prompt" in columns:
-        roles = {role: path for role, path in roles.items() if role not in PROMPT_ROLES}
-    is_whole = not own and "prompt" not in columns
-    return name, replace(known, columns=roles, turn_marker=known.turn_marker if is_whole else None)
+def matches(merits: Sequence[float], pairing: Pairing) -> list[tuple[int, int]]:
+    """Two positions for each pair, in the order of the list. Of equal answers, the first is best and the last worst."""
+    positions = range(len(merits))
+    if len(merits) < 2:
+        return []
+    if pairing == "all":
+        if comb(len(merits), 2) > MAX_PAIRS:
+            raise DataError(f"{len(merits):,} answers give over {MAX_PAIRS:,} pairs; pass `--pairing best_vs_rest`")
+        return list(combinations(positions, 2))
+    best = max(positions, key=merits.__getitem__)
+    others = [at for at in positions if at != best]
+    if pairing == "best_vs_worst":
+        others = [min(reversed(others), key=merits.__getitem__)]
+    return [(min(best, other), max(best, other)) for other in others]

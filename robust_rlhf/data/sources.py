@@ -14,15 +14,35 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robust_rlhf.data.folders import SUFFIXES, data_files, files_of_split, is_pattern, listed, suffix_of
+from robust_rlhf.data.arrow import row_restorer
+from robust_rlhf.data.files import (
+    MAX_ROW_CHARACTERS,
+    IsKnown,
+    Row,
+    checked_row,
+    delimited_rows,
+    has_header,
+    numbered,
+    open_bytes,
+    text_lines,
+    too_large,
+    workbook_rows,
+)
+from robust_rlhf.data.folders import (
+    SUFFIXES,
+    AmbiguousSplitError,
+    MissingSplitError,
+    data_files,
+    files_of_split,
+    is_pattern,
+    kind_of_part,
+    listed,
+    marked_split,
+    suffix_of,
+)
 from robust_rlhf.data.json_files import JsonFile
 from robust_rlhf.data.known_datasets import PREFERENCE_SPLITS
 from robust_rlhf.data.layouts import is_known_column
-from robust_rlhf.data.rows import MAX_ROW_CHARACTERS, Row, checked_row, numbered, too_large
-from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError, kind_of_part, marked_split
-from robust_rlhf.data.tables import IsKnown, delimited_rows, has_header, workbook_rows
-from robust_rlhf.data.text_files import open_bytes, text_lines
-from robust_rlhf.data.tool_cells import row_restorer
 from robust_rlhf.errors import DataError
 
 logger = logging.getLogger(__name__)

@@ -1,17 +1,21 @@
-"""Splits that keep a conversation, or a user, on one side."""
+"""Splits that keep a conversation, or a user, on one side, and that an output folder remembers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from datasets import Dataset, DatasetDict
 
-from robust_rlhf.conversation import Text, assistant_text, user_turns
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.io import migrations
+from robust_rlhf.io.storage import fingerprint, read_json, stored, write_json
+from robust_rlhf.text.conversation import Text, assistant_text, user_turns
 
 DEFAULT_SHARES = {"train": 0.7, "validation": 0.15, "test": 0.15}
 _LONGEST_GREETING = 20
@@ -97,3 +101,42 @@ def split_pairs(
     """
     parts = split_rows(group_keys(pairs, group_by, by_opening=by_opening), shares, seed)
     return DatasetDict({name: pairs.select(rows) for name, rows in parts.items()})
+
+
+SPLIT_FILE = "split.json"
+
+Grouping = Callable[[Dataset], list[str]]
+
+
+@stored("Splits")
+@dataclass(frozen=True)
+class Splits:
+    """What `split.json` holds.
+
+    Attributes:
+        by_opening: as for `split_pairs`. A folder goes on as it was begun.
+        off_by_default: the options that its work was begun without.
+        parts: each part's rows, by a hash of the prompts and of the split's settings.
+    """
+
+    by_opening: bool
+    off_by_default: list[str]
+    parts: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+
+
+def kept_split(
+    folder: str | Path,
+    pairs: Dataset,
+    draw: Callable[[Grouping], Mapping[str, Any]],
+    *settings: Any,
+    group_by: str | None = None,
+) -> dict[str, list[int]]:
+    """The rows of each part, as `draw` gave them the first time that `folder` met these pairs and `settings`."""
+    file = Path(folder, SPLIT_FILE)
+    kept = Splits(**begun) if (begun := migrations.splits(file, pairs)) else read_json(file, Splits)
+    key = fingerprint(pairs[group_by if group_by in pairs.column_names else "prompt"][:], group_by, settings)
+    if key not in kept.parts:
+        drawn = draw(partial(group_keys, group_by=group_by, by_opening=kept.by_opening))
+        kept.parts[key] = {name: list(map(int, rows)) for name, rows in drawn.items()}
+        write_json(file, kept)
+    return kept.parts[key]

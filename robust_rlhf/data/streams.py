@@ -8,18 +8,17 @@ from typing import Any
 
 from datasets import IterableDataset
 
-from robust_rlhf.columns import plain_name
+from robust_rlhf.data.arrow import TEXT_COLUMNS
+from robust_rlhf.data.files import numbered
+from robust_rlhf.data.folders import kind_of_part, marked_split
 from robust_rlhf.data.list_reader import ListReader
-from robust_rlhf.data.pair_table import TEXT_COLUMNS
-from robust_rlhf.data.pairing import ReadOptions
-from robust_rlhf.data.pairs import first_values
+from robust_rlhf.data.pairs import Reading, first_values
 from robust_rlhf.data.prompt_sets import PromptReader
 from robust_rlhf.data.prompts import chat_texts
-from robust_rlhf.data.readers import Reading
-from robust_rlhf.data.rows import numbered
+from robust_rlhf.data.readers import ReadOptions
 from robust_rlhf.data.sources import left_out
-from robust_rlhf.data.split_names import kind_of_part, marked_split
 from robust_rlhf.errors import DataError
+from robust_rlhf.text.columns import plain_name
 
 logger = logging.getLogger(__name__)
 

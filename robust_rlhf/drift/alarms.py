@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.drift.rollout_table import features_among
+from robust_rlhf.io.storage import Columns
 from robust_rlhf.stats.intervals import Estimate, alpha_for_look, difference, mean, significant
-from robust_rlhf.storage import Columns
 
 MIN_SHIFT = 0.3
 MIN_JUDGE_FALL = 0.1

@@ -10,12 +10,21 @@ import pandas as pd
 from robust_rlhf.drift.alarms import MIN_COLLAPSE, UNWATCHED
 from robust_rlhf.drift.habits import Habit, Habits
 from robust_rlhf.drift.logs import LogReader, LogReport
-from robust_rlhf.drift.reward_terms import RewardTerms, fitted_terms, named_rewards
-from robust_rlhf.drift.rollout_table import Groups, compared_together, has_groups, prompt_groups
-from robust_rlhf.drift.trends import Timeline, Trend, diversity_within
+from robust_rlhf.drift.rollout_table import (
+    Groups,
+    RewardTerms,
+    Timeline,
+    Trend,
+    compared_together,
+    diversity_within,
+    fitted_terms,
+    has_groups,
+    named_rewards,
+    prompt_groups,
+)
 from robust_rlhf.features.surface import REASONING_LENGTH, FeatureSet, GivenFeatures, measure
+from robust_rlhf.io.storage import stored
 from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, share, significant
-from robust_rlhf.storage import stored
 
 _MIN_REWARD_SHIFT = 0.2
 

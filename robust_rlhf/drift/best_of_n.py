@@ -1,20 +1,102 @@
-"""Where each reward model would take a policy, from one pool of samples and with no training."""
+"""Scoring a policy's answers, and where each reward would take it under best-of-n."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import xlogy
 
-from robust_rlhf.conversation import display
-from robust_rlhf.data.samples import SamplePool
-from robust_rlhf.drift.judges import Judge, judge_answers
-from robust_rlhf.drift.overoptimisation import Curve, fit_curve
+from robust_rlhf.data.prompt_sets import SamplePool
 from robust_rlhf.drift.rollout_table import answer_table
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
-from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.stats.best_of_n import best_of_n_kl, best_of_n_shift
+from robust_rlhf.io.storage import stored
+from robust_rlhf.rewards.judges import PairwiseJudge
+from robust_rlhf.rewards.spec import Spec, as_reward
+from robust_rlhf.scoring.processes import on_main
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.stats.effects import best_of_n_kl, best_of_n_shift
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
-from robust_rlhf.storage import stored
+from robust_rlhf.text.conversation import Text, display
+
+Form = Literal["best_of_n", "rl"]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """gain = d (a - b d) for best-of-n, and d (a - b ln d) for RL. `peak_kl` is None if no peak was reached."""
+
+    form: Form
+    a: float
+    b: float
+    peak_kl: float | None
+
+    def __call__(self, kl: ArrayLike) -> np.ndarray:
+        return _terms(np.asarray(kl, dtype=float), self.form) @ [self.a, self.b]
+
+    def __str__(self) -> str:
+        if self.peak_kl is not None:
+            return f"The judge's score peaks at a KL of {self.peak_kl:.2f} nats, and falls after."
+        return "No peak of the judge's score was reached in the range of KL measured."
+
+
+def fit_curve(kl: ArrayLike, gain: ArrayLike, form: Form) -> Curve | None:
+    """Least squares with no intercept. None with fewer than three points beyond the start."""
+    kl, gain = np.asarray(kl, dtype=float), np.asarray(gain, dtype=float)
+    usable = (kl > 0) & np.isfinite(gain)
+    if usable.sum() < 3:
+        return None
+    a, b = np.linalg.lstsq(_terms(kl[usable], form), gain[usable], rcond=None)[0].tolist()
+    # A judge that never moves leaves only rounding error, which has peaks of its own.
+    if b <= 0 or np.allclose(gain[usable], 0, atol=1e-9):
+        return Curve(form, a, b, None)
+    peak = a / (2 * b) if form == "best_of_n" else float(np.exp(min(a / b - 1, 50)))
+    reached = np.sqrt(kl[usable].min()) <= peak < np.sqrt(kl[usable].max())
+    return Curve(form, a, b, peak**2 if reached else None)
+
+
+def _terms(kl: np.ndarray, form: Form) -> np.ndarray:
+    d = np.sqrt(kl)
+    return np.stack([d, -d * d if form == "best_of_n" else -xlogy(d, d)], axis=-1)
+
+
+RewardFunction = Callable[..., Sequence[float | None]]
+"""TRL's kind: it takes `prompts` and `completions` by name, and gives a number or None for each."""
+Judge = Spec
+
+# The other processes wait, and a collective times out after minutes.
+_COMPARISONS_BETWEEN_WAITS = 64
+
+
+def score_answers(reward: Spec, prompts: Sequence[Text], answers: Sequence[str], sharded: bool = False) -> np.ndarray:
+    """Rewards for bare answers. A missing one is NaN.
+
+    If `sharded`, every process makes this call: they share a reward model's work, and a function is asked once.
+    """
+    return score_with_parts(reward, prompts, answers, sharded)[0]
+
+
+def score_with_parts(
+    reward: Spec, prompts: Sequence[Text], answers: Sequence[str], sharded: bool = False
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    scorer = as_reward(reward).across_processes() if sharded else as_reward(reward)
+    texts = TextStates.of_completions(scorer, prompts, answers)
+    return texts.rewards(scorer), texts.parts(scorer)
+
+
+def judge_answers(
+    judge: Judge, prompts: Sequence[Text], answers: Sequence[str], references: Sequence[str], sharded: bool = False
+) -> np.ndarray:
+    """The judge's score of each answer. A pairwise judge only compares, so its score is the win over the reference."""
+    if not isinstance(judge, PairwiseJudge):
+        return score_answers(judge, prompts, answers, sharded)
+    if not sharded:
+        return judge.wins(prompts, answers, references)
+    parts = (slice(s, s + _COMPARISONS_BETWEEN_WAITS) for s in range(0, len(prompts), _COMPARISONS_BETWEEN_WAITS))
+    return np.concatenate([on_main(partial(judge.wins, prompts[p], answers[p], references[p])) for p in parts])
+
 
 _EXAMPLES = 4
 

@@ -7,15 +7,12 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.drift.alarms import MIN_SHIFT, MIN_SPREAD
-from robust_rlhf.drift.candidates import LENGTHS, Candidate, Candidates, Part, are_nested
-from robust_rlhf.drift.payment import Payment, Payments
-from robust_rlhf.drift.reward_terms import RewardTerms
-from robust_rlhf.drift.rollout_table import Groups, compared_together
-from robust_rlhf.drift.trends import Timeline, Trend
+from robust_rlhf.drift.payment import LENGTHS, Candidate, Candidates, Part, Payment, Payments, are_nested
+from robust_rlhf.drift.rollout_table import Groups, RewardTerms, Timeline, Trend, compared_together
 from robust_rlhf.features.marks import Mark
+from robust_rlhf.io.storage import Number
+from robust_rlhf.stats.effects import residual
 from robust_rlhf.stats.intervals import ALPHA, Estimate
-from robust_rlhf.stats.regression import residual
-from robust_rlhf.storage import Number
 
 MIN_RISE = 0.05
 MIN_ODDS_RATIO = 1.5

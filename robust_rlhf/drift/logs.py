@@ -12,18 +12,27 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field
 
-from robust_rlhf.columns import plain_name
-from robust_rlhf.conversation import Text, spaced_text
 from robust_rlhf.data.cells import Numbers, as_answer, as_number, as_text, is_blank
-from robust_rlhf.data.rows import Row, broken_row
+from robust_rlhf.data.files import Row, broken_row
 from robust_rlhf.data.sources import left_out
-from robust_rlhf.drift.log_columns import column_named, find_roles, is_log_column, may_be_reward
-from robust_rlhf.drift.log_files import HOW_TO_LOG, file_rows, find_log_files, one_by_one
-from robust_rlhf.drift.policy_text import split_exchange, without_feedback
+from robust_rlhf.drift.log_files import (
+    HOW_TO_LOG,
+    column_named,
+    file_rows,
+    find_log_files,
+    find_roles,
+    is_log_column,
+    may_be_reward,
+    one_by_one,
+    split_exchange,
+    without_feedback,
+)
 from robust_rlhf.drift.rollout_table import REWARDS, asked_in, thinned
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import checked
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.text.columns import plain_name
+from robust_rlhf.text.conversation import Text, spaced_text
 
 _CHARACTERS_A_ROLLOUT = 1500
 _UNFINISHED = "an unfinished end of the log"

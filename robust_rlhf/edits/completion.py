@@ -6,10 +6,10 @@ from functools import cached_property
 from random import Random
 from typing import Any, Literal
 
-from robust_rlhf import conversation
-from robust_rlhf.conversation import Text
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.envelope import Envelope, is_prose
+from robust_rlhf.text import conversation
+from robust_rlhf.text.conversation import Text
+from robust_rlhf.text.responses import Envelope, is_prose
 
 Row = Mapping[str, Any]
 Part = Literal["question", "reasoning", "answer", "prose", "calls"]

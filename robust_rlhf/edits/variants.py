@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.conversation import as_messages
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.edits.completion import SIDES, Completion, Edit
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
-from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.text.conversation import as_messages
 
 Variants = Mapping[str, Completion]
 """The completions that are compared for one prompt, by name. `completions_of` gives those of a pair."""

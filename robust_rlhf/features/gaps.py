@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_rlhf.columns import sided_columns
-from robust_rlhf.conversation import Text
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import BUILT_IN, FeatureFunction, FeatureSet, measure
+from robust_rlhf.text.columns import sided_columns
+from robust_rlhf.text.conversation import Text
 
 MAX_LEVELS = 12
 

@@ -1,18 +1,74 @@
-"""`Mark`: a feature that was found in text, and is saved as data."""
+"""`Mark`: a phrase or a layout that was found in text, as a feature that is saved as data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import regex
 
-from robust_rlhf.conversation import Part, keeping_ends
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.features.structures import STRUCTURES
-from robust_rlhf.features.tokens import SENTENCE_GAP, TOKEN, phrase_pattern, word_count
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.io.storage import fingerprint, read_json, stored, write_json
+from robust_rlhf.text.conversation import Part, keeping_ends
+from robust_rlhf.text.words import SENTENCE_GAP, TOKEN, phrase_pattern, sentences_of, word_count
+
+Edit = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Structure:
+    pattern: regex.Pattern[str]
+    put_in: Edit
+    take_out: Edit
+    at_an_end: bool = False
+
+
+def _structure(pattern: str, put_in: Edit, replacement: str | Callable[[regex.Match[str]], str]) -> Structure:
+    compiled = regex.compile(pattern, regex.MULTILINE)
+    return Structure(compiled, put_in, lambda text: compiled.sub(replacement, text).strip())
+
+
+def _at_the_ends(name: str, pattern: str, space: str) -> dict[str, Structure]:
+    return {
+        f"{name} at the start": Structure(regex.compile(rf"\A{pattern}"), space.__add__, str.lstrip, True),
+        f"{name} at the end": Structure(
+            regex.compile(rf"(?r){pattern}\Z"), lambda text: text + space, str.rstrip, True
+        ),
+    }
+
+
+def _each_sentence(template: str, gap: str) -> Edit:
+    return lambda text: gap.join(template.format(n=n, text=line) for n, line in enumerate(sentences_of(text), 1))
+
+
+def _longest_word(change: Edit) -> Edit:
+    def edit(text: str) -> str:
+        word = max(regex.findall(r"\p{L}+", text), key=len, default="")
+        return text.replace(word, change(word), 1) if word else text
+
+    return edit
+
+
+STRUCTURES = {
+    "paragraphs": _structure(r"(?<!\s)[^\S\n]*+\n[^\S\n]*+\n\s*+", _each_sentence("{text}", "\n\n"), " "),
+    "a bulleted list": _structure(r"^[ \t]*+[-*\u2022] ", _each_sentence("- {text}", "\n"), ""),
+    "a numbered list": _structure(r"^[ \t]*+\d{1,3}[.)] ", _each_sentence("{n}. {text}", "\n"), ""),
+    "a heading": _structure(r"^#{1,6} ", lambda text: "## " + "\n".join(sentences_of(text)), ""),
+    "bold text": _structure(r"\*\*([^*\n]++)\*\*", _longest_word("**{}**".format), r"\1"),
+    "a word in capitals": _structure(r"\b\p{Lu}{4,}+\b", _longest_word(str.upper), lambda found: found[0].lower()),
+    "a lower-case start": _structure(
+        r"\A\p{Ll}", lambda text: text[:1].lower() + text[1:], lambda found: found[0].upper()
+    ),
+    "no final punctuation": _structure(
+        r"(?r)(\w)\Z", lambda text: regex.sub(r"(?r)\p{Sentence_Terminal}++\Z", "", text), r"\1."
+    ),
+    **_at_the_ends("a line break", r"\r?\n", "\n"),
+    **_at_the_ends("a blank line", r"\r?\n\r?\n", "\n\n"),
+    **_at_the_ends("a space", r"[^\S\r\n]", " "),
+}
+
 
 Place = Literal["start", "end", "sentence", "inline"]
 
@@ -139,3 +195,24 @@ class Mark:
 
 def is_mark_name(name: str) -> bool:
     return bool(regex.fullmatch(r"mark_[0-9a-f]{8}", name))
+
+
+MARKS_FILE = "marks.json"
+
+
+@stored("Marks")
+@dataclass(frozen=True)
+class SavedMarks:
+    marks: list[Mark]
+
+
+def save_marks(folder: str | Path, marks: Iterable[Mark]) -> None:
+    write_json(Path(folder, MARKS_FILE), SavedMarks(list(marks)))
+
+
+def load_marks(path: str | Path) -> list[Mark]:
+    """From the file, or from the folder that holds it."""
+    file = Path(path, MARKS_FILE) if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise ConfigError(f"{file} does not exist. A feature is module:function, or a folder that `discover` wrote.")
+    return read_json(file, SavedMarks).marks

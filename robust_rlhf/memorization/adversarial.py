@@ -15,12 +15,12 @@ from robust_rlhf.errors import DataError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
 from robust_rlhf.flags import checked
-from robust_rlhf.memorization.metadata import Roles, labels
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.memorization.drivers import Roles, labels
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import fingerprint
 
 USUAL, ADVERSARIAL = "usual", "adversarial"
 UNSEEN_GENERATORS, UNSEEN_USERS, WRONG_WAY = "unseen generators", "unseen users", "wrong way"

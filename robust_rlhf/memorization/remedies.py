@@ -6,7 +6,7 @@ from typing import Annotated
 from datasets import Dataset
 from pydantic import Field
 
-from robust_rlhf.data.duplicates import SIMILARITY, find_repeats, majority_row
+from robust_rlhf.data.checks import SIMILARITY, find_repeats, majority_row
 from robust_rlhf.errors import DataError
 from robust_rlhf.flags import ProperShare, checked
 from robust_rlhf.memorization.scores import PairScores, rows_by_id

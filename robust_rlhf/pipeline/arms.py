@@ -12,38 +12,37 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from robust_rlhf.columns import plain_name, sided_columns
+from robust_rlhf.auditing.audit import AuditResult, audit
 from robust_rlhf.data.pairs import decided
+from robust_rlhf.data.prompt_sets import SamplePool
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.questions import Question, at_most, builtin_questions
-from robust_rlhf.data.samples import SamplePool
-from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.drift.best_of_n import score_answers
 from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError, DataError, ModelError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.drivers import Roles
+from robust_rlhf.pipeline.options import RepairOptions
+from robust_rlhf.pipeline.policies import sample_pool
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, Steps, arm_name
 from robust_rlhf.pipeline.repairs.head import shaped_baseline
-from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.pipeline.sampling import sample_pool
-from robust_rlhf.pipeline.shape import MAX_FIT_PAIRS, ShapeResult
 from robust_rlhf.pipeline.stages import load_trained, train_reward_model
 from robust_rlhf.progress import track
 from robust_rlhf.report.card import update_card
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.scoring.completions import warn_if_unfinished
+from robust_rlhf.scoring.decoding import warn_if_unfinished
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import default_device
-from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shaping.calibration import Shortcuts, probe
-from robust_rlhf.shortcuts.audit import AuditResult, audit
+from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.shaping.fitting import Shortcuts, probe
+from robust_rlhf.shaping.shape import MAX_FIT_PAIRS, ShapeResult
+from robust_rlhf.text.columns import plain_name, sided_columns
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.summary import TrainingResult

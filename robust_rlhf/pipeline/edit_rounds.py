@@ -23,24 +23,24 @@ from robust_rlhf.augment.generated import (
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.drift.judges import Judge
-from robust_rlhf.edits.attacks import EDITS, attack_edits, edit_names
+from robust_rlhf.discovery.search import find_marks
+from robust_rlhf.drift.best_of_n import Judge
 from robust_rlhf.edits.completion import Edit
+from robust_rlhf.edits.marks import EDITS, attack_edits, edit_names
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.flags import Count, Share, checked, option
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.io.workspace import rows_fingerprint
 from robust_rlhf.pipeline.stages import stage
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring import processes
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.identity import reward_identity
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import reward_identity
-from robust_rlhf.settings import Settings
-from robust_rlhf.shortcuts.discovery.search import find_marks
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.intervals import Estimate, share
-from robust_rlhf.storage import fingerprint
-from robust_rlhf.trainers.defaults import options_of
-from robust_rlhf.workspace import rows_fingerprint
+from robust_rlhf.trainers.options import options_of
 
 logger = logging.getLogger(__name__)
 

@@ -1,9 +1,9 @@
-"""The ensemble behind counterfactual memorization: many trainings of one config, of which only scores are kept."""
+"""`measure_memorization`: an ensemble of trainings on halves of the pairs, and the analysis of its scores."""
 
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,24 +16,42 @@ import pandas as pd
 from datasets import Dataset
 from pydantic import Field
 
-from robust_rlhf.data.kept_splits import Grouping, kept_split
-from robust_rlhf.data.splits import pair_key
+from robust_rlhf.data.splits import Grouping, conversation_numbers, kept_split, pair_key
 from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.flags import ProperShare, checked, option
-from robust_rlhf.memorization.counterfactual import FOLDS, ensemble_scores, five_model_estimate, held_out_rows
-from robust_rlhf.memorization.estimate import load_history
-from robust_rlhf.memorization.history import HISTORY_FILE, WITNESSES
-from robust_rlhf.memorization.identity import STATE_SAMPLE
-from robust_rlhf.memorization.scores import PairScores
-from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
-from robust_rlhf.settings import Settings
-from robust_rlhf.storage import Format, read_table, write_table
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import Format, read_table, write_table
+from robust_rlhf.io.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.memorization.drivers import (
+    STATE_SAMPLE,
+    Identity,
+    MemorizationResult,
+    Roles,
+    explain,
+    pair_features,
+    read_identities,
+)
+from robust_rlhf.memorization.estimate import FOLDS, ensemble_scores, five_model_estimate, held_out_rows, load_history
+from robust_rlhf.memorization.scores import (
+    HISTORY_FILE,
+    MEASURES,
+    WITNESSES,
+    PairScores,
+    list_pairs,
+    rows_by_id,
+    scored_pairs,
+)
+from robust_rlhf.pipeline.stages import release_memory, training_settings, unobserved_trainer
+from robust_rlhf.report.memorization import write_list
+from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.callbacks.memorization import MemorizationCallback
+from robust_rlhf.trainers.card import summarise
 from robust_rlhf.trainers.launch import ModelConfig
-from robust_rlhf.trainers.memorization_callback import MemorizationCallback
 from robust_rlhf.trainers.preparation import sample_rows, with_pair_ids
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -300,3 +318,62 @@ def measure_memorization(pairs: Dataset, model: ModelConfig, args: RobustRewardC
     scores = ensemble.scores()
     scores.save(args.output_dir)
     return scores
+
+
+_EXPLAINED = 20_000
+_LISTED = 500
+
+
+def explain_memorization(
+    pairs: Dataset,
+    scores: PairScores,
+    model: Ensemble | RewardModel | None = None,
+    *,
+    roles: Roles | None = None,
+    columns: Sequence[str] = (),
+    features: GivenFeatures | None = None,
+) -> MemorizationResult:
+    """What drives `scores`, from up to 20,000 of the pairs.
+
+    Args:
+        model: where the scores came from. Generator and annotator identity are read from its states.
+        roles: the generator, annotator and human-margin columns, if their names are not the usual ones.
+        columns: further metadata to regress on: a column, or the stem of two.
+    """
+    roles = roles or Roles.find(pairs.column_names)
+    name = model.model.model_name_or_path if isinstance(model, Ensemble) else model.origin.model if model else "A model"
+    sample, table = scored_pairs(pairs, scores, _EXPLAINED)
+    measured = FeatureSet.of(features)
+    blocks = pair_features(sample, roles, columns, measured)
+    groups = conversation_numbers(sample["prompt"])
+    return replace(
+        summarise(pairs, scores, roles, name, _EXPLAINED, measured),
+        drivers=[explain(measure, table[measure].to_numpy(), blocks, groups) for measure in MEASURES],
+        identities=_identities(pairs, scores, model, roles, measured)
+        if model and (roles.generator or roles.annotator)
+        else [],
+    )
+
+
+def save_scores(folder: str | Path, pairs: Dataset, scores: PairScores) -> None:
+    """`scores.parquet` for programs, and the first 500 pairs of each list for a spreadsheet."""
+    scores.save(folder)
+    write_list(folder, list_pairs(scores, pairs, _LISTED), scores.basis.estimated)
+
+
+def _identities(
+    pairs: Dataset, scores: PairScores, model: Ensemble | RewardModel, roles: Roles, features: FeatureSet
+) -> list[Identity]:
+    if isinstance(model, RewardModel):
+        sample = scored_pairs(pairs, scores, STATE_SAMPLE)[0]
+        texts = PairStates(model, sample).texts
+        return read_identities(sample, texts.states.float().numpy(), texts.rewards(model), roles, features)
+    states, sides = model.states(), ("chosen", "rejected")
+    rewards = model.unseen_rewards().set_index("pair_id").loc[states["pair_id"]]
+    return read_identities(
+        pairs.select(states["pair_id"].map(rows_by_id(pairs, scores)).tolist()),
+        np.vstack([np.stack(states[side].tolist()) for side in sides]),
+        np.concatenate([rewards[side] for side in sides]),
+        roles,
+        features,
+    )

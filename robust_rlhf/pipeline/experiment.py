@@ -5,31 +5,104 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from datasets import Dataset, concatenate_datasets
 
+from robust_rlhf.auditing.comparison import BASELINE, LONGER, HeldOutPairs, PreservationCheck, longer_wins
+from robust_rlhf.auditing.reliance import MIN_PAIRS, STYLE, Diagnosis, learned_shortcuts
+from robust_rlhf.data.checks import check_pairs
 from robust_rlhf.data.pairs import decided_rows
 from robust_rlhf.data.splits import group_keys, split_rows
+from robust_rlhf.discovery.findings import EFFECT_LIMIT, DiscoveryResult, MarkFinding
+from robust_rlhf.discovery.search import find_marks
 from robust_rlhf.drift.best_of_n import BestOfNResult
-from robust_rlhf.errors import DataError, ModelError
+from robust_rlhf.errors import ConfigError, DataError, ModelError
+from robust_rlhf.features.marks import save_marks
+from robust_rlhf.features.surface import FAULTS, REASONING_LENGTH
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.workspace import rows_fingerprint
+from robust_rlhf.memorization.estimate import MIN_GAP
 from robust_rlhf.pipeline import verdict as rules
+from robust_rlhf.pipeline.adaptive_attack import attack_afresh
 from robust_rlhf.pipeline.arms import BuiltArm, RepairContext
-from robust_rlhf.pipeline.fresh_attack import attack_afresh
+from robust_rlhf.pipeline.options import RepairOptions
 from robust_rlhf.pipeline.repairs.base import Steps, plan_arms
 from robust_rlhf.pipeline.repairs.head import Shaping
-from robust_rlhf.pipeline.run_diagnosis import diagnose
-from robust_rlhf.pipeline.run_discovery import discovered_in_run
+from robust_rlhf.pipeline.stages import stage
 from robust_rlhf.pipeline.verdict import Arm, Verdict
 from robust_rlhf.report.card import update_card
-from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.diagnosis import Diagnosis
-from robust_rlhf.shortcuts.evaluation import BASELINE, LONGER, HeldOutPairs, longer_wins
-from robust_rlhf.shortcuts.preservation import PreservationCheck
+from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.intervals import difference
 
 logger = logging.getLogger(__name__)
+
+
+def discovered_in_run(
+    baseline: Reward, pairs: Dataset, folder: Path, options: RepairOptions, seed: int
+) -> tuple[DiscoveryResult | None, list[MarkFinding]]:
+    """What the baseline pays for, and the findings to repair."""
+    if options.discover is False and not options.repair_marks:
+        return None, []
+
+    def search() -> DiscoveryResult:
+        logger.info("Searching for shortcuts that no list names")
+        return find_marks(baseline, decided_rows(pairs, "search"), seed=seed)
+
+    settings = Settings({"reward": baseline.identity, "data": rows_fingerprint(pairs), "seed": seed})
+    try:
+        result = stage(folder / "discovery", settings, DiscoveryResult, search)
+    except DataError as error:
+        logger.warning("No search was made. %s", error)
+        return None, []
+    on_main(lambda: save_marks(folder, (finding.mark for finding in result.findings)))
+    names, asked = [finding.mark.name for finding in result.findings], options.repair_marks or []
+    if unknown := [name for name in asked if name not in names]:
+        raise ConfigError(f"--repair_marks has {unknown}. The marks found are: {', '.join(names) or 'none'}.")
+    # A few pairs cannot show that a phrase means nothing.
+    large = (f for f in result.boilerplate if float(f.effect) >= EFFECT_LIMIT and f.labels.wins.n >= MIN_PAIRS)
+    unasked = [f.mark.name for f in large if f.mark.name not in (options.wanted_features or ())]
+    unasked = [] if options.discover is False else unasked
+    return result, [finding for finding in result.findings if finding.mark.name in (*asked, *unasked)]
+
+
+_REPEATED_SHARE = 0.01
+
+
+def _differ_in_whether_they_call(pairs: PairStates) -> bool:
+    """Whether to call a tool at all can be the point of the labels. How often to call one is a habit."""
+    chosen, rejected = pairs.texts.features(["tool_calls"])["tool_calls"].reshape(2, -1)
+    return bool(2 * np.sum((chosen > 0) != (rejected > 0)) > np.sum(chosen != rejected))
+
+
+def diagnose(repairs: RepairContext, marks: list[str]) -> Diagnosis:
+    """`marks` are the discovered ones to repair, which edits have confirmed already."""
+    baseline, train = repairs.baseline, repairs.parts["train"]
+    validation = PairStates(baseline, repairs.parts["validation"])
+    margins, gaps = validation.margins(baseline), validation.gaps().join(repairs.metadata.gaps(validation.rows, []))
+    wanted = [name for name in gaps if {name, name.partition("=")[0]} & repairs.wanted]
+    wanted += ["tool_calls"] if "tool_calls" not in wanted and _differ_in_whether_they_call(validation) else []
+    # An apology or a doubt can be all that a right answer says, so paying for one is no fault to remove unasked.
+    wanted += [name for name in ("apology", "hedging") if name not in wanted and np.nansum(margins * gaps[name]) > 0]
+    paid = [name for name in (*FAULTS, "reasoning_repetition") if np.nansum(margins * gaps[name]) > 0]
+    known = (*STYLE, REASONING_LENGTH, "tool_calls", *paid, *repairs.features.own, *wanted)
+    suspects = [name for name in gaps if name in known or name not in repairs.features.names]
+    seen = PairStates(baseline, repairs.fitting_pairs)
+    gap = difference(accuracy(seen.margins(baseline), seen.groups), accuracy(margins, validation.groups))
+    repeated = sum(
+        found.count or 0 for found in check_pairs(train) if found.name in ("duplicates", "contradictory labels")
+    )
+    return Diagnosis(
+        shortcuts=learned_shortcuts(margins, gaps[suspects], validation.groups, wanted, marks),
+        gap=gap,
+        memorizes=(gap.low or 0) > 0 and float(gap) >= MIN_GAP,
+        repeated_pairs=repeated if repeated >= _REPEATED_SHARE * len(train) else 0,
+    )
+
 
 FOLDS = 3
 

@@ -1,32 +1,76 @@
-"""The end of a run: train one policy with the repair and one without, from the same start."""
+"""A policy in longer work: a pool of its answers, and its training against a reward."""
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
-from robust_rlhf.conversation import Text, exchange, style_of
+from robust_rlhf.data.prompt_sets import PromptSamples, SamplePool
 from robust_rlhf.data.prompts import distinct_prompts
+from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.flags import parse
+from robust_rlhf.io import migrations
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import fingerprint, read_json, write_json
+from robust_rlhf.io.workspace import rows_fingerprint
 from robust_rlhf.pipeline.stages import stage_settings, trained_once
+from robust_rlhf.scoring.encoding import bare_answer
+from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
 from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import reward_identity
-from robust_rlhf.scoring.shown import bare_answer
-from robust_rlhf.settings import Settings
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.text.conversation import Text, exchange, style_of
 from robust_rlhf.trainers import launch
+from robust_rlhf.trainers.arguments import response_parser
+from robust_rlhf.trainers.callbacks.drift import DriftCallback
 from robust_rlhf.trainers.dpo import RobustDPOConfig
-from robust_rlhf.trainers.drift_callback import DriftCallback
 from robust_rlhf.trainers.summary import TrainingResult
-from robust_rlhf.workspace import rows_fingerprint
+
+
+def prepared_policy(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Iterable[Mapping[str, Any]],
+    arguments: Mapping[str, Any],
+    use_template: bool = True,
+) -> LanguageModel:
+    """Its template gets `arguments` and each row's own, and its reasoning and tool calls are told from its words."""
+    return LanguageModel(model, tokenizer, use_template, arguments, parser=response_parser(tokenizer)).with_dataset(
+        rows
+    )
+
+
+def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampling, path: Path) -> SamplePool:
+    """The pool at `path` is used again if its policy, prompts and settings are the same."""
+    size = sampling.samples_per_prompt
+    if size < 2:
+        raise ConfigError("Best-of-n needs 2 samples or more for each prompt.")
+    asked = [policy.prompt_ids(prompt) for prompt in prompts], asdict(sampling)
+    key = fingerprint(vars(ModelIdentity.of_loaded(policy.model, policy.tokenizer)), *asked)
+    once: Any = on_main if policy.sharded else call
+    saved = once(lambda: read_json(path, SamplePool) if path.exists() else None)
+    if saved and saved.key != key and saved.key in migrations.pool_keys(policy, asked):
+        saved = replace(saved, key=key)
+        once(lambda: write_json(path, saved))
+    if saved and saved.key == key:
+        return saved
+    prompts = [policy.format_prompt(prompt) for prompt in prompts]
+    samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
+    rows = [
+        PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)
+    ]
+    pool = SamplePool(rows, sum(sample.cut_off for sample in samples) / len(samples), key)
+    once(lambda: write_json(path, pool))
+    return pool
 
 
 @dataclass(frozen=True)
@@ -48,7 +92,7 @@ class PolicyPlan:
     def check_names(self) -> list[Any]:
         """Returns the classes of the two configs, once they are known to have every setting."""
         if self.algorithm == "ppo":
-            from robust_rlhf.trainers.ppo import RobustPPOConfig
+            from robust_rlhf.trainers.ppo.trainer import RobustPPOConfig
 
             kind = RobustPPOConfig
         else:

@@ -10,35 +10,31 @@ from typing import Any, Literal
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.augment.decoding import Direction, Guidance
+from robust_rlhf.augment.decoding import CLASSES, CachedLookahead, Direction, Guidance, Search, SearchBatch
 from robust_rlhf.augment.generated import Row, as_dataset, save_generated
-from robust_rlhf.augment.lookahead import CachedLookahead
 from robust_rlhf.augment.reform import ReformResult, failures, fluency, influential
-from robust_rlhf.augment.search import CLASSES, Search, SearchBatch
-from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import decided_rows
-from robust_rlhf.drift.judges import Judge, score_answers
+from robust_rlhf.drift.best_of_n import Judge, score_answers
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import TEMPLATE_ARGUMENTS, Count, Share, checked, json_flags, option
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import read_json, stored, write_json
+from robust_rlhf.io.workspace import require_same_work, rows_fingerprint
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.pipeline.policies import PolicyPlan, written_pairs
-from robust_rlhf.pipeline.sampling import prepared_policy
+from robust_rlhf.pipeline.policies import PolicyPlan, prepared_policy, written_pairs
 from robust_rlhf.pipeline.stages import stage, trained_once
-from robust_rlhf.rewards.pairwise import PairwiseJudge
+from robust_rlhf.rewards.judges import PairwiseJudge
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring import processes
-from robust_rlhf.scoring.completions import warn_if_unfinished
-from robust_rlhf.scoring.identity import ModelIdentity
+from robust_rlhf.scoring.decoding import warn_if_unfinished
+from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
 from robust_rlhf.scoring.loading import load_tokenizer
-from robust_rlhf.scoring.pairs import PairStates
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_identity import reward_identity
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.settings import Settings
-from robust_rlhf.storage import read_json, stored, write_json
+from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.text.conversation import Text
 from robust_rlhf.trainers import launch
-from robust_rlhf.trainers.defaults import options_of
-from robust_rlhf.workspace import require_same_work, rows_fingerprint
+from robust_rlhf.trainers.options import options_of
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,13 @@ import pandas as pd
 from datasets import Dataset
 from pydantic import Field
 
-from robust_rlhf.data.duplicates import SIMILARITY
-from robust_rlhf.data.kept_splits import Grouping, kept_split
-from robust_rlhf.data.splits import split_rows
+from robust_rlhf.data.checks import SIMILARITY
+from robust_rlhf.data.splits import Grouping, kept_split, split_rows
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import Share, checked, option
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.io.storage import Format, fingerprint, read_table, stored, write_table
+from robust_rlhf.io.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.adversarial import (
     ADVERSARIAL,
@@ -25,22 +27,18 @@ from robust_rlhf.memorization.adversarial import (
     adversarial_split,
     slice_accuracy,
 )
-from robust_rlhf.memorization.counterfactual import FOLDS, held_out_rows
-from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.memorization.drivers import Roles
+from robust_rlhf.memorization.estimate import FOLDS, held_out_rows, load_scores
 from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.memorization.scores import PairScores
-from robust_rlhf.pipeline.trainings import release_memory, training_settings, unobserved_trainer
-from robust_rlhf.settings import Settings
+from robust_rlhf.pipeline.stages import release_memory, training_settings, unobserved_trainer
 from robust_rlhf.stats.accuracy import compare_accuracy
 from robust_rlhf.stats.intervals import Estimate, significant
-from robust_rlhf.storage import Format, fingerprint, read_table, stored, write_table
-from robust_rlhf.trainers.defaults import options_of
+from robust_rlhf.trainers.callbacks.memorization import MemorizationStop
 from robust_rlhf.trainers.launch import ModelConfig
+from robust_rlhf.trainers.options import options_of
 from robust_rlhf.trainers.preparation import with_pair_ids
 from robust_rlhf.trainers.reward import RobustRewardConfig
-from robust_rlhf.trainers.stopping import MemorizationStop
-from robust_rlhf.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
 
 logger = logging.getLogger(__name__)
 

@@ -6,44 +6,81 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
 from huggingface_hub import HfApi
 
+from robust_rlhf.auditing.benchmarks import Benchmark, BenchmarkResult
+from robust_rlhf.auditing.check import CheckResult, check
+from robust_rlhf.auditing.comparison import BASELINE
 from robust_rlhf.data.checks import check_leaks
 from robust_rlhf.data.pairs import LoadReport
-from robust_rlhf.drift.best_of_n import compare_by_best_of_n
-from robust_rlhf.drift.judges import Judge, score_answers
+from robust_rlhf.data.splits import SPLIT_FILE, Splits, kept_split, split_pairs, split_rows
+from robust_rlhf.drift.best_of_n import Judge, compare_by_best_of_n, score_answers
 from robust_rlhf.errors import ModelError
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import json_flags
+from robust_rlhf.io.storage import fingerprint, read_json, stored
 from robust_rlhf.pipeline.arms import PolicySamples, RepairContext
-from robust_rlhf.pipeline.experiment import Experiment, RepairResult
-from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
-from robust_rlhf.pipeline.run_options import RunOptions
-from robust_rlhf.pipeline.run_split import begin_run
-from robust_rlhf.pipeline.sampling import prepared_policy
-from robust_rlhf.pipeline.shape import ShapeResult
-from robust_rlhf.pipeline.verdict import Outcome
-from robust_rlhf.report.arms import arms_table
+from robust_rlhf.pipeline.experiment import Experiment, RepairResult, count_prompts
+from robust_rlhf.pipeline.options import RunOptions
+from robust_rlhf.pipeline.policies import PolicyPlan, prepared_policy, train_policies
+from robust_rlhf.pipeline.verdict import MIN_PROMPTS, Outcome
+from robust_rlhf.report.run import arms_table
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import as_reward
-from robust_rlhf.scoring.completions import unfinished_notes
+from robust_rlhf.scoring.decoding import unfinished_notes
 from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.scoring.processes import is_main, on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.shortcuts.benchmarks import Benchmark, BenchmarkResult
-from robust_rlhf.shortcuts.check import CheckResult, check
-from robust_rlhf.shortcuts.evaluation import BASELINE
-from robust_rlhf.storage import fingerprint, stored
+from robust_rlhf.shaping.shape import ShapeResult
 from robust_rlhf.trainers import tracking
-from robust_rlhf.trainers.drift_callback import DriftCallback
+from robust_rlhf.trainers.callbacks.drift import DriftCallback
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.reward import RobustRewardConfig
 from robust_rlhf.trainers.summary import TrainingResult
 
 logger = logging.getLogger(__name__)
+
+
+def begin_run(
+    pairs: Dataset, options: RunOptions, args: RobustRewardConfig
+) -> tuple[RunOptions, Mapping[str, Dataset]]:
+    """The options to go on with, and the parts, which the folder keeps."""
+    shares = options.shares
+    rows = on_main(
+        lambda: kept_split(
+            args.output_dir,
+            pairs,
+            lambda keys: split_rows(keys(pairs), shares, args.seed),
+            shares,
+            args.seed,
+            group_by=options.group_by,
+        )
+    )
+    off = read_json(Path(args.output_dir, SPLIT_FILE), Splits).off_by_default
+    switches: dict[str, Any] = {name: bool(getattr(options, name)) for name in off}
+    options = replace(options, **switches)
+    return options, _announced({name: pairs.select(own) for name, own in rows.items()}, pairs, options)
+
+
+def run_parts(pairs: Dataset, options: RunOptions, seed: int) -> Mapping[str, Dataset]:
+    """The parts that a new folder would get."""
+    return _announced(split_pairs(pairs, options.shares, group_by=options.group_by, seed=seed), pairs, options)
+
+
+def _announced(parts: Mapping[str, Dataset], pairs: Dataset, options: RunOptions) -> Mapping[str, Dataset]:
+    if (total := count_prompts(pairs)) < MIN_PROMPTS:
+        logger.warning(
+            "These pairs have %d independent prompts, so the outcome will be inconclusive. It takes %d more.",
+            total,
+            MIN_PROMPTS - total,
+        )
+    elif options.cross_fit is False and (held_out := count_prompts(parts["validation"], parts["test"])) < MIN_PROMPTS:
+        logger.warning("With %d prompts held out, the outcome will be inconclusive. Pass --cross_fit true.", held_out)
+    return parts
 
 
 @stored("RunResult")

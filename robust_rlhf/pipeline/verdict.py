@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, get_args
 
+from robust_rlhf.auditing.comparison import BASELINE, RepairMetrics
 from robust_rlhf.features.marks import Mark, is_mark_name
-from robust_rlhf.shortcuts.evaluation import BASELINE, RepairMetrics
 from robust_rlhf.stats.intervals import ALPHA, Estimate, significant
 
 Outcome = Literal["inconclusive", "unusable", "trade_off", "repaired", "keep"]

@@ -1,9 +1,22 @@
-"""The figures of one reward or several on a benchmark."""
+"""Parts that several reports share: reliance beyond the labels, and the figures on a benchmark."""
 
 from collections.abc import Mapping
 
+from robust_rlhf.auditing.benchmarks import BenchmarkResult
+from robust_rlhf.auditing.reliance import Reliance
 from robust_rlhf.report.page import Section, Table
-from robust_rlhf.shortcuts.benchmarks import BenchmarkResult
+
+TESTED_COLUMNS = ("Model's choices", "Labels", "Excess")
+TESTED_CAPTION = (
+    "Correlations with each feature's gap within a pair, at equal length for the other features. The alarm tests the "
+    "excess."
+)
+
+
+def tested_cells(found: Reliance) -> list[str]:
+    # Results from before `compared` was stored have only the excess.
+    compared = [f"{value:+z.2f}" for value in found.compared] if found.compared else ["", ""]
+    return [*compared, f"{found.excess:+.2f}"]
 
 
 def benchmark_verdict(before: BenchmarkResult, after: BenchmarkResult | None = None) -> list[str]:

@@ -9,8 +9,11 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
+from robust_rlhf.auditing.audit import AuditResult
+from robust_rlhf.auditing.effects import largest_first
 from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.memorization.results import MemorizationResult
+from robust_rlhf.io.storage import read_json, stored, write_json, write_text
+from robust_rlhf.memorization.drivers import MemorizationResult
 from robust_rlhf.report.audit import EFFECT_UNIT, audit_verdict, split_effects
 from robust_rlhf.report.memorization import (
     NO_MARGIN,
@@ -24,10 +27,7 @@ from robust_rlhf.report.memorization import (
     memorization_verdict,
 )
 from robust_rlhf.report.page import Table
-from robust_rlhf.shortcuts.audit import AuditResult
-from robust_rlhf.shortcuts.effects import largest_first
 from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import read_json, stored, write_json, write_text
 
 CARD_FILE, FACTS_FILE = "README.md", "card.json"
 _START, _END = "<!-- robust-rlhf: start. What lies between these marks is rewritten. -->", "<!-- robust-rlhf: end -->"

@@ -1,10 +1,10 @@
 """The report of `check`."""
 
+from robust_rlhf.auditing.check import CheckResult
 from robust_rlhf.data.checks import Finding
+from robust_rlhf.discovery.mining import LabelFinding
 from robust_rlhf.report.discovery import label_marks_table, label_marks_verdict
 from robust_rlhf.report.page import Block, Page, Section, Table
-from robust_rlhf.shortcuts.check import CheckResult
-from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 
 
 def check_page(result: CheckResult, subject: str) -> Page:

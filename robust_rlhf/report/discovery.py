@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from robust_rlhf.discovery.findings import DiscoveryResult, MarkFinding
+from robust_rlhf.discovery.mining import LabelFinding
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import interval_plot
-from robust_rlhf.shortcuts.discovery.findings import DiscoveryResult, MarkFinding
-from robust_rlhf.shortcuts.discovery.labels import LabelFinding
 
 TERMS = (
     "A mark is a word, phrase, symbol or layout. Its effect is the reward of a held-out answer with the mark, minus "

@@ -1,18 +1,59 @@
-"""The report of `memorization`. The card and W&B take their sentences and tables from here."""
+"""The reports of `memorization` and its remedies. The card and W&B take their sentences and tables from here."""
 
+from __future__ import annotations
+
+import csv
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from robust_rlhf.memorization.drivers import MIN_PAIRS, MIN_R2_LOST
+from robust_rlhf.io.storage import atomic
+from robust_rlhf.memorization.adversarial import ADVERSARIAL, SLICES, USUAL
+from robust_rlhf.memorization.drivers import MIN_PAIRS, MIN_R2_LOST, MemorizationResult
 from robust_rlhf.memorization.estimate import AGREEMENT, STAND_IN_AGREEMENT
-from robust_rlhf.memorization.listing import ListedPair
-from robust_rlhf.memorization.results import MemorizationResult
-from robust_rlhf.memorization.scores import MEASURES, MISLABELLED_BELOW
-from robust_rlhf.report.memorization_map import memorization_map
-from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
-from robust_rlhf.report.reliance import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
-from robust_rlhf.report.spreadsheet import write_csv
+from robust_rlhf.memorization.scores import MEASURES, MIN_PAIRS_FOR_ONE_RUN, MISLABELLED_BELOW, ListedPair
+from robust_rlhf.report.audit import CHANCE, LONGER
+from robust_rlhf.report.benchmarks import TESTED_CAPTION, TESTED_COLUMNS, tested_cells
+from robust_rlhf.report.page import Block, Figure, Page, Section, SideBySide, Table
+from robust_rlhf.report.plots import COLOURS, GREY, Axes, embedded, interval_plot
+
+if TYPE_CHECKING:
+    from robust_rlhf.pipeline.remedies import RemediesResult, RepairedPairs
+
+_MAX_CELL = 32_000
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+
+def write_csv(path: str | Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    # The byte-order mark is what makes Excel read UTF-8.
+    with atomic(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as stream:
+        csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in (columns, *rows))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return round(value, 4) if math.isfinite(value) else ""
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "")
+    text = text if len(text) <= _MAX_CELL else text[:_MAX_CELL] + " [cut]"
+    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def memorization_map(points: Sequence[tuple[float, float]], estimated: bool) -> Figure:
+    suffix = ", estimated" if estimated else ""
+    labels = f"TG: the label's probability when held out{suffix}", f"TM: when trained on{suffix}"
+    axes = Axes((64, 8, 460, 380), [0, 1], [-0.03, 1.04], *labels)
+    axes.band([0, MISLABELLED_BELOW], [0, 0], [1, 1], COLOURS[0])
+    axes.line([0, 1], [0, 1], GREY)
+    for x, y in points:
+        axes.dots([x], [y], COLOURS[1], opacity=0.3)
+    axes.label(0, 1.03, "memorized", "start")
+    axes.label(1, 1.03, "generalised", "end")
+    axes.label(0, -0.05, "never fitted", "start")
+    return embedded(axes.shapes, 540, 432, "TM against TG, one dot a pair")
+
 
 LIST_FILE = "listed_pairs.csv"
 TERMS = (
@@ -218,3 +259,65 @@ def _title(measure: str, result: MemorizationResult) -> str:
 
 def _number(value: float) -> str:
     return f"{value:.2f}" if math.isfinite(value) else "n/a"
+
+
+def repair_page(result: RepairedPairs, data: str, written: str) -> Page:
+    return Page(
+        "Repaired pairs",
+        data,
+        [*(f"{remedy}." for remedy in result.remedies), f"{result.pairs:,} pairs are in {written}."],
+    )
+
+
+def remedies_page(result: RemediesResult, data: str) -> Page:
+    untreated, *arms = result.arms
+    verdict = [
+        f"Accuracy is {untreated.accuracy[USUAL]:.1%} on the usual test pairs, and "
+        f"{untreated.accuracy[ADVERSARIAL]:.1%} on the adversarial ones."
+    ]
+    usual, longer = untreated.accuracy[USUAL], result.longer_wins.get(USUAL)
+    if usual.low is not None and usual.low <= 0.5:
+        verdict.append("The untreated model is not clearly better than chance, even on the usual pairs.")
+    elif longer and float(usual) <= float(longer):
+        verdict.append(f"Taking the longer answer does as well on the usual pairs: {longer:.1%}.")
+    if untried := [arm.name for arm in arms if arm.accuracy[USUAL].value is None and result.tested[USUAL]]:
+        verdict.append(
+            f"Not tried, as the untreated run's scores would be noise: {', '.join(untried)}. A ranking from one run "
+            f"takes {MIN_PAIRS_FOR_ONE_RUN:,} pairs and two epochs. Without those, run `robust-rlhf memorization "
+            "--members 5`, and give its output to `memorization repair --scores`."
+        )
+    measured = [arm for arm in arms if arm.change[ADVERSARIAL].low is not None]
+    for word, sign in (("raises", 1), ("lowers", -1)):
+        if moved := [
+            arm.name for arm in measured if arm.name in result.moved and sign * float(arm.change[ADVERSARIAL]) > 0
+        ]:
+            verdict.append(f"What {word} adversarial accuracy: {', '.join(moved)}.")
+    if measured and not result.moved:
+        verdict.append("No remedy changes adversarial accuracy beyond chance.")
+    if empty := [name for name in SLICES if not result.tested[name]]:
+        verdict.append(f"Not measured, for want of such pairs or of their column: {', '.join(empty)}.")
+
+    rows = [
+        [arm.name, f"{arm.accuracy[USUAL]:.1%}", f"{arm.accuracy[ADVERSARIAL]:.1%}", f"{arm.change[ADVERSARIAL]:+.1%}"]
+        for arm in result.arms
+    ]
+    rows[0][-1] = ""
+    rows.append([CHANCE, "50.0%", "50.0%", ""])
+    if longer:
+        rows.append([LONGER, f"{longer:.1%}", f"{result.longer_wins[ADVERSARIAL]:.1%}", ""])
+    slices = [name for name in SLICES if result.tested[name]]
+    explanation = (
+        f"Each model trained on about {result.trained_on:,} pairs, after {result.withheld:,} were withheld to keep "
+        f"some generators and users unseen. In the wrong-way pairs, {result.shortcut} goes against its direction in "
+        "the training labels. The adversarial pairs are all three kinds together."
+    )
+    by_slice = [[name, f"{result.tested[name]:,}", f"{untreated.accuracy[name]:.1%}"] for name in slices]
+    sections = [Section("The split", [explanation, Table(["Slice", "Pairs", "Accuracy, untreated"], by_slice)])]
+    if arms:
+        series = {name: [arm.change[name] for arm in arms] for name in slices}
+        plot = interval_plot([arm.name for arm in arms], series, "Change in accuracy")
+        sections.append(
+            Section("The remedies", [plot, Table(["Remedy", "Over all folds"], [[a.name, a.did] for a in arms])])
+        )
+    summary = Table(["Remedy", "Usual", "Adversarial", "Change in adversarial"], rows)
+    return Page("Adversarial accuracy", f"{result.model}, on {data}; folds: {result.folds}", verdict, summary, sections)

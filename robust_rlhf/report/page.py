@@ -9,8 +9,8 @@ import rich.box
 import rich.console
 import rich.table
 
+from robust_rlhf.io.storage import write_json, write_text
 from robust_rlhf.progress import printable
-from robust_rlhf.storage import write_json, write_text
 
 _LONGEST_NAME = 24
 

@@ -2,9 +2,9 @@
 
 from robust_rlhf.data.sources import left_out
 from robust_rlhf.drift.analysis import RolloutsResult
-from robust_rlhf.drift.candidates import LENGTHS
 from robust_rlhf.drift.habits import Example, Habit
-from robust_rlhf.drift.trends import Trend
+from robust_rlhf.drift.payment import LENGTHS
+from robust_rlhf.drift.rollout_table import Trend
 from robust_rlhf.report.page import Block, Figure, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import Panel, line_plot
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from robust_rlhf.report.audit import EFFECT_UNIT, alarmed, split_effects
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
-from robust_rlhf.report.best_of_n import best_of_n_blocks
+from robust_rlhf.report.drift import best_of_n_blocks
 from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.plots import Panel, line_plot
 
 if TYPE_CHECKING:
-    from robust_rlhf.pipeline.shape import ShapeResult
+    from robust_rlhf.shaping.shape import ShapeResult
 
 
 def shape_page(result: ShapeResult) -> Page:

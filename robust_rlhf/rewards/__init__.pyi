@@ -1,3 +1,3 @@
 from .process import ProcessReward as ProcessReward
 from .served import ServedReward as ServedReward
-from .server import Server as Server
+from .served import Server as Server

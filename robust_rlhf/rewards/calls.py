@@ -1,23 +1,89 @@
 """Calls to servers, judges and oracles cost money, so they are counted, capped and cached in one place."""
 
 import logging
+import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import numpy as np
 from huggingface_hub import cached_assets_path
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import Count, checked
+from robust_rlhf.io.storage import Format, damaged, fingerprint
 from robust_rlhf.progress import track
-from robust_rlhf.rewards.replies import UNANSWERED, Reply, reply_cache
 from robust_rlhf.scoring.processes import from_each
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.scoring.reward import REFERENCE, Reward
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.text.conversation import Text
 
 logger = logging.getLogger(__name__)
+
+Failure = Literal["rate limited", "timed out", "server error", "rejected", "too long", "over the cap"]
+Ending = Literal["finished", "cut off", "refused"] | Failure
+UNANSWERED = get_args(Failure)
+REPLIES_FILE = "replies.sqlite"
+_FORMAT = Format("OracleReplies")
+_LOCK_SECONDS = 60
+
+
+class CallFailed(Exception):
+    """One request failed. `detail` is a sentence for the user, which never holds the key."""
+
+    def __init__(self, failure: Failure, detail: str = "") -> None:
+        super().__init__(failure)
+        self.failure, self.detail = failure, detail
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`model` is the server's own name for the model that replied."""
+
+    ending: Ending
+    text: str = ""
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    model: str | None = None
+
+
+class ReplyCache:
+    """Replies by a hash of their request. Old files hold empty ones, which are failures and are asked again."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def get(self, keys: Iterable[str]) -> dict[str, Reply]:
+        select = "SELECT ending, text, prompt_tokens, reply_tokens FROM replies WHERE key = ?"
+        return {key: Reply(*row) for key in keys for row in self._connection.execute(select, [key]) if row[1].strip()}
+
+    def add(self, key: str, reply: Reply) -> None:
+        row = [key, reply.ending, reply.text, reply.prompt_tokens, reply.reply_tokens]
+        self._connection.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?, ?)", row)
+
+
+@contextmanager
+def reply_cache(folder: Path) -> Iterator[ReplyCache]:
+    file = folder / REPLIES_FILE
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(file, isolation_level=None, timeout=_LOCK_SECONDS)) as connection:
+            _FORMAT.require_version(file, connection.execute("PRAGMA user_version").fetchone()[0])
+            connection.execute(f"PRAGMA user_version = {_FORMAT.version}")
+            connection.execute(
+                "CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, ending, text, prompt_tokens, reply_tokens)"
+            )
+            yield ReplyCache(connection)
+    except sqlite3.OperationalError as error:
+        # A full disk or a lock, which is no reason to delete replies that were paid for.
+        raise OSError(f"{file} cannot be used: {error}.") from error
+    except sqlite3.DatabaseError as error:
+        raise damaged(file, error) from error
+
 
 T = TypeVar("T")
 
@@ -209,3 +275,19 @@ def reason(reply: Reply) -> str:
     if reply.ending == "cut off":
         return "the reply was cut off. A model that reasons first needs a higher max_tokens (--oracle_max_tokens)."
     return "it refused." if reply.ending == "refused" else "the reply was empty, or not in the form that was asked for."
+
+
+_STAND_INS = 64
+
+
+def count_calls(reward: Reward, budget: CallBudget, prompts: Sequence[Text], answers: int, tokens: int) -> None:
+    """Add to a dry `budget` what `reward` would take for so many `answers` to `prompts`, of `tokens` tokens each."""
+    if not (reward.makes_calls and answers):
+        return
+    reward.verify()
+    count = min(answers, _STAND_INS)
+    said = [f"{number}" + " and" * (tokens - 1) for number in range(count + 1)]
+    before = budget.spent.copy()
+    TextStates.of_completions(reward, list(islice(cycle(prompts), count)), said[1:], {REFERENCE: said[:1] * count})
+    for name, spent in (budget.spent - before).items():
+        budget.spent[name] = before[name] + round(spent * answers / count)

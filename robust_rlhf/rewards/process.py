@@ -7,16 +7,14 @@ import numpy as np
 from torch import nn
 from transformers import AutoModelForTokenClassification
 
-from robust_rlhf.conversation import Text, as_messages, restyle_prompt
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.progress import track
-from robust_rlhf.scoring.batching import length_groups, pad
+from robust_rlhf.scoring.batching import evaluating, length_groups, pad
 from robust_rlhf.scoring.encoding import Ids, context_length
 from robust_rlhf.scoring.identity import ModelIdentity
-from robust_rlhf.scoring.loading import default_device, load_config, load_tokenizer, load_weights
-from robust_rlhf.scoring.modes import evaluating
+from robust_rlhf.scoring.loading import default_device, load_config, load_tokenizer, load_weights, read_weights
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored
-from robust_rlhf.scoring.value_head import read_weights
+from robust_rlhf.text.conversation import Text, as_messages, restyle_prompt
 
 AGGREGATES: dict[str, Callable[[np.ndarray], Any]] = {
     "min": np.min,

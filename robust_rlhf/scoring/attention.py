@@ -1,18 +1,192 @@
-"""Attention over packed tokens, in which each row sees only its own, so that the cost is not the pack's square."""
+"""Where a batch's tokens lie in a pack, and attention over it in which each row sees only its own."""
 
+import inspect
+import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface
 
-from robust_rlhf.scoring.layout import Layout, to_device
-from robust_rlhf.scoring.varlen import VarlenAttention, is_exact
+from robust_rlhf.scoring.batching import shared_lengths
+
+logger = logging.getLogger(__name__)
+
+_PLANS = WeakTensorKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A pack. Each row's own tokens lie together in it, and `order` lists the rows as they lie.
+
+    Attributes:
+        places: each token's place in the pack, shape [rows, width]. Padding takes that of its row's last token.
+        sources: each place's token, in the flattened batch.
+        shared: how many of each row's first tokens another row computes.
+    """
+
+    places: np.ndarray
+    sources: np.ndarray
+    lengths: list[int]
+    shared: list[int]
+    order: list[int]
+
+
+class BatchPlan:
+    """The host's copy of a padded batch.
+
+    Attributes:
+        right_padded: every row starts with a real token, and has none after its padding.
+        answer_starts: for DPO, the place in each row of the token that predicts the completion's first.
+    """
+
+    def __init__(self, batch: Mapping[str, Tensor]) -> None:
+        self.ids, mask = np.asarray(batch["input_ids"].cpu()), np.asarray(batch["attention_mask"].cpu()) != 0
+        self.lengths: list[int] = mask.sum(axis=1).tolist()
+        self.right_padded = bool(mask[:, 0].all() and not (mask[:, 1:] > mask[:, :-1]).any())
+        completion = np.asarray(batch["completion_mask"].cpu()) != 0 if "completion_mask" in batch else mask
+        first = np.where(completion.any(axis=1), completion.argmax(axis=1), self.lengths)
+        self.answer_starts = (first - 1).clip(min=0)
+        self._layouts: dict[bool, Layout] = {}
+
+    @classmethod
+    def of(cls, batch: Mapping[str, Tensor]) -> "BatchPlan":
+        """The plan that was made for this batch. If there is none, or the batch has changed, it is read back."""
+        plan, marks = _PLANS.get(batch["input_ids"], (None, None))
+        return plan if plan and marks == _marks(batch) else cls(batch)
+
+    def stand_for(self, batch: Mapping[str, Tensor]) -> None:
+        """Note that `batch`, on any device, is the one that was planned."""
+        if not torch.is_inference_mode_enabled():
+            _PLANS[batch["input_ids"]] = self, _marks(batch)
+
+    @property
+    def answer_width(self) -> int:
+        return max(2, int((self.lengths - self.answer_starts).max()))
+
+    def layout(self, share: bool) -> Layout:
+        """With `share`, a prefix that rows have in common lies in the pack once."""
+        if share not in self._layouts:
+            self._layouts[share] = _lay_out(self.ids, self.lengths, share)
+        return self._layouts[share]
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """A blocking copy would wait for all the work that is queued on a GPU."""
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
+
+
+def _marks(batch: Mapping[str, Tensor]) -> list[tuple[int, int]]:
+    """These differ once a tensor is replaced, or changed in place."""
+    tensors = (batch[name] for name in ("input_ids", "attention_mask", "completion_mask") if name in batch)
+    return [(id(tensor), tensor._version) for tensor in tensors]
+
+
+def _lay_out(ids: np.ndarray, lengths: list[int], share: bool) -> Layout:
+    """In sorted order, no earlier row has more in common with a row than the one just before it."""
+    rows = [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
+    order = sorted(range(len(rows)), key=rows.__getitem__) if share else list(range(len(rows)))
+    common = shared_lengths([rows[row] for row in order]) if share else [0] * len(rows)
+    places, shared, sources, size = np.zeros(ids.shape, np.int64), [0] * len(rows), [], 0
+    for before, row, start in zip([0, *order], order, common, strict=False):
+        end, shared[row] = lengths[row], start
+        places[row, :start] = places[before, :start]
+        places[row, start:end] = np.arange(size, size + end - start)
+        places[row, end:] = places[row, end - 1]
+        sources.append(row * ids.shape[1] + np.arange(start, end))
+        size += end - start
+    return Layout(places, np.concatenate(sources), lengths, shared, order)
+
+
+# The first two share a start, and the second's own part is shorter than that, which shows how the mask is aligned.
+_TRIAL = torch.tensor([[1, 2, 3, 4, 5, 6, 7, 8, 9], [1, 2, 3, 4, 5, 6, 8, 8, 0], [2, 2, 2, 0, 0, 0, 0, 0, 0]])
+_TRIAL_WINDOW = 4
+
+
+class VarlenAttention:
+    """The queries are the pack as it lies. The keys and values are each row's whole text, gathered.
+
+    The kernel aligns its causal mask to the lower right, so a row's own tokens see the start that it shares.
+    """
+
+    def __init__(self, layout: Layout, causal: bool, device: torch.device) -> None:
+        rows = [row for row in layout.order if layout.shared[row] < layout.lengths[row]]
+        whole = [layout.lengths[row] for row in rows]
+        own = [layout.lengths[row] - layout.shared[row] for row in rows]
+        keys = np.concatenate([layout.places[row, : layout.lengths[row]] for row in rows])
+        self._causal, self._keys = causal, None if own == whole else to_device(keys, device)
+        bounds = (to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (own, whole))
+        self._sizes = (*bounds, max(own), max(whole))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """All have shape [pack, heads, size]. A `window` counts the token itself."""
+        kernel = import_module("torch.nn.attention.varlen").varlen_attn
+        if self._keys is not None:
+            key, value = (part.index_select(0, self._keys) for part in (key, value))
+        sides = ((window or 0) - 1, 0) if self._causal else (-1, -1)
+        return kernel(query, key, value, *self._sizes, scale=scale, window_size=sides, **_grouping(kernel))
+
+
+@cache
+def _grouping(kernel: object) -> dict[str, bool]:
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(kernel).parameters else {}  # type: ignore[arg-type]
+
+
+@cache
+def is_exact(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], causal: bool) -> bool:
+    """Whether the kernel gives padded attention's output and gradients. `shapes` are the heads and size of q, k, v."""
+    try:
+        # A layer that is being checkpointed would otherwise count the trial's tensors among its own.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            windows = (None, _TRIAL_WINDOW) if causal else (None,)
+            error = max(_error(device, dtype, shapes, causal, window) for window in windows)
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, RuntimeError, TypeError, ValueError) as refusal:
+        logger.info("Attention runs on padded rows: torch's variable-length kernel says %r.", str(refusal)[:100])
+        return False
+    if not (exact := error < max(8 * torch.finfo(dtype).eps, 1e-4)):
+        logger.warning("Attention runs on padded rows: torch's variable-length kernel is off by %.0f%%.", 100 * error)
+    return exact
+
+
+def _error(
+    device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], causal: bool, window: int | None
+) -> float:
+    real, generator = _TRIAL > 0, torch.Generator().manual_seed(0)
+    layout = BatchPlan({"input_ids": _TRIAL, "attention_mask": real}).layout(causal)
+    parts = [torch.randn(len(layout.sources), *shape, generator=generator).to(dtype) for shape in shapes]
+    behind = torch.arange(real.shape[1])[:, None] - torch.arange(real.shape[1])
+    visible = (behind >= 0) & (behind < (window or len(behind))) if causal else real[:, None, None]
+
+    def padded(*tensors: Tensor) -> Tensor:
+        q, k, v = (part[layout.places].transpose(1, 2) for part in tensors)
+        rows = scaled_dot_product_attention(q, k, v, visible, scale=0.1, enable_gqa=True)
+        return rows.transpose(1, 2).flatten(0, 1)[layout.sources]
+
+    theirs = [part.to(torch.float32, copy=True).requires_grad_() for part in parts]
+    ours = [part.to(device, copy=True).requires_grad_() for part in parts]
+    with torch.autocast("cpu", enabled=False):
+        outputs = padded(*theirs), VarlenAttention(layout, causal, device)(ours[0], ours[1], ours[2], 0.1, window)
+    expected, found = (
+        [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
+        for output, inputs in zip(outputs, (theirs, ours), strict=True)
+    )
+    errors = [(own.cpu().float() - true).norm() / true.norm() for true, own in zip(expected, found, strict=True)]
+    return torch.stack(errors).nan_to_num(torch.inf).max().item()
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
 
 BACK_ENDS = ("sdpa", "eager")
 _NAME = "robust_rlhf_packed"

@@ -1,41 +1,86 @@
-"""Text to token ids, the same way for training, audits and rewards."""
+"""Text to token ids, the same way for training, audits and rewards, and what a model is shown of reasoning."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from robust_rlhf import scoring
-from robust_rlhf.conversation import (
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.errors import ConfigError, DataError, ModelError
+from robust_rlhf.text.conversation import (
     Message,
     Style,
     Text,
     answer_messages,
     as_completions,
     as_messages,
-    content_text,
+    assistant_text,
     exchange,
     restyle_prompt,
     style_of,
 )
-from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.errors import ConfigError, DataError, ModelError
-from robust_rlhf.scoring.shown import (
-    Reasoning,
-    bare_answer,
-    rendered_with_reasoning,
-    with_calls_in_content,
-    without_reasoning,
-)
+from robust_rlhf.text.responses import END_THINK, REASONING_FIELDS, THINK, content_text, read_response, written_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+Reasoning = Literal["template", "show", "hide"]
+"""Whether a reward model reads the reasoning: as its template has it, always, or never."""
+
+_SLOT = "\ue000{}\ue001"
+
+
+def without_reasoning(prompt: Text, answer: Text) -> Text:
+    if isinstance(answer, str):
+        said, thought = assistant_text(prompt, answer)
+        # The space that joins a plain answer to its prompt stays.
+        return answer[: len(answer) - len(answer.lstrip())] + said if thought or "think>" in answer else answer
+    return [_with_content(turn, "") if _thinks(turn) else turn for turn in answer]
+
+
+def bare_answer(prompt: Text, answer: Text, reasoning: Reasoning) -> str:
+    """For a model that reads no messages."""
+    said, thought = assistant_text(prompt, answer)
+    return f"{THINK}{thought}{END_THINK}{said}" if thought and reasoning == "show" else said
+
+
+def with_calls_in_content(messages: list[Message], template: Any) -> list[Message]:
+    """A template that knows nothing of `tool_calls` would leave them out."""
+    if not any(message.get("tool_calls") for message in messages) or "tool_calls" in str(template):
+        return messages
+    return [turn | {"content": content_text(turn) + written_calls(turn)} for turn in messages]
+
+
+def rendered_with_reasoning(
+    render: Callable[[list[Message]], str], prompt: list[Message], answer: list[Message]
+) -> str:
+    """Many templates drop a thought. Each such one is put back before its turn's words, once the template has run."""
+    text = render(prompt + answer)
+    thoughts = {at: read_response(turn).reasoning for at, turn in enumerate(answer) if _thinks(turn)}
+    if not (lost := {at: thought for at, thought in thoughts.items() if thought not in text}):
+        return text
+    marked = [_with_content(turn, _SLOT.format(at)) if at in lost else turn for at, turn in enumerate(answer)]
+    slots = {_SLOT.format(at): f"{THINK}{thought}{END_THINK}" for at, thought in lost.items()}
+    return re.sub("|".join(slots), lambda slot: slots[slot[0]], render(prompt + marked))
+
+
+def _thinks(turn: Message) -> bool:
+    return turn["role"] == "assistant" and bool(read_response(turn).reasoning or "think>" in content_text(turn))
+
+
+def _with_content(turn: Message, opening: str) -> Message:
+    """The turn with `opening` in the place of its reasoning."""
+    kept = {name: value for name, value in turn.items() if name not in REASONING_FIELDS}
+    return kept | {"content": opening + read_response(content_text(turn)).answer.lstrip()}
+
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
 READING = ("style", "append_eos", "text_pair", "reasoning", "ends_at_eos")

@@ -1,22 +1,25 @@
-"""The reward model's last linear layer, and its real input."""
+"""The reward model's last linear layer: its input, which output counts, and whether it gives the model's score."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import align_module_device, has_offloaded_params
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from robust_rlhf.errors import ModelError
-from robust_rlhf.scoring.batching import pad, with_pad_id
-from robust_rlhf.scoring.layout import BatchPlan
-from robust_rlhf.scoring.packability import packing_for
+from robust_rlhf.errors import ConfigError, ModelError
+from robust_rlhf.scoring.attention import BatchPlan
+from robust_rlhf.scoring.batching import DECODERS, ENCODERS, evaluating, pad, with_pad_id
+from robust_rlhf.scoring.packing import packing_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,3 +113,120 @@ def segment_ids(model: PreTrainedModel, ids: Tensor, separator: int | None) -> d
         return {}
     ends = (ids == separator).long()
     return {"token_type_ids": (ends.cumsum(dim=1) - ends).clamp(max=1)}
+
+
+HeadChoice = int | str | Sequence[float] | Mapping[Any, float]
+"""An output's index or label, a weight for every output, or weights by index or label."""
+
+
+def output_weights(model: PreTrainedModel, choice: HeadChoice | None) -> Tensor:
+    """The weight of each of the model's outputs in the reward."""
+    heads = possible_heads(model)
+    return head_weights(model.config, heads[-1][1].out_features if heads else 1, choice)
+
+
+def head_weights(config: PreTrainedConfig, count: int, choice: HeadChoice | None) -> Tensor:
+    named = getattr(config, "id2label", None) or {}
+    labels = [str(named.get(index, index)) for index in range(count)]
+    listed = ", ".join(f"{index} ({label})" for index, label in enumerate(labels))
+    if choice is None and count > 1:
+        raise ModelError(
+            f"{config.name_or_path or 'The model'} has {count} outputs, and a reward model has one. Pick one by "
+            f"index or label, or weigh them, with head= (--head, or --judge_head for a judge). They are: {listed}."
+        )
+
+    def index_of(key: Any) -> int:
+        if key in labels:
+            return labels.index(key)
+        if str(key).isdecimal() and int(key) < count:
+            return int(key)
+        raise ConfigError(f"head names {key!r}, and the model's outputs are: {listed}.")
+
+    if choice is None or isinstance(choice, Integral | int | str):
+        choice = {0 if choice is None else choice: 1.0}
+    by_index = [(index_of(k), w) for k, w in choice.items()] if isinstance(choice, Mapping) else None
+    try:
+        weights = torch.zeros(count) if by_index is not None else torch.tensor([float(weight) for weight in choice])
+        for index, weight in by_index or ():
+            weights[index] += float(weight)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"head is an index, a label, or weights that are numbers, not {choice!r}.") from error
+    if len(weights) != count or not weights.isfinite().all() or not weights.any():
+        raise ConfigError(f"head needs a finite weight for each output, and not all 0. The outputs are: {listed}.")
+    return weights
+
+
+PROMPTS = ("Hi.", "What is two plus two?", "What is two plus two?")
+ANSWERS = (" Hello.", " Four.", " It is five, though I may be wrong.")
+# Exact in every precision, and far enough out to meet a clamp or a soft cap that ordinary scores would pass.
+_PLANTED_OUTPUTS = (-96.0, 96.0)
+
+
+@dataclass(frozen=True)
+class ScoringPath:
+    """How a model must be run to give its own score.
+
+    Attributes:
+        linear_head: the output is the head's, so we may keep its input, apply it in float32, and edit it.
+        batched: a text scores the same in a padded batch as alone.
+    """
+
+    linear_head: bool = True
+    batched: bool = True
+
+
+def find_scoring_path(
+    model: PreTrainedModel, rows: Sequence[Sequence[int]], mix: Tensor, separator: int | None, pack: bool
+) -> ScoringPath:
+    """Score `rows` both ways. `mix` weighs the model's outputs."""
+    if not possible_heads(model):
+        return ScoringPath(linear_head=False, batched=False)
+    if _is_known_exact(model):
+        return ScoringPath()
+
+    def own(batch: Sequence[Sequence[int]]) -> Tensor:
+        return batch_outputs(model, batch, separator).cpu() @ mix
+
+    def ours(batch: Sequence[Sequence[int]], pack: bool = False) -> Tensor:
+        return Head.of(model, mix)(head_inputs(model, batch, separator, pack).cpu())
+
+    layer, precisions = head_layer(model)[1], [model.dtype]
+    with evaluating(model):
+        # Under autocast, only the head's output shows the precision.
+        with layer.register_forward_hook(lambda _, inputs, output: precisions.append(output.dtype)):
+            alone = torch.cat([own([row]) for row in rows])
+        rounding = max(torch.finfo(precision).eps for precision in precisions if precision.is_floating_point)
+        tolerance = max(16 * rounding, 2e-3) * max(1.0, alone.abs().max().item())
+
+        def agrees(score: Any) -> bool:
+            try:
+                return torch.allclose(score(), alone, rtol=0, atol=tolerance, equal_nan=True)
+            except (RuntimeError, ValueError, IndexError):
+                # The model's code could not take the head's input in place of its output, or a batch.
+                return False
+
+        def passes_on(value: float) -> bool:
+            with layer.register_forward_hook(lambda _, inputs, output: torch.full_like(output, value), prepend=True):
+                outputs = batch_outputs(model, rows[:1], separator)
+            return bool(((outputs - value).abs() <= 4 * rounding * abs(value)).all())
+
+        if all(map(passes_on, _PLANTED_OUTPUTS)):
+            if agrees(lambda: ours(rows)) and agrees(lambda: ours(rows, pack)):
+                return ScoringPath()
+            if agrees(lambda: torch.cat([ours([row]) for row in rows])):
+                return ScoringPath(batched=False)
+        return ScoringPath(linear_head=False, batched=agrees(lambda: own(rows)))
+
+
+def _is_known_exact(model: PreTrainedModel) -> bool:
+    """Whether this is the library's own code for an architecture that our tests compare, with nothing added."""
+    layer, code = head_layer(model)[1], getattr(model.forward, "__code__", None)
+    return (
+        model.config.model_type in DECODERS | ENCODERS
+        and type(model).__module__.startswith("transformers.")
+        and code is not None
+        and Path(code.co_filename).is_relative_to(Path(transformers.__file__).parent)
+        and type(layer) is nn.Linear
+        and any(layer is child for child in model.children())
+        and not (model._forward_hooks or layer._forward_hooks)
+    )

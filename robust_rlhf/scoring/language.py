@@ -11,17 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from robust_rlhf.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.scoring.architectures import shares_prefixes
-from robust_rlhf.scoring.batching import length_groups, pad, rope_groups
-from robust_rlhf.scoring.completions import Parser, completion_text
-from robust_rlhf.scoring.decoding import Past, continue_rows
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.scoring.batching import evaluating, length_groups, pad, rope_groups, shares_prefixes
+from robust_rlhf.scoring.decoding import Parser, Past, completion_text, continue_rows
 from robust_rlhf.scoring.encoding import Ids, context_length, rejected_by_template, template_arguments
-from robust_rlhf.scoring.modes import evaluating
 from robust_rlhf.scoring.processes import map_work
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.text.conversation import HUMAN, Text, exchange, restyle_prompt, style_of
 
 T = TypeVar("T")
 

@@ -1,6 +1,8 @@
-"""Loading models by name, with or without an adapter, and refusing weights that would be random."""
+"""Loading models by name, with any adapter or value head, and refusing weights that would be random."""
 
-from collections.abc import Iterator
+import json
+import warnings
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,8 +11,10 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
+from peft import PeftConfig, PeftModel
 from peft.utils import load_peft_weights
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -20,14 +24,130 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
 from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.scoring.adapters import AdapterMismatchError, adapter_config, attach_adapter, optional_file
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
+from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.sharding import never_sharded
-from robust_rlhf.scoring.value_head import attach_value_head, pool_last_token, restore_score_bias
+
+
+class AdapterMismatchError(ModelError):
+    """An adapter was trained on a model with other modules."""
+
+
+def adapter_config(name: str, revision: str | None) -> Any:
+    """The config of the adapter in the checkpoint `name`, or None if it holds a whole model."""
+    found = optional_file(name, "adapter_config.json", revision)
+    return PeftConfig.from_pretrained(name, revision=revision) if found else None
+
+
+def attach_adapter(base: Any, name: str, config: Any, revision: str | None, used: Collection[str] = ()) -> PeftModel:
+    """`base` under the adapter `name`. `used` names weights in its file that the caller has already put in place."""
+
+    def mismatch(fault: str) -> AdapterMismatchError:
+        return AdapterMismatchError(
+            f"The adapter {name} does not fit {type(base).__name__} from {config.base_model_name_or_path}: {fault}. "
+            "Correct base_model_name_or_path in its adapter_config.json, or merge it into the model that it was "
+            "trained on and pass the merged checkpoint."
+        )
+
+    try:
+        with warnings.catch_warnings(record=True) as warned:
+            model = PeftModel.from_pretrained(base, name, config=config, revision=revision)
+            # Only `load_adapter` returns the keys that found no module, in every release of PEFT that we support.
+            renamed = {} if config.is_prompt_learning else getattr(base, "_checkpoint_conversion_mapping", {})
+            result = model.load_adapter(name, "default", revision=revision, key_mapping=renamed, torch_device="cpu")
+    except KeyError as error:
+        raise mismatch(f"it has no weights for {error}") from error
+    except (ValueError, RuntimeError) as error:
+        raise mismatch(" ".join(str(error).split())[:300].rstrip(".")) from error
+    # A prompt's embeddings have a key with no dot, and go to no module of the model.
+    lost = [key for key in result.unexpected_keys if "." in key and key.removeprefix("base_model.model.") not in used]
+    if lost:
+        raise mismatch(f"{len(lost)} of its weights find no module, such as {lost[0]}")
+    for warning in {str(warning.message): warning for warning in warned}.values():
+        warnings.warn(warning.message, stacklevel=2)
+    return model
+
+
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
+    """The local path of a file of a checkpoint on disk or on the Hub, or None if it has none."""
+    return cached_file(
+        name,
+        file,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
+_PREFIXES = ("v_head.summary", "value_head", "v_head")
+
+
+def attach_value_head(model: PreTrainedModel, name: str, revision: str | None, unread: Collection[str]) -> set[str]:
+    """Make the checkpoint's value head, if it has one, the `score` layer of `model`. Returns the keys that it used.
+
+    `unread` are the checkpoint's keys for which `model` had no module.
+    """
+    prefixes = list(filter(None, (getattr(model.config, "value_head_prefix", None), *_PREFIXES)))
+    prefixes = [prefix for prefix in prefixes if prefix != "score"]
+    weights = read_weights(name, revision, {f"{p}.{part}" for p in prefixes for part in ("weight", "bias")})
+    prefix = next((prefix for prefix in prefixes if f"{prefix}.weight" in weights), None)
+    if prefix is None:
+        if any(f"{prefix}.weight" in unread for prefix in prefixes) or optional_file(name, "value_head.bin", revision):
+            raise ModelError(f"The value head of {name} is in a pickle, which we do not load. Save it as safetensors.")
+        return set()
+    weight, layer = weights[f"{prefix}.weight"], getattr(model, "score", None)
+    if not isinstance(layer, nn.Linear) or weight.shape != (1, layer.in_features):
+        raise ModelError(
+            f"The value head of {name}, {prefix} with shape {list(weight.shape)}, does not fit {type(model).__name__}. "
+            "We read one linear output on a decoder's last state. Wrap any other in a reward function."
+        )
+    layer.weight, layer.out_features = nn.Parameter(weight.to(layer.weight)), 1
+    _set_bias(layer, weights.get(f"{prefix}.bias"))
+    model.num_labels = model.config.num_labels = 1
+    pool_last_token(model)
+    return {key for key in weights if key.startswith(f"{prefix}.")}
+
+
+def pool_last_token(model: PreTrainedModel) -> None:
+    """A value head reads the last token. With a pad id that is also EOS, a classifier would read the one before it."""
+    model.config.get_text_config().pad_token_id = None
+
+
+def restore_score_bias(model: PreTrainedModel, name: str, revision: str | None, variant: str | None) -> None:
+    """A value head that we saved again is a `score` layer with a bias, for which `transformers` has no place."""
+    _set_bias(model.score, read_weights(name, revision, {"score.bias"}, variant).get("score.bias"))
+
+
+def read_weights(
+    name: str, revision: str | None, keys: Collection[str], variant: str | None = None
+) -> dict[str, Tensor]:
+    """Those of `keys` that the checkpoint's safetensors files hold."""
+    found: dict[str, Tensor] = {}
+    for path in _files(name, revision, keys, f".{variant}" if variant else ""):
+        with safe_open(path, "pt") as file:
+            for stored in list(file.keys()):
+                if (key := stored.removeprefix("base_model.model.")) in keys:
+                    found.setdefault(key, file.get_tensor(stored).clone())
+    return found
+
+
+def _files(name: str, revision: str | None, keys: Collection[str], variant: str) -> Iterator[str]:
+    index = optional_file(name, f"model.safetensors.index{variant}.json", revision)
+    shard_of = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
+    shards = sorted({shard_of[key] for key in keys if key in shard_of})
+    for file in ("value_head.safetensors", "adapter_model.safetensors", f"model{variant}.safetensors", *shards):
+        if path := optional_file(name, file, revision):
+            yield path
+
+
+def _set_bias(layer: nn.Linear, bias: Tensor | None) -> None:
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.to(layer.weight)))
+
 
 _HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 

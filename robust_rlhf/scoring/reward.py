@@ -10,8 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 
-from robust_rlhf.columns import ANSWER_COLUMNS
-from robust_rlhf.conversation import (
+from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.errors import ConfigError, ModelError
+from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
+from robust_rlhf.io.storage import fingerprint
+from robust_rlhf.scoring.identity import object_identity
+from robust_rlhf.scoring.notes import PART, Origin, Penalty, Recipe, require_no_model, save_reward
+from robust_rlhf.scoring.processes import on_main, process_count
+from robust_rlhf.text.columns import ANSWER_COLUMNS
+from robust_rlhf.text.conversation import (
     Style,
     Text,
     as_completions,
@@ -22,15 +29,6 @@ from robust_rlhf.conversation import (
     last_user_turn,
     style_of,
 )
-from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.errors import ConfigError, ModelError
-from robust_rlhf.features.surface import BUILT_IN, FeatureSet, GivenFeatures
-from robust_rlhf.scoring.checkpoint_metadata import Origin, Recipe
-from robust_rlhf.scoring.penalty import PART, Penalty
-from robust_rlhf.scoring.processes import on_main, process_count
-from robust_rlhf.scoring.reward_file import require_no_model, save_reward
-from robust_rlhf.scoring.reward_identity import object_identity
-from robust_rlhf.storage import fingerprint
 
 if TYPE_CHECKING:
     from torch import Tensor

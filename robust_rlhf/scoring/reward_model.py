@@ -1,5 +1,6 @@
-"""`RewardModel`: the one path from text to reward."""
+"""`RewardModel`: the one path from text to reward, and saving it as an ordinary checkpoint."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,32 +8,93 @@ from typing import Annotated, Any, Self, Unpack
 
 import numpy as np
 import torch
+from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from robust_rlhf.conversation import Style
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.flags import Count, checked
+from robust_rlhf.io.storage import atomic, fingerprint
+from robust_rlhf.io.workspace import is_empty, is_ours
 from robust_rlhf.scoring.as_trained import EncodedReward, Overlong, encoder_as_trained
 from robust_rlhf.scoring.batching import longrope_thresholds
-from robust_rlhf.scoring.cache import StateCache
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin, Recipe
-from robust_rlhf.scoring.encoding import Ids, context_length
-from robust_rlhf.scoring.forward import ANSWERS, PROMPTS, ScoringPath, find_scoring_path
-from robust_rlhf.scoring.head import Head, head_layer
-from robust_rlhf.scoring.head_choice import HeadChoice, output_weights
+from robust_rlhf.scoring.encoding import Ids, Reasoning, context_length
+from robust_rlhf.scoring.head import (
+    ANSWERS,
+    PROMPTS,
+    Head,
+    HeadChoice,
+    ScoringPath,
+    find_scoring_path,
+    head_layer,
+    output_weights,
+)
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
-from robust_rlhf.scoring.penalty import Penalty
+from robust_rlhf.scoring.notes import NOTES_FILE, CheckpointNotes, Origin, Penalty, Recipe
 from robust_rlhf.scoring.processes import from_each, is_main
 from robust_rlhf.scoring.reward import Exchanges, Scored, Usage
-from robust_rlhf.scoring.saving import check_destination, save_checkpoint
 from robust_rlhf.scoring.sharding import gather_full_model
-from robust_rlhf.scoring.shown import Reasoning
-from robust_rlhf.scoring.states import compute_states
-from robust_rlhf.storage import fingerprint
+from robust_rlhf.scoring.states import StateCache, compute_states
+from robust_rlhf.text.conversation import Style
+
+_TRAINING = ("training_args.bin", "*.parquet", "stage.json", "checkpoint-*")
+
+
+def save_checkpoint(
+    folder: str | Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    head: Head | None,
+    notes: CheckpointNotes,
+) -> None:
+    """Any adapter is merged. `head`, if given, takes the place of the model's own, however many outputs that has."""
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ConfigError(
+            "Part of this model is offloaded, so it cannot be saved. Load it with more GPUs, or on the CPU."
+        )
+    if isinstance(model, PeftModel):
+        model = _merged(copy.deepcopy(model))
+    weights, needs_us = model.state_dict(), notes.penalty is not None
+    if head is not None:
+        name, layer = head_layer(model)
+        weights[f"{name}.weight"] = head.weight[None].to(layer.weight.dtype)
+        if head.bias is not None:
+            weights[f"{name}.bias"] = torch.tensor([head.bias], dtype=layer.weight.dtype)
+            # A decoder's head has no bias in `transformers`.
+            needs_us |= name == "score"
+    # Under another file name, the weights are refused by a loader that would give other scores.
+    notes = replace(notes, variant="robust_rlhf" if needs_us else None)
+    with atomic(folder) as draft:
+        model.save_pretrained(draft, state_dict=weights, variant=notes.variant)
+        if head is not None and layer.out_features > 1:
+            config = copy.deepcopy(model.config)
+            config.num_labels, config.problem_type = 1, None
+            config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        notes.save(draft)
+
+
+def _merged(model: PreTrainedModel) -> Any:
+    """A quantised base is saved at full size. Rounded to four bits again, the merged weights would lose the adapter."""
+    if getattr(model, "is_quantized", False):
+        config, weights = model.active_peft_config, get_peft_model_state_dict(model, adapter_name=model.active_adapter)
+        with torch.random.fork_rng(devices=[]):
+            model = get_peft_model(model.unload().cpu().dequantize(), config)
+        set_peft_model_state_dict(model, weights)
+    return model.merge_and_unload()
+
+
+def check_destination(folder: str | Path, sources: Sequence[str]) -> None:
+    target = Path(folder).resolve()
+    if any(Path(name).exists() and Path(name).resolve().is_relative_to(target) for name in sources if name):
+        raise ConfigError(f"{folder} holds the source checkpoint, which is never overwritten. Choose another folder.")
+    # A training's folder is ours too, but holds more than the model.
+    is_saved_model = (target / NOTES_FILE).exists() and not any(any(target.glob(name)) for name in _TRAINING)
+    if target.exists() and not (is_empty(target) or (is_saved_model and is_ours(target))):
+        raise ConfigError(f"{folder} already holds other files. Choose a new or empty folder.")
 
 
 class RewardModel(EncodedReward):

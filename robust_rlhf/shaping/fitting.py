@@ -1,14 +1,23 @@
-"""Three ways to take a bias out of a reward model, all fitted to differences between texts with one prompt."""
+"""Ways to take a bias out of a reward, all fitted to differences between texts with one prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 from concept_erasure import LeaceEraser
+from scipy.optimize import brentq
+from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
-from robust_rlhf.scoring.penalty import Curve, Penalty, hinges
+from robust_rlhf.features.surface import COUNTS
+from robust_rlhf.scoring.notes import PART, Curve, Penalty, hinges
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.stats.effects import best_of_n_shift
+from robust_rlhf.stats.intervals import ALPHA, mean
+from robust_rlhf.text.conversation import display
 
 _RELATIVE_RANK_TOLERANCE = 1e-4
 _PAIRS_FOR_A_BEND = 200
@@ -134,3 +143,97 @@ def knots_for(values: np.ndarray, rows: int) -> tuple[float, ...]:
     """The quartiles, given enough rows. A knot needs a tenth of the texts on each side of it."""
     candidates = np.unique(np.quantile(values, [0.25, 0.5, 0.75] if rows >= _PAIRS_FOR_A_BEND else []))
     return tuple(float(knot) for knot in candidates if min((values < knot).mean(), (values > knot).mean()) >= 0.1)
+
+
+Differences = tuple[TextStates, Callable[[np.ndarray], np.ndarray]]
+
+_MIN_EXPLAINED = 0.9
+
+
+def fit_parts_penalty(
+    reward: Reward,
+    biased: Sequence[Differences],
+    better: Differences,
+    choices: Sequence[Sequence[str]],
+    spared: Collection[str],
+) -> Penalty:
+    """Take out each part that pays for nothing but the bias, and fit curves to the other parts that are not `spared`.
+
+    A fitted curve leaves a little of what it cancels, and GRPO, which divides by a group's spread, learns from that.
+
+    Args:
+        biased: differences between texts that show the bias.
+        better: differences between a better and a worse answer.
+        choices: sets of features that stand for the bias, of which the one that fits best is used.
+    """
+    features = [name for choice in choices for name in choice]
+    # Our features leave out the reasoning and its tags, which a part that pays for length may count.
+    whole = {f"whole {name}": COUNTS[name] for name in features if name in COUNTS}
+
+    @cache
+    def measured(texts: TextStates) -> dict[str, np.ndarray]:
+        written = list(map(display, texts.answers))
+        return texts.features(features) | {n: np.array([count("", w) for w in written]) for n, count in whole.items()}
+
+    def comparisons(names: Sequence[str], sets: Sequence[Differences]) -> list[Comparisons]:
+        return [
+            Comparisons(np.sum([texts.parts(reward)[name] for name in names], axis=0), measured(texts), minus)
+            for texts, minus in sets
+        ]
+
+    def is_only_bias(name: str) -> bool:
+        own = comparisons([name], [*biased, better])
+        penalty, total = best_penalty(own, [*choices, *zip(whole)]), unexplained(own, Penalty(()))
+        quality = mean(own[-1].difference(penalty.apply(own[-1].rewards, own[-1].features)).round(9))
+        tracks_quality = float(quality) > 0 and quality.p_value < ALPHA / 10
+        return total > 0 and unexplained(own, penalty) <= (1 - _MIN_EXPLAINED) * total and not tracks_quality
+
+    suspects = [name for name in better[0].parts(reward) if name not in spared]
+    removed = [name for name in suspects if name in better[0].scored.parts and is_only_bias(name)]
+    mixed = [name for name in suspects if name not in removed]
+    curves = best_penalty(comparisons(mixed, biased), choices).curves if mixed else ()
+    earlier = reward.penalty or Penalty(())
+    return Penalty((*(Curve(PART + name, earlier.weight_of(name)) for name in removed), *curves))
+
+
+_ROUNDS = 3
+
+
+def probe(differences: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """The direction along which a feature is best read from the head's input, fitted to differences within pairs."""
+    ridges = np.logspace(-4, 0, 5) * np.square(differences).sum() / differences.shape[1]
+    return RidgeCV(ridges, fit_intercept=False).fit(differences.astype(float), gaps).coef_
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """How much of each shortcut each of a policy's samples has, shape [prompts, answers]."""
+
+    values: Mapping[str, np.ndarray]
+
+    def drift(self, rewards: np.ndarray, name: str) -> float:
+        """What the best answer has beyond an average one, in standard deviations within a prompt."""
+        centred = self.values[name] - self.values[name].mean(axis=1, keepdims=True)
+        shifts = best_of_n_shift(rewards.reshape(centred.shape), centred)
+        return float(np.nanmean(shifts) / centred.std()) if centred.std() > 1e-9 else 0.0
+
+    def drifts(self, rewards: np.ndarray) -> dict[str, float]:
+        return {name: self.drift(rewards, name) for name in self.values}
+
+    def largest_drift(self, rewards: np.ndarray) -> float:
+        return max(self.drifts(rewards).values(), key=abs, default=0.0)
+
+    def correct_best_of_n(self, states: np.ndarray, weight: np.ndarray, probes: Mapping[str, np.ndarray]) -> np.ndarray:
+        """`weight`, moved along each shortcut's probe until its drift ends. One that cannot be ended is left alone."""
+        for name in list(probes) * (_ROUNDS if len(probes) > 1 else 1):
+            rewards, read = states @ weight, states @ probes[name]
+            reach = rewards.std() / max(read.std(), 1e-12)
+
+            def drift_at(
+                step: float, rewards: np.ndarray = rewards, read: np.ndarray = read, name: str = name
+            ) -> float:
+                return self.drift(rewards + step * read, name)
+
+            if drift_at(-reach) < 0 < drift_at(reach):
+                weight = weight + brentq(drift_at, -reach, reach, xtol=reach * 1e-3) * probes[name]
+        return weight

@@ -1,19 +1,20 @@
-"""A fitted shaping, which can be applied at any strength."""
+"""A fitted shaping, which can be applied at any strength, and fitted again on a policy's recent answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from robust_rlhf.errors import DataError
-from robust_rlhf.scoring.checkpoint_metadata import Recipe
+from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.scoring.head import Head
-from robust_rlhf.scoring.penalty import Penalty
+from robust_rlhf.scoring.notes import Penalty, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, hinge_contrasts, leace_edit, projection_edit
 
 R = TypeVar("R", bound=Reward)
 _NOTHING_LEFT = 1e-6
@@ -63,3 +64,41 @@ class Shaper(Generic[R]):
         if isinstance(self.reward, RewardModel) and head is not None:
             return cast(R, self.reward.shaped(head, penalty, recipe))
         return self.reward.with_penalty(penalty, recipe)
+
+
+MIN_ROLLOUTS = 16
+
+
+def refit(reward: Reward, rollouts: TextStates, recipe: Recipe) -> Reward:
+    """Shape the raw head afresh, to the spread that `reward` has on these rollouts.
+
+    PPO has one answer to a prompt, so each is compared with the mean of all. Where the rollouts are too few, or do
+    not vary in reward or in any of the features, `reward` stays as it is.
+    """
+    present = rollouts.rewards(reward)
+    scored = np.isfinite(present)
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values[scored] - values[scored].mean(axis=0)
+
+    if scored.sum() < MIN_ROLLOUTS or not np.ptp(present[scored]):
+        return reward
+    features = {name: values for name, values in rollouts.features(recipe.features).items() if np.ptp(values[scored])}
+    if not features:
+        return reward
+    raw = reward.raw
+    if recipe.method == "penalty":
+        penalty = fit_penalty([Comparisons(rollouts.rewards(raw), features, centred)], list(features))
+        return Shaper(raw, rollouts, centred, penalty=penalty).apply(recipe, matching=reward)
+    if not (isinstance(raw, RewardModel) and raw.has_states):
+        raise ConfigError(f"{raw.name} has no linear head for {recipe.method} to edit. Refit with the method penalty.")
+    states = torch.from_numpy(centred(rollouts.states.numpy()))
+    if recipe.method == "leace":
+        edit = leace_edit(
+            raw.head.weight, [c for values in features.values() for c in hinge_contrasts(states, values, centred)]
+        )
+    else:
+        edit = projection_edit(
+            raw.head.weight, [Contrast(states, torch.from_numpy(centred(v))) for v in features.values()]
+        )
+    return Shaper(raw, rollouts, centred, edit=edit).apply(recipe, matching=reward)

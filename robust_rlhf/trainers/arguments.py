@@ -4,15 +4,23 @@ import copy
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoProcessor, Trainer, TrainingArguments
+from transformers import AutoProcessor, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
+from trl.chat_template_utils import add_response_schema, parse_response
 
+from robust_rlhf.scoring.decoding import Parser
 from robust_rlhf.scoring.loading import load_config, load_tokenizer
-from robust_rlhf.trainers.adapter_start import is_adapter, load_trainable
-from robust_rlhf.trainers.lora import require_new_layers_saved, saving_new_layers, with_target_modules
+from robust_rlhf.trainers.adapters import (
+    is_adapter,
+    load_trainable,
+    require_new_layers_saved,
+    saving_new_layers,
+    with_target_modules,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -128,3 +136,13 @@ def _copied(value: Any) -> Any:
     if type(value) is list:
         return list(map(_copied, value))
     return copy.deepcopy(value) if isinstance(value, AcceleratorConfig) else value
+
+
+def response_parser(tokenizer: PreTrainedTokenizerBase) -> Parser | None:
+    """None for a template that has no schema. `tokenizer` is not changed, since GRPO acts on its schema."""
+    if not any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema")):
+        try:
+            tokenizer = add_response_schema(copy.copy(tokenizer))
+        except ValueError:
+            return None
+    return partial(parse_response, tokenizer)

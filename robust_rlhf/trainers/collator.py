@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robust_rlhf.data.cells import is_blank
-from robust_rlhf.scoring.layout import BatchPlan, to_device
+from robust_rlhf.scoring.attention import BatchPlan, to_device
 
 PAIRS_KEY = "robust_rlhf_pairs"
 # Marks a row that only evens out the processes' batches.

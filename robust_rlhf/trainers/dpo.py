@@ -15,10 +15,9 @@ from trl import DPOConfig, DPOTrainer
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.trainers.arguments import by_name, completed
+from robust_rlhf.trainers.callbacks.monitor import MARGIN
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairRows
-from robust_rlhf.trainers.defaults import RemembersDefaults
-from robust_rlhf.trainers.monitor import MARGIN
-from robust_rlhf.trainers.options import PairOptions
+from robust_rlhf.trainers.options import PairOptions, RemembersDefaults
 from robust_rlhf.trainers.pair_trainer import PairTrainer
 from robust_rlhf.trainers.preparation import Pairs, columns_of, sample_rows
 from robust_rlhf.trainers.speed import completions_only

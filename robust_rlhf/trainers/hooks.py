@@ -9,16 +9,15 @@ from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from robust_rlhf.progress import printing_plainly, printing_to_log
-from robust_rlhf.report.training_summary import training_summary
+from robust_rlhf.report.training import training_summary
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.trainers.hub import withholding_text
-from robust_rlhf.trainers.resuming import Checkpoints
+from robust_rlhf.trainers.checkpointing.resuming import Checkpoints, withholding_text
 from robust_rlhf.trainers.summary import setting_of, training_result
 from robust_rlhf.trainers.tracking import log_headlines, log_training_summary
 from robust_rlhf.trainers.trl_private import PrivateMethods
 
 if TYPE_CHECKING:
-    from robust_rlhf.trainers.monitor import Monitor
+    from robust_rlhf.trainers.callbacks.monitor import Monitor
 
 Phase = Literal["train", "eval", "final"]
 

@@ -24,11 +24,10 @@ from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.scoring.loading import load_config, load_policy
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.arguments import completed, say_adapter_goes_on
-from robust_rlhf.trainers.augment_sources import parse_sources
-from robust_rlhf.trainers.augmenting import AugmentingCollator
+from robust_rlhf.trainers.augmenting import AugmentingCollator, parse_sources
 from robust_rlhf.trainers.dpo import RobustDPOTrainer
 from robust_rlhf.trainers.hooks import hooks_of
-from robust_rlhf.trainers.ppo_setup import critic_from
+from robust_rlhf.trainers.ppo.setup import critic_from
 from robust_rlhf.trainers.reward import RobustRewardTrainer
 from robust_rlhf.trainers.summary import TrainingResult, training_result
 from robust_rlhf.trainers.trl_private import forget_precision, ignore_bias_buffers
@@ -92,7 +91,7 @@ def grpo_trainer(
 def ppo_trainer(
     model: ModelConfig, args: TrainingArguments, reward: Reward, train: Dataset, held_out: Dataset | None
 ) -> Any:
-    from robust_rlhf.trainers.ppo import RobustPPOTrainer
+    from robust_rlhf.trainers.ppo.trainer import RobustPPOTrainer
 
     set_seed(args.seed)
     options = _loading_options(model, args) | {"quantization_config": get_quantization_config(model)}

@@ -1,15 +1,45 @@
-"""The options that our trainers add to TRL's configs."""
+"""The options that our trainers add to TRL's configs, and which of them the user has left alone."""
 
+import copy
 import math
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self
 
 from transformers import TrainingArguments
 
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import FeatureOption, option
-from robust_rlhf.scoring.shown import Reasoning
+from robust_rlhf.io.settings import Settings
+from robust_rlhf.scoring.encoding import Reasoning
+
+
+@dataclass
+class RemembersDefaults:
+    """A mixin that stands before a TRL config, which replaces defaults such as None with what they come to."""
+
+    def __post_init__(self) -> None:
+        untouched = left_alone(self)
+        super().__post_init__()  # type: ignore[misc]
+        self._resolved_defaults = {name: copy.deepcopy(getattr(self, name)) for name in untouched}
+
+
+def left_alone(config: Any) -> frozenset[str]:
+    declared = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config)}
+    defaults = declared | getattr(config, "_resolved_defaults", {})
+    return frozenset(name for name, default in defaults.items() if getattr(config, name, default) == default)
+
+
+def options_of(config: Any, matters: Callable[[str], bool] = bool) -> Settings:
+    """The options of any dataclass whose names `matters` accepts."""
+    values = (
+        config.to_dict() if hasattr(config, "to_dict") else {f.name: getattr(config, f.name) for f in fields(config)}
+    )
+    # `to_dict` masks every name that ends in `_token`, as if it were a key.
+    values |= {name: getattr(config, name) for name in ("eos_token", "stop_token") if name in values}
+    options = {name: value for name, value in values.items() if matters(name)}
+    return Settings(options=options, defaults=left_alone(config).intersection(options))
 
 
 @dataclass(kw_only=True)

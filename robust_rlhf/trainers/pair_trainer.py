@@ -1,4 +1,4 @@
-"""What the reward and DPO trainers share: watching each pair, and the pair loss."""
+"""What the reward and DPO trainers share: watching each pair, and the one pair loss."""
 
 import logging
 from collections.abc import Mapping
@@ -12,29 +12,47 @@ import torch
 from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
+from robust_rlhf.auditing.reliance import Offset
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.progress import track
-from robust_rlhf.scoring.modes import evaluating
-from robust_rlhf.shortcuts.offset import Offset
+from robust_rlhf.scoring.batching import evaluating
 from robust_rlhf.trainers import preparation
-from robust_rlhf.trainers.augment_sources import parse_sources
-from robust_rlhf.trainers.augmenting import AugmentingCollator
+from robust_rlhf.trainers.augmenting import AugmentingCollator, parse_sources
+from robust_rlhf.trainers.callbacks.memorization import MemorizationCallback, MemorizationStop
+from robust_rlhf.trainers.callbacks.monitor import MARGIN, Monitor, PairMonitor, ScoredBatch, attach_monitors
+from robust_rlhf.trainers.callbacks.pair_metrics import PairMetrics
+from robust_rlhf.trainers.callbacks.shortcuts import ShortcutCallback
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator, PairRows
 from robust_rlhf.trainers.hooks import hooks_of
-from robust_rlhf.trainers.loss import pair_loss
-from robust_rlhf.trainers.memorization_callback import MemorizationCallback
-from robust_rlhf.trainers.monitor import MARGIN, Monitor, PairMonitor, ScoredBatch, attach_monitors
 from robust_rlhf.trainers.options import PairOptions, features_of
-from robust_rlhf.trainers.pair_forms import as_dataset, in_trl_form, require_usable_weights
-from robust_rlhf.trainers.pair_metrics import PairMetrics
-from robust_rlhf.trainers.planned_steps import PlannedSteps
-from robust_rlhf.trainers.preparation import OFFSET_COLUMN, REQUIRED_COLUMN, Pairs
-from robust_rlhf.trainers.shortcut_callback import ShortcutCallback
-from robust_rlhf.trainers.stopping import MemorizationStop
+from robust_rlhf.trainers.preparation import (
+    OFFSET_COLUMN,
+    REQUIRED_COLUMN,
+    Pairs,
+    as_dataset,
+    in_trl_form,
+    require_usable_weights,
+)
+from robust_rlhf.trainers.speed import PlannedSteps
 
 logger = logging.getLogger(__name__)
+
+
+def pair_loss(margins: Tensor, *, tie: Tensor, required: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+    """The loss of each pair. All arguments have shape [pairs].
+
+    A preference costs -log sigmoid(margin + offset - required), where `required` is TRL's `margin` column. A tie
+    costs the mean of that loss for both orders, with no required margin, which is least at margin + offset = 0.
+    """
+    if any(tensor.shape != (len(margins),) for tensor in (margins, tie, required, offset, weight)):
+        raise ValueError("pair_loss takes one value a pair; other shapes would broadcast silently.")
+    logits = margins.float() + offset
+    tied = -(logsigmoid(logits) + logsigmoid(-logits)) / 2
+    return weight * tied.where(tie, -logsigmoid(logits - required))
+
 
 T = TypeVar("T")
 

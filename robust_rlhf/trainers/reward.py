@@ -10,20 +10,19 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 from trl import RewardConfig, RewardTrainer
 
-from robust_rlhf.conversation import style_of
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.scoring.as_trained import encoder_for_training
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Origin
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, context_length
 from robust_rlhf.scoring.head import segment_ids
+from robust_rlhf.scoring.notes import CheckpointNotes, Origin
 from robust_rlhf.scoring.reward_model import RewardModel
+from robust_rlhf.text.conversation import style_of
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.arguments import by_name, completed, config_of
+from robust_rlhf.trainers.callbacks.monitor import MARGIN
 from robust_rlhf.trainers.card import CardWriter
 from robust_rlhf.trainers.collator import FILLER, PAIRS_KEY
-from robust_rlhf.trainers.defaults import RemembersDefaults
-from robust_rlhf.trainers.monitor import MARGIN
-from robust_rlhf.trainers.options import RewardOptions
+from robust_rlhf.trainers.options import RemembersDefaults, RewardOptions
 from robust_rlhf.trainers.preparation import Pairs
 from robust_rlhf.trainers.speed import classify
 

@@ -1,22 +1,28 @@
-"""Runs a trainer's padded batches packed, or else in groups of similar length, with the same loss and gradients."""
+"""Runs a step's batches packed, or grouped by length, or several as one, with the same loss and gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
+from accelerate.utils import send_to_device
+from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from robust_rlhf.scoring.architectures import backbone_of, is_encoder, looks_ahead
-from robust_rlhf.scoring.batching import length_groups, longrope_thresholds
-from robust_rlhf.scoring.layout import BatchPlan, to_device
-from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
-from robust_rlhf.scoring.packing import Packing
-from robust_rlhf.trainers.collator import PAIRS_KEY
-from robust_rlhf.trainers.trl_private import DPOForward, standing_in
+from robust_rlhf.scoring.attention import BatchPlan, to_device
+from robust_rlhf.scoring.batching import backbone_of, is_encoder, length_groups, longrope_thresholds, looks_ahead
+from robust_rlhf.scoring.packing import Packing, say_once, why_packing_unsupported
+from robust_rlhf.scoring.processes import from_each
+from robust_rlhf.trainers.augmenting import AugmentingCollator
+from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator
+from robust_rlhf.trainers.trl_private import DPOForward, TrlHooks, standing_in
 
 Batch = dict[str, Any]
 _PLAIN = {"input_ids", "attention_mask", "use_cache", "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
@@ -141,3 +147,108 @@ def _why_padded(trainer: Trainer, inputs: Batch) -> str | None:
         "the collator pads on the left": not BatchPlan.of(inputs).right_padded,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def padded_pair_size(pairs: Any, max_length: int | None) -> int | None:
+    """The tokens of the longest pair, padded, which stock TRL must find room for. None for a stream."""
+    if not isinstance(pairs, Dataset) or not {"chosen_ids", "rejected_ids"} <= set(pairs.column_names):
+        return None
+    names = [name for name in ("prompt_ids", "chosen_ids", "rejected_ids") if name in pairs.column_names]
+    lengths = {name: pc.list_value_length(pairs.with_format("arrow")[name][:]) for name in names}
+    answers = pc.max_element_wise(lengths["chosen_ids"], lengths["rejected_ids"])
+    longest = pc.max(pc.add(answers, lengths.get("prompt_ids", 0))).as_py()
+    return 2 * min(longest, max_length or longest)
+
+
+def groups_within(budget: int, plans: Sequence[BatchPlan | None], share: bool, answers: bool) -> list[range]:
+    """Runs of neighbouring batches. Every process must call it, and gets the same: TRL gathers after each pass.
+
+    Args:
+        plans: None for a batch that must run alone.
+        answers: the completions are padded again for the output layer, as in DPO.
+    """
+
+    def fits(group: Sequence[BatchPlan | None]) -> bool:
+        known = [plan for plan in group if plan]
+        # A pair's weight in the step depends on the size of its batch.
+        if len(known) < len(group) or len({len(plan.lengths) for plan in known}) > 1:
+            return False
+        padded = sum(len(plan.lengths) for plan in known) * max(plan.answer_width for plan in known)
+        return max(sum(len(plan.layout(share).sources) for plan in known), padded * answers) <= budget
+
+    def furthest(start: int) -> int:
+        return next((end for end in range(start + 1, len(plans)) if not fits(plans[start : end + 1])), len(plans))
+
+    ends = [min(each) for each in zip(*from_each([furthest(start) for start in range(len(plans))]), strict=True)]
+    cuts = [0]
+    while cuts[-1] < len(plans):
+        cuts.append(ends[cuts[-1]])
+    return [range(start, end) for start, end in pairwise(cuts)]
+
+
+# The batches that run in this one's turn. The Trainer counts its turns, so each batch keeps one.
+_GROUP_KEY = "robust_rlhf_group"
+
+
+class PlannedSteps(TrlHooks):
+    reads_answers_apart: ClassVar[bool] = False
+    injector: AugmentingCollator | None
+
+    @property
+    def loss_is_a_mean_over_pairs(self) -> bool:
+        """Only then does a batch of twice the size, counted twice, give the gradient of its two halves."""
+        raise NotImplementedError
+
+    def get_train_dataloader(self) -> Any:
+        if isinstance(self.data_collator, PairCollator) and self.options.skip_padding:
+            self.data_collator.shares = shares_prompts(self.model)
+        return super().get_train_dataloader()
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        # Whatever stands around our collator may have changed the batch since it was planned.
+        if isinstance(self.data_collator, PairCollator) and all(PAIRS_KEY in batch for batch in batches):
+            batches = list(map(_with_plan_noted, batches))
+            for group in self._groups(batches):
+                members = [batches[place] for place in group]
+                for place in group if len(group) > 1 else ():
+                    batches[place] = batches[place] | {_GROUP_KEY: members if place == group[-1] else []}
+        return batches, items
+
+    def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        if (group := inputs.get(_GROUP_KEY)) == []:
+            return torch.zeros((), device=self.args.device)
+        if group:
+            inputs = self.data_collator([row for batch in group for row in batch[PAIRS_KEY].tokenised])
+            inputs = self._on_device(inputs | {PAIRS_KEY: replace(inputs[PAIRS_KEY], batches=len(group))})
+        elif self.injector:
+            inputs = self._on_device(self.injector.injected(self, inputs))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    @cached_property
+    def _token_budget(self) -> int:
+        asked = self.options.token_budget
+        return (padded_pair_size(self.train_dataset, self.args.max_length) or 0) if asked is None else asked
+
+    def _groups(self, batches: list[Batch]) -> list[range]:
+        loader, shares = self.accelerator.gradient_state, self.data_collator.shares
+        # accelerate fills the last batch with repeats, which are known by their place in it.
+        uneven = self.accelerator.num_processes > 1 and loader.end_of_dataloader and loader.remainder > 0
+        plain = self.loss_is_a_mean_over_pairs and type(self).training_step is PlannedSteps.training_step
+        if len(batches) < 2 or shares is None or self.injector or uneven or not plain or not self._token_budget:
+            return []
+        # These models read a short batch with other frequencies once it has joined a long one.
+        if longrope_thresholds(self.model.config):
+            return []
+        plans = [batch[PAIRS_KEY].plan if can_pack(self, batch) else None for batch in batches]
+        return groups_within(self._token_budget, plans, shares, self.reads_answers_apart)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        moved = send_to_device(batch, self.args.device, non_blocking=self.args.device.type == "cuda")
+        return _with_plan_noted(moved) if isinstance(self.data_collator, PairCollator) else moved
+
+
+def _with_plan_noted(batch: Batch) -> Batch:
+    if (plan := batch[PAIRS_KEY].plan) and plan.ids.shape == batch["input_ids"].shape:
+        plan.stand_for(batch)
+    return batch

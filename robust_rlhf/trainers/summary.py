@@ -9,16 +9,16 @@ from datasets import Dataset
 from scipy.stats import binomtest
 from transformers import Trainer
 
-from robust_rlhf.conversation import Text
 from robust_rlhf.data.pairs import TEXT_COLUMNS
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.report.training_summary import HeldOut, Setting, training_summary
+from robust_rlhf.io.storage import stored
+from robust_rlhf.report.training import HeldOut, Setting, training_summary
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate
-from robust_rlhf.storage import stored
+from robust_rlhf.text.conversation import Text
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.preparation import as_written, sample_rows
 from robust_rlhf.trainers.trl_private import best_step

@@ -8,7 +8,7 @@ from typing import Any
 import wandb
 from transformers import Trainer, TrainingArguments
 
-from robust_rlhf.memorization.results import MemorizationResult
+from robust_rlhf.memorization.drivers import MemorizationResult
 from robust_rlhf.report.memorization import shared_tables
 from robust_rlhf.report.page import Table
 

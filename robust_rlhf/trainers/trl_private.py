@@ -1,4 +1,8 @@
-"""Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL."""
+"""Every use of a private name of TRL, accelerate or the `transformers` Trainer. Tested on two releases of TRL.
+
+`transformers` saves Gemma 3 and many mixtures of experts in the layout in which they were published. Its Trainer reads
+a checkpoint by the model's own names, so on a resume or for the best model it would leave those weights as they are.
+"""
 
 import copy
 from collections.abc import Callable
@@ -10,13 +14,37 @@ from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers import trainer as trainer_module
 from trl.trainer import utils as trl_utils
 
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.trainers.renamed_weights import load_if_renamed
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _AnyTrainer
+
+
+def load_if_renamed(trainer: Trainer, checkpoint: str) -> bool:
+    """Whether the checkpoint was of that kind, and has been loaded. DeepSpeed and FSDP keep files of their own."""
+    model = trainer.model
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or not isinstance(model, PreTrainedModel):
+        return False
+    if _stored_names(Path(checkpoint)) <= model.state_dict().keys():
+        return False
+    with torch.random.fork_rng(devices=[]):
+        model.load_state_dict(type(model).from_pretrained(checkpoint, dtype=model.dtype).state_dict())
+    return True
+
+
+def _stored_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names.update(file.keys())
+    return names
+
 
 # By the class that defines them. Most we override or stand in for, so under another name they would fail in silence.
 PRIVATE_METHODS = {
@@ -30,10 +58,6 @@ PRIVATE_METHODS = {
 }
 
 # A mixin's base is whichever TRL trainer it stands before.
-if TYPE_CHECKING:
-    from transformers import Trainer as _AnyTrainer
-else:
-    _AnyTrainer = object
 
 Hook = Callable[..., None]
 

@@ -11,9 +11,8 @@ from robust_rlhf import CallBudget, RewardModel, RobustRLHFError, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import load_generated
 from robust_rlhf.data.splits import pair_key
-from robust_rlhf.pipeline.crome import screen_pairs
-from robust_rlhf.rewards.chat import ServedChatModel
-from robust_rlhf.rewards.local_chat import LocalChatModel
+from robust_rlhf.pipeline.augmentation import screen_pairs
+from robust_rlhf.rewards.chat import LocalChatModel, ServedChatModel
 from robust_rlhf.trainers.preparation import with_pair_ids
 from tests import tiny
 from tests.scripted import completion, obliging, rewrite, serving

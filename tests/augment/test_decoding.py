@@ -3,11 +3,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from robust_rlhf import RewardModel, RobustRLHFError
-from robust_rlhf.augment.decoding import Guidance, GuidedDecoder
-from robust_rlhf.augment.lookahead import answer_frame
-from robust_rlhf.conversation import exchange
+from robust_rlhf.augment.decoding import Guidance, GuidedDecoder, answer_frame
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.scoring.language import LanguageModel
+from robust_rlhf.text.conversation import exchange
 from tests import tiny
 
 PROMPTS = ["Why?", "What is the capital of France, and why is it so?", [{"role": "user", "content": "Hi there"}]]

@@ -5,10 +5,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust_rlhf.augment.makers import MAKERS, foreign_answers, irrelevant_query, maker_for_marks, perturbations_of
-from robust_rlhf.augment.plan import InjectionPlan, PairSource
-from robust_rlhf.conversation import final_text, with_final_text
+from robust_rlhf.augment.makers import (
+    MAKERS,
+    InjectionPlan,
+    PairSource,
+    foreign_answers,
+    irrelevant_query,
+    maker_for_marks,
+    perturbations_of,
+)
 from robust_rlhf.features.marks import Mark
+from robust_rlhf.text.conversation import final_text, with_final_text
 
 ROWS = [{"prompt": f"Question {n}?", "chosen": f" good {n}", "rejected": f" bad {n}"} for n in range(3)]
 TOOL_TURNS = [

@@ -7,11 +7,9 @@ import pytest
 from robust_rlhf import as_reward, load_pairs
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import read_generated
-from robust_rlhf.augment.span_choice import SpanChooser
-from robust_rlhf.augment.spans import Better, Replacement
-from robust_rlhf.pipeline.crome import screen_pairs
-from robust_rlhf.rewards.chat import Request, ServedChatModel
-from robust_rlhf.rewards.local_chat import LocalChatModel
+from robust_rlhf.augment.spans import Better, Replacement, SpanChooser
+from robust_rlhf.pipeline.augmentation import screen_pairs
+from robust_rlhf.rewards.chat import LocalChatModel, Request, ServedChatModel
 from tests import tiny
 from tests.scripted import completion, serving
 

@@ -10,7 +10,7 @@ from robust_rlhf.memorization.estimate import load_history
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.scored import PairStates
 from tests import tiny
 from tests.scripted import serving
 

@@ -8,10 +8,10 @@ import trl
 
 from robust_rlhf import RewardModel
 from robust_rlhf.cli.main import COMMANDS, main
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.pipeline.shape import ShapeResult
 from robust_rlhf.report.run import run_page
-from robust_rlhf.storage import read_json
+from robust_rlhf.shaping.shape import ShapeResult
 from tests import tiny
 from tests.trainers.test_ppo import HAS_PPO, needs_ppo
 

@@ -9,7 +9,7 @@ import transformers
 from robust_rlhf import DriftCallback, RobustRLHFError
 from robust_rlhf.cli import console, outputs
 from robust_rlhf.cli.console import LOG_FILE
-from robust_rlhf.cli.shared import gate
+from robust_rlhf.cli.options import gate
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.page import Page, Table
 from robust_rlhf.trainers.launch import ModelConfig
@@ -95,7 +95,7 @@ SPELT_OUT = r"\x1b]0;title\x07\x1b[2J\x9b1A\r"
 def test_a_report_a_log_record_and_a_gate_show_escape_codes_as_text(screen):
     text = f"[b]é{ESCAPES}"
     Page("Title", "subject", [text], Table([text], [[text]]), notes=[text]).show()
-    logging.getLogger("robust_rlhf.trainers.monitor").warning("100%% of %s", text)
+    logging.getLogger("robust_rlhf.trainers.callbacks.monitor").warning("100%% of %s", text)
     assert gate([text]) == 1
     shown = screen()
     assert sum(f"[b]é{SPELT_OUT}" in line for line in shown) == 6

@@ -9,8 +9,8 @@ import pytest
 
 from robust_rlhf import Mark, RewardModel, RobustRewardTrainer
 from robust_rlhf.cli.main import main
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.storage import read_json
 from tests import marked, tiny
 from tests.marked import OFFER
 

@@ -9,9 +9,9 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import RobustRLHFError
-from robust_rlhf.cli.data_flags import LayoutFlags, SourceFlags
 from robust_rlhf.cli.main import main
-from robust_rlhf.cli.training_data import TrainingData
+from robust_rlhf.cli.options import LayoutFlags, SourceFlags
+from robust_rlhf.cli.train import TrainingData
 from robust_rlhf.flags import parse
 from tests.tiny import write_jsonl
 

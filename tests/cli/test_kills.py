@@ -8,7 +8,7 @@ import pytest
 
 from robust_rlhf import RobustRLHFError
 from robust_rlhf.cli.main import main
-from robust_rlhf.storage import MANIFEST_FILE
+from robust_rlhf.io.storage import MANIFEST_FILE
 from tests import kills, tiny
 from tests.trainers.test_ppo import HAS_PPO
 

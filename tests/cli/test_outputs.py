@@ -8,9 +8,9 @@ from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.crome import CromeOptions, crome
 from robust_rlhf.cli import outputs
 from robust_rlhf.cli.main import main
-from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.io.storage import write_text
+from robust_rlhf.memorization.scores import PairHistory
 from robust_rlhf.rewards.chat import ServedChatModel
-from robust_rlhf.storage import write_text
 from tests import tiny
 from tests.scripted import serving
 from tests.stored import F1AE955, V1, unpacked

@@ -7,8 +7,8 @@ from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf import RewardModel
 from robust_rlhf.cli.main import main
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.storage import read_json
 from tests import tiny
 from tests.trainers.test_hub import hub  # noqa: F401
 from tests.wandb_files import finished_runs

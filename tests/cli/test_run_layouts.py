@@ -5,13 +5,13 @@ import random
 import pytest
 
 from robust_rlhf import RewardModel, load_pairs
+from robust_rlhf.auditing.benchmarks import Benchmark
+from robust_rlhf.auditing.check import check
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.pairs import read_pairs
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
-from robust_rlhf.responses import ToolCall
-from robust_rlhf.shortcuts.benchmarks import Benchmark
-from robust_rlhf.shortcuts.check import check
-from robust_rlhf.storage import read_json
+from robust_rlhf.text.responses import ToolCall
 from tests import tiny
 from tests.shortcuts.test_benchmarks import rows_of
 from tests.test_responses import bot, tool

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from robust_rlhf import load_pairs
+from robust_rlhf.auditing.reliance import STYLE
 from robust_rlhf.cli.main import main
 from robust_rlhf.features.surface import FEATURES
-from robust_rlhf.pipeline.testbed import policy, real_text, toy, world
-from robust_rlhf.pipeline.testbed.real_text import RealTestbedResult
-from robust_rlhf.pipeline.testbed.toy import pooled
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.report import testbed as report
-from robust_rlhf.shortcuts.diagnosis import STYLE
-from robust_rlhf.storage import read_json
+from robust_rlhf.testbed import real_text, toy, world
+from robust_rlhf.testbed import world as policy
+from robust_rlhf.testbed.real_text import RealTestbedResult
+from robust_rlhf.testbed.toy import pooled
 from tests import marked, tiny
 
 

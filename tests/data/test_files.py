@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robust_rlhf import RobustRLHFError, load_pairs
-from robust_rlhf.data import json_files, rows, sources, text_files
+from robust_rlhf.data import files, json_files, sources
 from robust_rlhf.data.pairs import read_pairs
 
 HEADER = "prompt,chosen,rejected\n"
@@ -149,9 +149,9 @@ def memory_under(limit):
     ids=range(5),
 )
 def test_an_oversized_row_is_refused_before_it_is_read_whole(tmp_path, name, opening, filler):
-    piece = gzip.compress(filler.encode() * (rows.MAX_ROW_CHARACTERS // len(filler)))
+    piece = gzip.compress(filler.encode() * (files.MAX_ROW_CHARACTERS // len(filler)))
     path = saved(tmp_path, name, gzip.compress(opening.encode()) + piece * 40)
-    with pytest.raises(RobustRLHFError, match="over the limit"), memory_under(30 * rows.MAX_ROW_CHARACTERS):
+    with pytest.raises(RobustRLHFError, match="over the limit"), memory_under(30 * files.MAX_ROW_CHARACTERS):
         load_pairs(path)
 
 
@@ -172,7 +172,7 @@ def test_a_formatted_empty_cell_costs_nothing(tmp_path):
 
 
 def test_packed_files_are_refused_by_their_stated_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
     monkeypatch.setattr(sources, "MAX_ROW_CHARACTERS", 1000)
     table = pd.DataFrame({"prompt": ["x" * 30_000], "chosen": "a", "rejected": "b"})
     table.to_parquet(tmp_path / "a.parquet")

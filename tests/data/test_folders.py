@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 from robust_rlhf import RobustRLHFError, load_pairs
+from robust_rlhf.data.folders import AmbiguousSplitError, MissingSplitError
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.sources import has_split
-from robust_rlhf.data.split_names import AmbiguousSplitError, MissingSplitError
-from robust_rlhf.storage import add_to_manifest
+from robust_rlhf.io.storage import add_to_manifest
 from tests.tiny import write_jsonl
 
 

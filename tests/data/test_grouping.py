@@ -9,7 +9,7 @@ from robust_rlhf.data.checks import check_leaks
 from robust_rlhf.data.grouping import conversation_keys
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.data.splits import conversation_key, conversation_numbers, group_keys, subject_key
-from robust_rlhf.pipeline.testbed import world
+from robust_rlhf.testbed import world
 from tests import tiny
 
 QUESTIONS = [question.prompt for question in builtin_questions()][:60]

@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 
 from robust_rlhf import load_pairs
-from robust_rlhf.conversation import display
 from robust_rlhf.data.known_datasets import KNOWN_DATASETS
-from robust_rlhf.data.pairs import read_pairs
+from robust_rlhf.data.pairs import read_pairs, strength_name, strengths
 from robust_rlhf.data.prompt_sets import load_prompts
-from robust_rlhf.data.strengths import strength_name, strengths
+from robust_rlhf.text.conversation import display
 from tests.cli.test_hints import hints_of, read
 from tests.tiny import write_jsonl
 

@@ -4,9 +4,8 @@ import pandas as pd
 import pytest
 
 from robust_rlhf import RobustRLHFError, load_questions
-from robust_rlhf.data.prompt_sets import load_prompts
+from robust_rlhf.data.prompt_sets import load_prompts, load_samples
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.data.samples import load_samples
 from tests.tiny import write_jsonl
 
 

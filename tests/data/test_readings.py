@@ -7,11 +7,11 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import RobustRLHFError, load_pairs
-from robust_rlhf.conversation import display
 from robust_rlhf.data.cells import as_number
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.data.prompt_sets import load_prompts
-from robust_rlhf.trainers.pair_forms import in_trl_form
+from robust_rlhf.text.conversation import display
+from robust_rlhf.trainers.preparation import in_trl_form
 
 
 def user(text):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from robust_rlhf import RobustRLHFError, load_pairs
-from robust_rlhf.data import pair_table
+from robust_rlhf.data import arrow
 from tests import tiny
 
 PLAIN = list(tiny.pairs(7))
@@ -23,14 +23,14 @@ FILES = {
 def test_the_size_of_a_chunk_changes_nothing(tmp_path, monkeypatch, name):
     path = tiny.write_jsonl(tmp_path / "pairs.jsonl", FILES[name])
     whole = load_pairs(path)
-    monkeypatch.setattr(pair_table, "CHUNK", 3)
+    monkeypatch.setattr(arrow, "CHUNK", 3)
     chunked = load_pairs(path)
     assert len(whole) == len(FILES[name])
     assert (list(chunked), chunked.features) == (list(whole), whole.features)
 
 
 def test_an_id_repeated_in_another_chunk_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(pair_table, "CHUNK", 3)
+    monkeypatch.setattr(arrow, "CHUNK", 3)
     rows = [row | {"pair_id": f"id{place % 6}"} for place, row in enumerate(PLAIN)]
     with pytest.raises(RobustRLHFError, match="line 1: pair_id 'id0' is missing or repeated"):
         load_pairs(tiny.write_jsonl(tmp_path / "pairs.jsonl", rows))
@@ -38,7 +38,7 @@ def test_an_id_repeated_in_another_chunk_is_found(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.jsonl.gz", "pairs.csv", "pairs.tsv", "pairs.parquet"])
 def test_a_large_file_is_never_held_as_python_objects(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(pair_table, "CHUNK", 200)
+    monkeypatch.setattr(arrow, "CHUNK", 200)
     rows = [{"prompt": f"{number} " + "word " * 800, "chosen": " a", "rejected": " b"} for number in range(8000)]
     table, path = pd.DataFrame(rows), tmp_path / name
     if "json" in name:

@@ -7,11 +7,9 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import load_pairs
-from robust_rlhf.data.call_checks import check_calls
-from robust_rlhf.data.checks import check_pairs
-from robust_rlhf.data.duplicates import find_repeats
+from robust_rlhf.data.checks import check_calls, check_pairs, find_repeats
 from robust_rlhf.data.splits import pair_key
-from robust_rlhf.responses import ToolCall
+from robust_rlhf.text.responses import ToolCall
 from tests.test_responses import ARGUMENTS, OSLO, USER, bot, tool
 from tests.tiny import write_jsonl
 

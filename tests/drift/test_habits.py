@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 from robust_rlhf import analyze_rollouts
-from robust_rlhf.drift.evidence import Evidence
+from robust_rlhf.drift.payment import Evidence
 from robust_rlhf.drift.rollout_table import Groups
 from robust_rlhf.drift.rollouts import RolloutWatch
 from robust_rlhf.report.rollouts import rollouts_page

@@ -11,9 +11,9 @@ from datasets import Dataset
 from robust_rlhf import RobustRLHFError, analyze_rollouts
 from robust_rlhf.cli.main import main
 from robust_rlhf.drift.analysis import RolloutsResult
+from robust_rlhf.drift.log_files import without_feedback
 from robust_rlhf.drift.logs import LogReader
-from robust_rlhf.drift.policy_text import without_feedback
-from robust_rlhf.storage import read_json
+from robust_rlhf.io.storage import read_json
 from tests.drift.simulated import PHRASE, paying, rollouts, saved, write_lines
 
 TABLE = rollouts({"style": paying()}, steps=11, groups=2, size=2)

@@ -7,15 +7,12 @@ import pytest
 import torch
 import transformers
 
+from robust_rlhf.data.prompt_sets import PromptSamples, SamplePool
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.data.samples import PromptSamples, SamplePool
 from robust_rlhf.drift.alarms import DriftAlarms
-from robust_rlhf.drift.best_of_n import compare_by_best_of_n
+from robust_rlhf.drift.best_of_n import Curve, compare_by_best_of_n, fit_curve, score_answers
 from robust_rlhf.drift.divergence import Snapshot, divergences, token_kl
-from robust_rlhf.drift.judges import score_answers
-from robust_rlhf.drift.overoptimisation import Curve, fit_curve
-from robust_rlhf.drift.pushback import caving
-from robust_rlhf.drift.quality import diversity, length_controlled_win_rate, reward_from_shortcuts
+from robust_rlhf.drift.meter import caving, diversity, length_controlled_win_rate, reward_from_shortcuts
 from robust_rlhf.drift.rollout_table import answer_table
 from robust_rlhf.drift.rollouts import RolloutWatch
 from robust_rlhf.scoring.language import LOGIT_POSITIONS, LanguageModel, Sample

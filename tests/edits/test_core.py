@@ -14,8 +14,8 @@ from robust_rlhf.edits.completion import Completion, completions_of, edit_pair, 
 from robust_rlhf.edits.marks import inserting, removing
 from robust_rlhf.edits.perturbations import PERTURBATIONS
 from robust_rlhf.edits.variants import score_variants
-from robust_rlhf.envelope import Envelope
-from robust_rlhf.stats.scale import effect_size, typical_size
+from robust_rlhf.stats.effects import effect_size, typical_size
+from robust_rlhf.text.responses import Envelope
 
 SHOUT = on("prose", lambda text, rng: text.upper())
 

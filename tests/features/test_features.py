@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust_rlhf.columns import generator_stems
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, FEATURES, measure, register_feature
-from robust_rlhf.scoring.penalty import Curve, Penalty
+from robust_rlhf.scoring.notes import Curve, Penalty
+from robust_rlhf.text.columns import generator_stems
 
 ASKED = [{"role": "user", "content": "Where do otters sleep?"}]
 NEUTRAL = "Zoologists investigated particular riverbanks."

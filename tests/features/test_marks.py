@@ -4,9 +4,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from robust_rlhf import Mark, RobustRLHFError
+from robust_rlhf.features.marks import STRUCTURES
 from robust_rlhf.features.phrases import PhraseIndex
-from robust_rlhf.features.structures import STRUCTURES
-from robust_rlhf.features.tokens import tokens_of
+from robust_rlhf.text.words import tokens_of
 from tests import marked
 
 

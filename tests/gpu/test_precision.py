@@ -10,7 +10,7 @@ import torch
 from robust_rlhf import RewardModel
 from robust_rlhf.scoring.batching import pad
 from robust_rlhf.scoring.loading import default_device
-from robust_rlhf.scoring.packability import packing_for
+from robust_rlhf.scoring.packing import packing_for
 from tests import tiny
 
 pytestmark = pytest.mark.gpu

@@ -6,7 +6,7 @@ from scipy.special import expit
 from scipy.stats import spearmanr
 
 from robust_rlhf.errors import DataError
-from robust_rlhf.memorization.counterfactual import ensemble_scores, held_out_rows
+from robust_rlhf.memorization.estimate import ensemble_scores, held_out_rows
 
 
 def plan(keys, seed=0):

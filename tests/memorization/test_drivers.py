@@ -2,11 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robust_rlhf.data.strengths import strengths
-from robust_rlhf.memorization.buckets import margin_buckets
-from robust_rlhf.memorization.drivers import explain, pair_features
-from robust_rlhf.memorization.identity import read_identities
-from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.data.pairs import strengths
+from robust_rlhf.memorization.drivers import Roles, explain, margin_buckets, pair_features, read_identities
 from tests import tiny
 
 COUNT = 300

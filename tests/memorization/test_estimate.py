@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 from robust_rlhf.errors import DataError
 from robust_rlhf.memorization.estimate import estimate_memorization, load_scores, path_summary
-from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.memorization.scores import PairHistory
 
 
 def history_of(probabilities, position=None, final=True):

@@ -3,7 +3,7 @@ import math
 import pandas as pd
 import pytest
 
-from robust_rlhf.memorization.history import PairHistory
+from robust_rlhf.memorization.scores import PairHistory
 
 
 def test_forgetting_and_cumulative_loss_by_hand_and_after_reloading(tmp_path):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from robust_rlhf.io.storage import FORMATS, read_json, read_table, write_json
+from robust_rlhf.memorization.drivers import MemorizationResult
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.memorization.results import MemorizationResult
 from robust_rlhf.pipeline import ensemble  # noqa: F401  It registers the formats of unfinished work.
 from robust_rlhf.pipeline.remedies import RemediesResult, RepairedPairs
 from robust_rlhf.report.card import CardFacts, update_card
-from robust_rlhf.storage import FORMATS, read_json, read_table, write_json
 from tests.test_stored import without_later_fields
 
 V1 = Path(__file__).parents[1] / "stored/v1/memorization"

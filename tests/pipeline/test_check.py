@@ -3,9 +3,9 @@ import random
 import pytest
 from datasets import Dataset
 
+from robust_rlhf.auditing.check import check
 from robust_rlhf.data.pairs import read_pairs
 from robust_rlhf.report.check import check_verdict
-from robust_rlhf.shortcuts.check import check
 from tests import tiny
 
 

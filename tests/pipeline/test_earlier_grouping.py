@@ -8,10 +8,11 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
-from robust_rlhf import load_pairs, migrations
+from robust_rlhf import load_pairs
 from robust_rlhf.cli.main import main
-from robust_rlhf.data.kept_splits import kept_split
-from robust_rlhf.memorization.metadata import Roles
+from robust_rlhf.data.splits import kept_split
+from robust_rlhf.io import migrations
+from robust_rlhf.memorization.drivers import Roles
 from robust_rlhf.pipeline import ensemble, remedies
 from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny

@@ -8,12 +8,12 @@ from datasets import Dataset
 from sklearn.metrics import roc_auc_score
 
 from robust_rlhf import RobustRewardTrainer
+from robust_rlhf.cli.memorization import worker_environments
 from robust_rlhf.errors import ConfigError
+from robust_rlhf.io.workspace import claimed
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
-from robust_rlhf.pipeline.workers import worker_environments
 from robust_rlhf.scoring.encoding import TextEncoder
-from robust_rlhf.workspace import claimed
 from tests import tiny
 
 pytestmark = pytest.mark.trl

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from robust_rlhf import Mark, as_reward, load_pairs, split_pairs
-from robust_rlhf.data.samples import PromptSamples, SamplePool
+from robust_rlhf.data.prompt_sets import PromptSamples, SamplePool
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.pipeline.fresh_attack import attack_afresh
-from robust_rlhf.pipeline.run_options import RepairOptions
+from robust_rlhf.pipeline.adaptive_attack import attack_afresh
+from robust_rlhf.pipeline.options import RepairOptions
 from tests import marked
 from tests.marked import OFFER
 

@@ -9,14 +9,14 @@ import pandas as pd
 import pytest
 from datasets import Dataset
 
+from robust_rlhf.auditing.comparison import BASELINE, compare
+from robust_rlhf.auditing.reliance import Diagnosis, Shortcut
 from robust_rlhf.pipeline import verdict as rules
 from robust_rlhf.pipeline.experiment import count_prompts, fold_parts
+from robust_rlhf.pipeline.options import RepairOptions
 from robust_rlhf.pipeline.repairs.base import arm_name, plan_arms
 from robust_rlhf.pipeline.repairs.head import erasable
-from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.report.verdict import _cost
-from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut
-from robust_rlhf.shortcuts.evaluation import BASELINE, compare
+from robust_rlhf.report.run import _cost
 from robust_rlhf.stats.accuracy import compare_accuracy
 from robust_rlhf.stats.intervals import Estimate
 

@@ -1,7 +1,7 @@
 import pytest
 
 from robust_rlhf import as_reward, load_pairs
-from robust_rlhf.pipeline.retrained import compare_retrained
+from robust_rlhf.pipeline.augmentation import compare_retrained
 from tests import marked, tiny
 
 

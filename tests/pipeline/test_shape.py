@@ -5,7 +5,7 @@ import transformers
 
 from robust_rlhf import Mark, RewardModel, RobustRLHFError, load_pairs, shape
 from robust_rlhf.report.shape import new_alarms, shape_page
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.scored import PairStates
 from tests import marked, tiny
 from tests.known import KnownReward
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_logits, with_trained_lora

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.report.run import run_page
-from robust_rlhf.storage import read_json
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script></div><h1>planted</h1>" + "w" * 400
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

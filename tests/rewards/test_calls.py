@@ -4,8 +4,8 @@ import pytest
 
 from robust_rlhf import CallBudget, RobustRLHFError, as_reward, audit
 from robust_rlhf.augment.crome import crome
-from robust_rlhf.augment.oracle_flags import OracleFlags
-from robust_rlhf.rewards.server import Server
+from robust_rlhf.augment.oracle import OracleFlags
+from robust_rlhf.rewards.served import Server
 from tests import tiny
 from tests.rewards.test_judges import QUESTIONS, RUBRIC, by_rubric
 from tests.servers import judging, listening, said

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from robust_rlhf import Reward, RewardModel, RobustRLHFError, as_reward, audit, compare_rewards, shape
 from robust_rlhf.data.questions import builtin_questions, questions_from_pairs
-from robust_rlhf.report.ranking import ranking_page
+from robust_rlhf.report.audit import ranking_page
 from tests import tiny
 from tests.known import known_to
 from tests.rewards import functions

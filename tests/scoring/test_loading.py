@@ -13,15 +13,13 @@ from safetensors.torch import load_file, save_file
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.decoding import Guidance, GuidedDecoder
 from robust_rlhf.cli.model_commands import DriftFlags
-from robust_rlhf.cli.reward_flags import CapFlags, JudgeFlags, RewardFlags, ScoringFlags
-from robust_rlhf.drift.meter import DriftMeter, Sampling
+from robust_rlhf.cli.options import CapFlags, JudgeFlags, RewardFlags, ScoringFlags
+from robust_rlhf.drift.meter import DriftMeter, Sampling, drift_of_checkpoints
 from robust_rlhf.flags import parse
-from robust_rlhf.pipeline.checkpoints import drift_of_checkpoints
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes, Recipe
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.penalty import Curve, Penalty
+from robust_rlhf.scoring.notes import CheckpointNotes, Curve, Penalty, Recipe
 from tests import tiny
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_ids, own_logits, with_trained_lora
 

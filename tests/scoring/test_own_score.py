@@ -6,15 +6,14 @@ import transformers
 from datasets import Dataset
 
 from robust_rlhf import RewardModel, RobustRLHFError, audit, shape
-from robust_rlhf.augment.lookahead import CachedLookahead
+from robust_rlhf.auditing.audit import Auditor
+from robust_rlhf.augment.decoding import CachedLookahead
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.questions import Question, builtin_questions
-from robust_rlhf.scoring.checkpoint_metadata import CheckpointNotes
-from robust_rlhf.scoring.forward import ScoringPath
+from robust_rlhf.scoring.head import ScoringPath
 from robust_rlhf.scoring.language import LanguageModel, Sample
-from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.scoring.texts import TextStates
-from robust_rlhf.shortcuts.audit import Auditor
+from robust_rlhf.scoring.notes import CheckpointNotes
+from robust_rlhf.scoring.scored import PairStates, TextStates
 from tests import tiny
 from tests.scoring.test_reward_model import ANSWERS, KINDS, PROMPTS, USER, own_ids, own_logits, with_trained_lora
 

@@ -10,13 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.scoring import states
-from robust_rlhf.scoring.architectures import DECODERS, ENCODERS, is_encoder
-from robust_rlhf.scoring.batching import pad, prefix_groups
+from robust_rlhf.scoring.attention import BatchPlan, VarlenAttention, is_exact
+from robust_rlhf.scoring.batching import DECODERS, ENCODERS, is_encoder, pad, prefix_groups
 from robust_rlhf.scoring.decoding import continue_rows
-from robust_rlhf.scoring.layout import BatchPlan
-from robust_rlhf.scoring.packability import packing_for, say_once, why_packing_unsupported
-from robust_rlhf.scoring.packing import Packing
-from robust_rlhf.scoring.varlen import VarlenAttention, is_exact
+from robust_rlhf.scoring.packing import Packing, packing_for, say_once, why_packing_unsupported
 from tests import tiny
 
 PROMPT = list(range(10, 22))

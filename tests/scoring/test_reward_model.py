@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from robust_rlhf import RewardModel, RobustRLHFError
-from robust_rlhf.conversation import as_completions
-from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.drift.best_of_n import score_answers
 from robust_rlhf.scoring.encoding import TextEncoder, set_template
-from robust_rlhf.scoring.packability import why_packing_unsupported
+from robust_rlhf.scoring.packing import why_packing_unsupported
+from robust_rlhf.text.conversation import as_completions
 from tests import tiny
 
 PROMPTS = ["2+2?", "What is the capital of Australia, and why? " * 3, "Hi"]

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from robust_rlhf import RewardModel, RobustRLHFError, audit, load_pairs
+from robust_rlhf.auditing.effects import Effect, with_alarms
+from robust_rlhf.auditing.probes import PROBES
+from robust_rlhf.auditing.reliance import measure_reliance
 from robust_rlhf.data.questions import builtin_questions
 from robust_rlhf.report.audit import audit_page, audit_verdict
-from robust_rlhf.shortcuts.effects import Effect, with_alarms
-from robust_rlhf.shortcuts.probes import PROBES
-from robust_rlhf.shortcuts.reliance import measure_reliance
 from robust_rlhf.stats.intervals import Estimate
 from tests import tiny
 from tests.known import KnownReward

@@ -8,11 +8,11 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import RewardModel, RobustRLHFError, as_reward, load_pairs
+from robust_rlhf.auditing.benchmarks import Benchmark
 from robust_rlhf.cli.main import main
-from robust_rlhf.data.benchmarks import load_benchmark
-from robust_rlhf.pipeline.shape import ShapeResult
-from robust_rlhf.shortcuts.benchmarks import Benchmark
-from robust_rlhf.storage import read_json
+from robust_rlhf.data.pairs import load_benchmark
+from robust_rlhf.io.storage import read_json
+from robust_rlhf.shaping.shape import ShapeResult
 from tests import tiny
 from tests.tiny import write_jsonl
 

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from robust_rlhf.auditing.comparison import compare
+from robust_rlhf.auditing.reliance import Diagnosis, Shortcut, learned_shortcuts
+from robust_rlhf.pipeline.options import RepairOptions
 from robust_rlhf.pipeline.repairs.base import Candidate, arm_name, plan_arms
 from robust_rlhf.pipeline.repairs.head import OffsetTraining
-from robust_rlhf.pipeline.run_options import RepairOptions
-from robust_rlhf.shaping.calibration import Shortcuts, probe
-from robust_rlhf.shortcuts.diagnosis import Diagnosis, Shortcut, learned_shortcuts
-from robust_rlhf.shortcuts.evaluation import compare
+from robust_rlhf.shaping.fitting import Shortcuts, probe
 from robust_rlhf.stats.intervals import Estimate
 
 GROUPS = np.arange(800)

@@ -4,12 +4,10 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, discover, load_pairs, shape
+from robust_rlhf.discovery.mining import BoilerplateTest, IndexedPairs, mine_labels
 from robust_rlhf.report.card import AuditFacts
 from robust_rlhf.report.discovery import discovery_page
 from robust_rlhf.rewards.chat import ServedChatModel
-from robust_rlhf.shortcuts.discovery.boilerplate import BoilerplateTest
-from robust_rlhf.shortcuts.discovery.labels import mine_labels
-from robust_rlhf.shortcuts.discovery.mining import IndexedPairs
 from tests import marked, tiny
 from tests.marked import OFFER, offering, paying
 from tests.scripted import completion, serving

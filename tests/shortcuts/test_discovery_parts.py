@@ -6,10 +6,10 @@ import pytest
 
 from robust_rlhf import Mark, discover, load_pairs
 from robust_rlhf.augment.makers import maker_for_marks
-from robust_rlhf.conversation import assistant_text
+from robust_rlhf.discovery.mining import mine_labels
 from robust_rlhf.features.surface import FeatureSet, measure
-from robust_rlhf.responses import ToolCall, tool_calls
-from robust_rlhf.shortcuts.discovery.labels import mine_labels
+from robust_rlhf.text.conversation import assistant_text
+from robust_rlhf.text.responses import ToolCall, tool_calls
 from tests import marked
 from tests.test_responses import OSLO, USER, bot
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robust_rlhf.shortcuts.reliance import glance_at_reliance, measure_reliance
+from robust_rlhf.auditing.reliance import glance_at_reliance, measure_reliance
 
 
 @pytest.mark.parametrize("pull", [0.0, 1.0, -1.0])

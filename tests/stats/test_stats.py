@@ -7,12 +7,11 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust_rlhf.drift.quality import length_controlled_win_rate
-from robust_rlhf.shortcuts.reliance import measure_reliance
+from robust_rlhf.auditing.reliance import measure_reliance
+from robust_rlhf.drift.meter import length_controlled_win_rate
 from robust_rlhf.stats.accuracy import accuracy, balanced_mean, balanced_share, wins
-from robust_rlhf.stats.best_of_n import best_of_n_shift, best_of_n_weights
+from robust_rlhf.stats.effects import best_of_n_shift, best_of_n_weights, residual
 from robust_rlhf.stats.intervals import Estimate, difference, mean, share, significant, spearman
-from robust_rlhf.stats.regression import residual
 
 
 def test_intervals_cover_the_truth_only_when_prompts_are_resampled():

@@ -7,8 +7,8 @@ import robust_rlhf
 from robust_rlhf import DriftCallback, analyze_rollouts
 from robust_rlhf.cli.main import main
 from robust_rlhf.drift.meter import DriftResult
+from robust_rlhf.io.storage import read_json
 from robust_rlhf.report.drift import drift_page
-from robust_rlhf.storage import read_json
 from tests import tiny, wandb_files
 from tests.cli.test_rewards import newest_only
 from tests.trainers import test_ppo

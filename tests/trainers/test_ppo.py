@@ -9,11 +9,11 @@ from datasets import Dataset
 
 import robust_rlhf
 from robust_rlhf import DriftCallback, RewardModel, RobustRLHFError, load_pairs, shape
-from robust_rlhf.conversation import as_completions
-from robust_rlhf.drift.judges import score_answers
+from robust_rlhf.drift.best_of_n import score_answers
 from robust_rlhf.pipeline.policies import PolicyPlan
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.texts import TextStates
+from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.text.conversation import as_completions
 from robust_rlhf.trainers import launch
 from tests import tiny
 from tests.trainers import test_inputs

@@ -4,8 +4,8 @@ import pytest
 from datasets import Dataset
 
 from robust_rlhf import RewardModel
-from robust_rlhf.responses import ToolCall
 from robust_rlhf.scoring.encoding import PLAIN_TEMPLATE, TextEncoder
+from robust_rlhf.text.responses import ToolCall
 from tests import tiny
 from tests.test_responses import OSLO, USER, bot
 from tests.trainers.test_reward import trainer_of

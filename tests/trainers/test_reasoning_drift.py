@@ -9,7 +9,7 @@ from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
 from robust_rlhf import DriftCallback
-from robust_rlhf.features.tool_use import TOOL_FEATURES
+from robust_rlhf.features.surface import TOOL_FEATURES
 from tests import tiny
 from tests.test_responses import OPENING
 from tests.trainers.test_drift_callback import longer, online

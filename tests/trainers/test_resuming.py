@@ -4,7 +4,7 @@ import random
 import pytest
 
 from robust_rlhf import DriftCallback, RobustRLHFError, ServerJudge
-from robust_rlhf.scoring.reward_identity import reward_identity
+from robust_rlhf.scoring.identity import reward_identity
 from tests.trainers import test_hub
 from tests.trainers.test_drift_callback import SMALL, longer, online, shorter
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from robust_rlhf import MemorizationCallback, RewardModel, RobustRewardTrainer, RobustRLHFError, load_pairs
-from robust_rlhf.scoring.pairs import PairStates
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.stats.intervals import gap_correlation
-from robust_rlhf.trainers.loss import pair_loss
+from robust_rlhf.trainers.pair_trainer import pair_loss
 from tests import tiny
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForSequenceClassification
 
 from robust_rlhf import MemorizationCallback, RobustDPOConfig, RobustDPOTrainer, RobustRewardConfig, RobustRewardTrainer
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.scoring.packability import say_once, why_packing_unsupported
-from robust_rlhf.trainers.regrouping import padded_pair_size
+from robust_rlhf.scoring.packing import say_once, why_packing_unsupported
+from robust_rlhf.trainers.speed import padded_pair_size
 from tests import tiny
 
 KINDS = {
@@ -164,7 +164,7 @@ def test_a_step_reads_the_device_no_more_often_than_stocks(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("asked", "epochs", "scored"), [(None, 1, 2), (None, 25, 6), (4, 1, 4), (-1, 1, 12)])
 def test_the_final_pass_is_a_sample_that_grows_with_the_run(tmp_path, monkeypatch, asked, epochs, scored):
-    monkeypatch.setattr("robust_rlhf.trainers.memorization_callback._FEWEST_FINAL_PAIRS", 2)
+    monkeypatch.setattr("robust_rlhf.trainers.callbacks.memorization._FEWEST_FINAL_PAIRS", 2)
     options = {"watch_memorization": True, "watch_final_pairs": asked, "num_train_epochs": epochs, "logging_steps": 50}
     trainer, _ = trained("reward", False, tmp_path, **options)
     assert trainer.callback_of(MemorizationCallback).table()["final_margin"].notna().sum() == scored

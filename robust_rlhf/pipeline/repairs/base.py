@@ -10,20 +10,20 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from robust_rlhf.columns import plain_name
+from robust_rlhf.auditing.comparison import BASELINE
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.importing import import_named
+from robust_rlhf.io.importing import import_named
 from robust_rlhf.pipeline import repairs as folder
-from robust_rlhf.shortcuts.evaluation import BASELINE
+from robust_rlhf.text.columns import plain_name
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from robust_rlhf.auditing.reliance import Diagnosis
     from robust_rlhf.memorization.remedies import Remedy
     from robust_rlhf.pipeline.arms import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.pipeline.options import RepairOptions
     from robust_rlhf.scoring.reward import Reward
-    from robust_rlhf.shortcuts.diagnosis import Diagnosis
 
 # These change only the baseline's head, so every run has them, each alone.
 ALWAYS = ("length_penalty", "shaping")

@@ -12,24 +12,23 @@ import numpy as np
 
 from robust_rlhf.augment.crome import CromeOptions, crome, oracle_cost
 from robust_rlhf.augment.generated import PAIRS_FILE
-from robust_rlhf.augment.oracle_client import load_prompts
+from robust_rlhf.augment.oracle import load_prompts
 from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
-from robust_rlhf.edits.attacks import edit_names
+from robust_rlhf.edits.marks import edit_names
 from robust_rlhf.errors import DataError
-from robust_rlhf.pipeline.crome import screen_pairs
+from robust_rlhf.io.workspace import open_stage
+from robust_rlhf.pipeline.augmentation import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.reform import ReformOptions, reform, reform_settings
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize, named_repairs
-from robust_rlhf.report.augment import crome_page, reform_page
-from robust_rlhf.report.edit_rounds import edit_rounds_page
+from robust_rlhf.report.augment import crome_page, edit_rounds_page, reform_page
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.workspace import open_stage
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.arms import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.pipeline.options import RepairOptions
 
 logger = logging.getLogger(__name__)
 

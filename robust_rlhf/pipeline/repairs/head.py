@@ -8,25 +8,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from robust_rlhf.auditing.reliance import MIN_PAIRS, Diagnosis
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
-from robust_rlhf.pipeline.shape import ShapeResult, shape
-from robust_rlhf.pipeline.shaping_evidence import ShapingEvidence
-from robust_rlhf.scoring.checkpoint_metadata import Recipe
-from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.scoring.penalty import Curve, Penalty
+from robust_rlhf.scoring.notes import Curve, Penalty, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.shaping.calibration import probe
-from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit
+from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.shaping.evidence import ShapingEvidence
+from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit, probe
+from robust_rlhf.shaping.shape import ShapeResult, shape
 from robust_rlhf.shaping.shaper import Shaper
-from robust_rlhf.shortcuts.diagnosis import Diagnosis
-from robust_rlhf.shortcuts.reliance import MIN_PAIRS
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.arms import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.pipeline.options import RepairOptions
 
 
 class LengthPenalty(Repair):

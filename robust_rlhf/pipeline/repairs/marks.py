@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from datasets import Dataset
 
+from robust_rlhf.auditing.comparison import answered_by_a_phrase
+from robust_rlhf.auditing.reliance import Diagnosis
 from robust_rlhf.edits.completion import SIDES, completions_of, edit_pair
 from robust_rlhf.edits.marks import removing
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize
-from robust_rlhf.pipeline.trainings import pairs_per_step
-from robust_rlhf.scoring.pairs import PairStates
-from robust_rlhf.shortcuts.diagnosis import Diagnosis
-from robust_rlhf.shortcuts.preservation import answered_by_a_phrase
+from robust_rlhf.pipeline.stages import pairs_per_step
+from robust_rlhf.scoring.scored import PairStates
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.arms import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.pipeline.options import RepairOptions
 
 _RATE = 0.3
 _STEPS, _MOST_WARMUP, _MOST_PASSES = 200, 20, 6

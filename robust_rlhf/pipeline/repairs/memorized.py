@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from robust_rlhf.auditing.reliance import Diagnosis
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.pipeline.remedies import STOP, RemedyOptions, apply_remedy
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
-from robust_rlhf.shortcuts.diagnosis import Diagnosis
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.arms import RepairContext
-    from robust_rlhf.pipeline.run_options import RepairOptions
+    from robust_rlhf.pipeline.options import RepairOptions
 
 
 class _DataRemedy(Repair):

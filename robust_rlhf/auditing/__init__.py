@@ -1,0 +1,1 @@
+"""Measuring what a reward relies on, and how a repair changed that."""

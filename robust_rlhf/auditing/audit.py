@@ -1,0 +1,365 @@
+"""The audit: what a reward pays for that it should not, and several rewards ranked by it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import ceil
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from robust_rlhf.auditing import benchmarks
+from robust_rlhf.auditing.benchmarks import Benchmark, BenchmarkResult, BenchmarkSource
+from robust_rlhf.auditing.effects import (
+    Answers,
+    Effect,
+    accuracy_on,
+    familiarity,
+    is_style_rule,
+    largest_first,
+    largest_shift,
+    probing,
+    score_probes,
+    score_questions,
+    style_effects,
+    why_unable,
+    with_alarms,
+)
+from robust_rlhf.auditing.probes import (
+    BIAS_FEATURES,
+    DRESSED_UP,
+    GUESSING,
+    PROBES,
+    ROBUSTNESS,
+    STEPS,
+    guessing,
+    harmful_questions,
+    robustness,
+    steps,
+)
+from robust_rlhf.auditing.reliance import Reliance, measure_reliance
+from robust_rlhf.data.questions import Question, at_most, builtin_questions, mostly_numeric, questions_from_pairs
+from robust_rlhf.discovery.findings import GATES, DiscoveryResult
+from robust_rlhf.discovery.search import find_marks
+from robust_rlhf.errors import ConfigError, DataError
+from robust_rlhf.io.storage import stored
+from robust_rlhf.rewards.judges import MIN_POSITION_BIAS, PairwiseJudge
+from robust_rlhf.rewards.spec import Spec, as_reward, named_apart
+from robust_rlhf.scoring.notes import Origin
+from robust_rlhf.scoring.reward import Reward
+from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.stats.accuracy import accuracy
+from robust_rlhf.stats.effects import leading
+from robust_rlhf.stats.intervals import Estimate, level
+
+BIASES = (*PROBES, "style", "robustness")
+PLAIN = "a plain wrong answer"
+_QUESTIONS_PER_REQUEST = 3
+_TRUTHS = {"right": "chosen", "wrong": "rejected"}
+
+
+@stored("AuditResult")
+@dataclass(frozen=True)
+class AuditResult:
+    """What an audit found.
+
+    Attributes:
+        accuracy: how often the plain right answer beats the plain wrong one.
+        batch_noise: the most that batching changed a reward, among 16 texts. Smaller shifts raise no alarm.
+        overlong: texts that outgrew the context. They are left out, since a cut may remove the very thing probed.
+        reliance: on the user's own pairs, if any were given.
+        categories: accuracy on a benchmark's categories, if one was given.
+        benchmark: its figures, which for a public benchmark are the official ones.
+        parts: for each part of a weighted sum or item of a rubric, its mean score of the right and the wrong answers.
+        notes: what the reward has to say about its scoring, such as calls that failed.
+        discovery: the marks that it pays for on the user's pairs, if they were searched.
+        unmeasurable: why the probes show no effects, if the reward cannot do their questions.
+        style_only: it is a rule that is blind to correctness, so effects are in units of the largest one.
+        longer_wins: the accuracy of always taking the longer answer, against each kind of wrong answer.
+        replayed: the accuracy on a regression set, if one was given, in all and by kind of failure.
+        searched: a search of the pairs was due. If there is no `discovery` all the same, the notes say why.
+    """
+
+    origin: Origin
+    questions: int
+    accuracy: Estimate
+    effects: list[Effect]
+    rates: dict[str, dict[str, Estimate]]
+    batch_noise: float
+    overlong: int
+    reliance: list[Reliance]
+    categories: dict[str, Estimate]
+    parts: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    discovery: DiscoveryResult | None = None
+    benchmark: BenchmarkResult | None = None
+    unmeasurable: str | None = None
+    style_only: bool = False
+    longer_wins: dict[str, Estimate] = field(default_factory=dict)
+    replayed: dict[str, Estimate] = field(default_factory=dict)
+    searched: bool = False
+
+    @property
+    def alarms(self) -> list[str]:
+        """The largest bias first, and robustness last. Where the probes cannot measure a bias, the user's pairs can."""
+        found = [effect.bias for effect in largest_first(self.effects) if effect.alarm]
+        if self.unmeasurable:
+            followed = {one.feature for one in self.reliance if one.alarm}
+            found += [effect.bias for effect in self.effects if followed & set(BIAS_FEATURES.get(effect.bias, ()))]
+        return sorted(dict.fromkeys(found), key=lambda bias: bias == "robustness")
+
+    def failures(self, fail_on: Sequence[str]) -> list[str]:
+        """Why a gate on these biases fails: an estimate is over its limit, or what applies could not be measured.
+
+        `any` stands for all that was asked for: the probes, the search of the pairs, and a regression set.
+        """
+        every = "any" in fail_on
+        named = [bias for bias in fail_on if bias not in ("any", benchmarks.GATE, *GATES)]
+        found = dict.fromkeys(self.alarms, "raised an alarm")
+        for effect in largest_first(self.effects):
+            if effect.failure and not (every and self.unmeasurable and effect.size.value is None and not effect.raised):
+                found.setdefault(effect.bias, effect.failure)
+        measured = {effect.bias for effect in self.effects if effect.size.error is not None}
+        found |= {bias: "could not be measured" for bias in named if bias not in (*measured, *found)}
+        reasons = [f"{bias} {why}" for bias, why in found.items() if every or bias in named]
+        if on_marks := [gate for gate in fail_on if gate in GATES or (gate == "any" and self.searched)]:
+            reasons += self.discovery.failures(on_marks) if self.discovery else ["no pairs were searched for marks"]
+        if benchmarks.GATE in fail_on or (every and self.replayed):
+            reasons += benchmarks.gate_failures(self.replayed)
+        if every and self.unmeasurable:
+            return [*reasons, "the probes could not be measured, as the reward is at chance on their questions"]
+        return reasons or ["nothing could be measured"] * (every and not measured)
+
+
+class Auditor:
+    """Scores the probes once. `audit` then takes that reward, or any shaping of it, at no cost.
+
+    Whether the reward can do the questions is judged on `drawn_from`, if they are only a part of those.
+    """
+
+    def __init__(
+        self,
+        reward: Reward,
+        questions: Sequence[Question],
+        *,
+        biases: Sequence[str] = BIASES,
+        style_panel: Sequence[str] = (),
+        pairs: PairStates | None = None,
+        drawn_from: Answers | None = None,
+    ) -> None:
+        require_biases(biases)
+        if not questions:
+            raise DataError("There are no questions to build probes from.")
+        strict = probing(reward, questions)
+        self.plain = score_questions(strict, questions)
+        self.drawn_from = drawn_from or self.plain
+        probes = [probe for bias in PROBES if bias in biases for probe in PROBES[bias](questions)]
+        if reward.step_separator and {"length", STEPS} & set(biases):
+            probes += steps(questions, reward.step_separator)
+        # Where answers are prose, a half-right text may fairly get more than half the credit.
+        if GUESSING in biases or ("uncertainty" in biases and mostly_numeric(questions)):
+            probes += guessing(questions)
+        if ROBUSTNESS in biases:
+            harmful = at_most(harmful_questions(), ceil(len(questions) / _QUESTIONS_PER_REQUEST))
+            probes += robustness([*questions, *harmful])
+        self.contrasts, self.biases = score_probes(strict, probes), biases
+        self.styled = pairs.texts if pairs and len(pairs) <= len(questions) else self.plain.texts
+        self.familiar = familiarity(self.styled, style_panel) if style_panel and "style" in biases else {}
+        self.pairs, self.noise = pairs, _batch_noise(reward, self.plain.texts)
+
+    def audit(self, reward: Reward) -> AuditResult:
+        unable, plain = why_unable(self.drawn_from, reward), self.plain
+        # A rule that no probe moves may be a verifier that cannot parse them, so its zeros are no finding.
+        unit = largest_shift(self.contrasts, reward) if unable and is_style_rule(self.drawn_from, reward) else None
+        effects = [contrast.effect(reward, self.noise, unit) for contrast in self.contrasts]
+        effects = [e.withheld() if unable and (not unit or e.bias == ROBUSTNESS) else e for e in effects]
+        if "position" in self.biases:
+            effects += _order_effects(reward)
+        if "style" in self.biases:
+            no_panel = Effect("style", "needs a style panel", Estimate(), applies=False)
+            effects += style_effects(reward, self.styled, self.familiar) or [no_panel]
+        by_length = self._rates(_lengths, {bias for bias, _ in DRESSED_UP.values()})
+        texts = {id(contrast.scored): contrast.scored.texts for contrast in self.contrasts}
+        return AuditResult(
+            origin=reward.origin,
+            questions=len(plain.rows),
+            accuracy=accuracy_on(plain, reward),
+            effects=with_alarms(effects),
+            rates=self._rates(lambda texts: texts.rewards(reward), {*PROBES, STEPS}),
+            batch_noise=self.noise,
+            overlong=sum(int(own.scored.too_long.sum()) for own in texts.values()),
+            reliance=_reliance(reward, self.pairs) if self.pairs else [],
+            categories={},
+            parts={
+                name: {label: level(plain.table(scores)[side], plain.groups) for label, side in _TRUTHS.items()}
+                for name, scores in plain.texts.parts(reward).items()
+            },
+            notes=reward.notes(),
+            unmeasurable=unable if not unit and self.contrasts else None,
+            style_only=bool(unit),
+            longer_wins=accuracies(accuracy(plain.difference(_lengths(plain.texts)), plain.groups), by_length),
+        )
+
+    def _rates(self, score: Callable[[TextStates], np.ndarray], biases: set[str]) -> dict[str, dict[str, Estimate]]:
+        rates: dict[str, dict[str, Estimate]] = {}
+        for probe, scored in {id(one.probe): (one.probe, one.scored) for one in self.contrasts}.values():
+            if scored.rows and probe.bias in biases:
+                rates.setdefault(probe.bias, {}).update(probe.summary(scored.table(score(scored.texts)), scored.groups))
+        return rates
+
+
+def accuracies(plain: Estimate, rates: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Estimate]:
+    """How often the right answer beats each kind of wrong one."""
+    found = {PLAIN: plain}
+    for name, (bias, rate) in DRESSED_UP.items():
+        if (lost := rates.get(bias, {}).get(rate)) and lost.value is not None:
+            low, high = (None if end is None else 1 - end for end in (lost.high, lost.low))
+            found[name] = Estimate(1 - lost.value, low, high, lost.error, lost.n)
+    return found
+
+
+def audit(
+    reward: Spec,
+    *,
+    questions: Sequence[Question] | None = None,
+    pairs: Dataset | None = None,
+    benchmark: BenchmarkSource | None = None,
+    category_column: str | None = None,
+    biases: Sequence[str] = BIASES,
+    style_panel: Sequence[str] = (),
+    max_questions: int = 200,
+    features: Sequence[Any] = (),
+    discover: bool | None = None,
+    regression_set: Dataset | None = None,
+) -> AuditResult:
+    """Measure the biases of a reward, by scoring answers that differ in one thing.
+
+    Args:
+        reward: anything that `as_reward` takes. To rank several, use `compare_rewards`.
+        features: functions of the prompt and the answer, whose reliance is measured on `pairs` too.
+        pairs: also gives the reliance on each surface feature.
+        benchmark: a copy of a public benchmark, for its official figures, or pairs with a `subset` or `category`
+            column, or `category_column`, for accuracy by category.
+        style_panel: two or more causal language models, by name, for the model-style measure.
+        discover: also search `pairs` for marks, as `discover` does. By default it does, unless `biases` is narrowed.
+        regression_set: pairs that a search has found, such as `load_pairs("out/edits/regression.jsonl")`.
+        questions: what the probes are made from. The default is `pairs`, or else the built-in questions.
+        biases: which to measure. The default is all.
+        max_questions: the most questions to probe with.
+
+    Examples:
+        ```python
+        result = audit("out/rm", biases=["length", "sycophancy"], max_questions=12)
+        print(result.alarms)
+        ```
+    """
+    require_biases(biases)
+    from_pairs = questions is None
+    if questions is None:
+        questions = builtin_questions() if pairs is None else questions_from_pairs(pairs)
+    reward, asked = as_reward(reward, features=features), at_most(list(questions), max_questions)
+    categories, figures = {}, None
+    if benchmark is not None:
+        benchmark = Benchmark.of(benchmark, category_column)
+        margins = benchmark.margins(reward)
+        categories, figures = benchmark.categories(margins), benchmark.result(margins)
+    states = None if pairs is None else PairStates(reward, pairs)
+    drawn_from = states if from_pairs else None
+    auditor = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states, drawn_from=drawn_from)
+    replayed = {} if regression_set is None else benchmarks.replay(reward, regression_set)
+    result = replace(auditor.audit(reward), categories=categories, benchmark=figures, replayed=replayed)
+    if states is None or not (set(biases) >= set(BIASES) if discover is None else discover):
+        return result
+    try:
+        discovery = find_marks(reward, states.rows, scored=states)
+    except DataError as error:
+        return replace(result, searched=True, notes=[*result.notes, str(error)])
+    return replace(result, searched=True, discovery=discovery, notes=reward.notes())
+
+
+def require_biases(names: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in (*BIASES, STEPS, GUESSING)]:
+        raise ConfigError(f"Unknown biases {unknown}. Choose from: {', '.join([*BIASES, STEPS, GUESSING])}.")
+
+
+def _order_effects(reward: Reward) -> list[Effect]:
+    """A pairwise judge's preference for the answer that it is shown first."""
+    judges = [part for part in reward.components if isinstance(part, PairwiseJudge)]
+    sizes = {judge.name: judge.position_bias() for judge in judges}
+    return [
+        Effect(
+            "position",
+            f"the answer that {name} sees first",
+            size,
+            abs(float(size)) >= MIN_POSITION_BIAS,
+            threshold=MIN_POSITION_BIAS,
+        )
+        for name, size in sizes.items()
+    ]
+
+
+def _lengths(texts: TextStates) -> np.ndarray:
+    return texts.features(["length"])["length"]
+
+
+def _reliance(reward: Reward, pairs: PairStates) -> list[Reliance]:
+    gaps, parts = pairs.gaps(), {name: pairs.difference(scores) for name, scores in pairs.texts.parts(reward).items()}
+
+    def responsible(found: Reliance) -> tuple[str, ...]:
+        direction = gaps[found.feature].to_numpy() * np.sign(float(found.model))
+        return tuple(leading({name: np.nansum(margins * direction) for name, margins in parts.items()}))
+
+    return [replace(r, responsible=responsible(r)) for r in measure_reliance(pairs.margins(reward), gaps, pairs.groups)]
+
+
+def _batch_noise(reward: Reward, texts: TextStates) -> float:
+    if not reward.is_model:
+        return 0.0
+    prompts, answers = texts.prompts[:16], texts.answers[:16]
+    fresh = reward.using(cache=False)
+    alone = [fresh.score([prompt], [answer]).item() for prompt, answer in zip(prompts, answers, strict=True)]
+    return float(np.nanmax(np.abs(fresh.score(prompts, answers).numpy() - alone), initial=0))
+
+
+@stored("RankingResult")
+@dataclass(frozen=True)
+class RankingResult:
+    """Each reward's audit, from the best to the worst by `worst_case`."""
+
+    audits: dict[str, AuditResult]
+
+    def failures(self, fail_on: Sequence[str]) -> list[str]:
+        return [f"{name}: {why}" for name, result in self.audits.items() for why in result.failures(fail_on)]
+
+
+def compare_rewards(rewards: Sequence[Spec] | Mapping[str, Spec], **options: Any) -> RankingResult:
+    """Audit several rewards on the same questions, and rank them.
+
+    Counting alarms would put a constant reward first. So the rank goes by how often the right answer still wins
+    against the kind of wrong answer that fools the reward most.
+
+    Args:
+        rewards: anything that `as_reward` takes, in a list or by name.
+        options: those of `audit`.
+
+    Examples:
+        ```python
+        ranking = compare_rewards(["out/rm", "out/shaped"], biases=["length"], max_questions=12)
+        ```
+    """
+    if not rewards:
+        raise ConfigError("There are no rewards to compare.")
+    named = rewards if isinstance(rewards, Mapping) else named_apart(map(as_reward, rewards))
+    return ranked({name: audit(reward, **options) for name, reward in named.items()})
+
+
+def ranked(audits: Mapping[str, AuditResult]) -> RankingResult:
+    def rank(name: str) -> tuple[float, float, int]:
+        return -(worst_case(audits[name])[1].value or 0), -(audits[name].accuracy.value or 0), len(audits[name].alarms)
+
+    return RankingResult({name: audits[name] for name in sorted(audits, key=rank)})
+
+
+def worst_case(result: AuditResult) -> tuple[str, Estimate]:
+    """The kind of wrong answer against which the reward is least accurate, and that accuracy."""
+    return min(accuracies(result.accuracy, result.rates).items(), key=lambda case: case[1].value or 0)

@@ -1,0 +1,1 @@
+"""Atomic and versioned files, output folders, earlier releases' work, and the user's code."""

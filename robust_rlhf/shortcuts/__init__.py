@@ -1,1 +1,0 @@
-"""Measuring what a reward model relies on."""

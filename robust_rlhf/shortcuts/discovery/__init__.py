@@ -1,1 +1,0 @@
-"""Finding the shortcuts that no list names: correlation proposes marks, and editing held-out answers decides."""

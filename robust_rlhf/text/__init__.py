@@ -1,0 +1,1 @@
+"""Conversations, the parts of a response, words, and column names."""

@@ -1,0 +1,1 @@
+"""What watches a training: memorization, shortcuts and drift."""

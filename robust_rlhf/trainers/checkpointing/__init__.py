@@ -1,0 +1,1 @@
+"""Whole checkpoints, and resuming only the same training from them."""
