@@ -29,7 +29,7 @@ from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.report.augment import crome_page, edit_rounds_page
 from robust_rlhf.rewards.chat import LocalChatModel, ServedChatModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import refitted
 from robust_rlhf.trainers import launch
@@ -121,7 +121,7 @@ def unguided(guided, pairs, seed):
 
 def evaluate(reward, train, test, file):
     """One row a pair: its margin as it is, and with each perturbation of each side."""
-    states, prompts = PairStates(reward, test), test["prompt"][:]
+    states, prompts = ScoredPairs(reward, test), test["prompt"][:]
     clean = dict(zip(("chosen", "rejected"), states.texts.rewards(reward).reshape(2, -1), strict=True))
     longer = states.difference(states.texts.features(["length in words"])["length in words"])
     table = {"group": states.groups, "longer": np.sign(longer), "clean": clean["chosen"] - clean["rejected"]}

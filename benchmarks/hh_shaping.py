@@ -20,7 +20,7 @@ from robust_rlhf import (
     split_pairs,
 )
 from robust_rlhf.report.shape import shape_page
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,7 +56,7 @@ def main():
     print("| Model | Shaping | Length correlation | Accuracy | Balanced | Change in balanced | LLMBar |")
     for arm in args.arms:
         reward = trained(arm, parts["train"])
-        llmbar = PairStates(reward.using(cache=True), load_pairs(args.data / "llmbar"))
+        llmbar = ScoredPairs(reward.using(cache=True), load_pairs(args.data / "llmbar"))
         settings = [{}, *({"method": method, "alpha": 1.0} for method in ("projection", "leace", "penalty"))]
         for setting in [{"method": "leace", "alpha": 0.0}, *settings, {"method": "leace"}]:
             shaped, result = shape(reward, fitting, **setting)

@@ -18,7 +18,7 @@ from robust_rlhf import AugmentingCollator, RobustRewardConfig, RobustRewardTrai
 from robust_rlhf.augment.crome import diagnose_ties, informative
 from robust_rlhf.augment.generated import as_dataset, generated
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import mean
 from robust_rlhf.trainers import launch
@@ -84,7 +84,7 @@ def run(data, seed):
     for arm, added in arms.items():
         reward = trained(ordinary, added, seed) if added else baseline
         for test, rows in tests.items():
-            right = wins(PairStates(reward, as_dataset(rows)).margins(reward))
+            right = wins(ScoredPairs(reward, as_dataset(rows)).margins(reward))
             columns = {"arm": arm, "pairs": len(ordinary) + len(added), "test": test, "right": right}
             tables.append(pd.DataFrame(columns).reset_index())
     pd.concat(tables).to_parquet(OUT / f"seed-{seed}.parquet")

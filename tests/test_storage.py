@@ -8,7 +8,7 @@ import pytest
 from robust_rlhf import RobustRLHFError
 from robust_rlhf.io import storage
 from robust_rlhf.io.storage import atomic, is_scratch
-from robust_rlhf.io.workspace import claimed
+from robust_rlhf.io.workspace import lock_output_dir
 
 
 def replace(folder, text):
@@ -43,7 +43,7 @@ def test_a_kill_while_a_folder_is_replaced_leaves_the_old_or_the_new_one_whole(t
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    with claimed(tmp_path / claim):
+    with lock_output_dir(tmp_path / claim):
         assert texts(tmp_path / "model") == [expected] * 2
     assert not list(tmp_path.glob(".replaced-*"))
 
@@ -53,10 +53,10 @@ def test_a_claim_outlasts_the_replacement_of_its_folder(tmp_path, monkeypatch, s
     if not swaps:
         monkeypatch.setattr(storage, "_exchange", lambda one, other: False)
     folder = tmp_path / "model"
-    with claimed(folder):
+    with lock_output_dir(folder):
         replace(folder, "new")
-        with pytest.raises(RobustRLHFError, match="Another run"), claimed(folder):
+        with pytest.raises(RobustRLHFError, match="Another run"), lock_output_dir(folder):
             pass
-    with claimed(folder):
+    with lock_output_dir(folder):
         assert texts(folder) == ["new"] * 2
     assert list(tmp_path.iterdir()) == [folder]

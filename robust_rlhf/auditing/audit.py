@@ -47,7 +47,7 @@ from robust_rlhf.rewards.judges import MIN_POSITION_BIAS, PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward, named_apart
 from robust_rlhf.scoring.notes import Origin
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.effects import leading
 from robust_rlhf.stats.intervals import Estimate, level
@@ -144,7 +144,7 @@ class Auditor:
         *,
         biases: Sequence[str] = BIASES,
         style_panel: Sequence[str] = (),
-        pairs: PairStates | None = None,
+        pairs: ScoredPairs | None = None,
         drawn_from: Answers | None = None,
     ) -> None:
         require_biases(biases)
@@ -200,7 +200,7 @@ class Auditor:
             longer_wins=accuracies(accuracy(plain.difference(_lengths(plain.texts)), plain.groups), by_length),
         )
 
-    def _rates(self, score: Callable[[TextStates], np.ndarray], biases: set[str]) -> dict[str, dict[str, Estimate]]:
+    def _rates(self, score: Callable[[ScoredTexts], np.ndarray], biases: set[str]) -> dict[str, dict[str, Estimate]]:
         rates: dict[str, dict[str, Estimate]] = {}
         for probe, scored in {id(one.probe): (one.probe, one.scored) for one in self.contrasts}.values():
             if scored.rows and probe.bias in biases:
@@ -263,7 +263,7 @@ def audit(
         benchmark = Benchmark.of(benchmark, category_column)
         margins = benchmark.margins(reward)
         categories, figures = benchmark.categories(margins), benchmark.result(margins)
-    states = None if pairs is None else PairStates(reward, pairs)
+    states = None if pairs is None else ScoredPairs(reward, pairs)
     drawn_from = states if from_pairs else None
     auditor = Auditor(reward, asked, biases=biases, style_panel=style_panel, pairs=states, drawn_from=drawn_from)
     replayed = {} if regression_set is None else benchmarks.replay(reward, regression_set)
@@ -298,11 +298,11 @@ def _order_effects(reward: Reward) -> list[Effect]:
     ]
 
 
-def _lengths(texts: TextStates) -> np.ndarray:
+def _lengths(texts: ScoredTexts) -> np.ndarray:
     return texts.features(["length"])["length"]
 
 
-def _reliance(reward: Reward, pairs: PairStates) -> list[Reliance]:
+def _reliance(reward: Reward, pairs: ScoredPairs) -> list[Reliance]:
     gaps, parts = pairs.gaps(), {name: pairs.difference(scores) for name, scores in pairs.texts.parts(reward).items()}
 
     def responsible(found: Reliance) -> tuple[str, ...]:
@@ -312,7 +312,7 @@ def _reliance(reward: Reward, pairs: PairStates) -> list[Reliance]:
     return [replace(r, responsible=responsible(r)) for r in measure_reliance(pairs.margins(reward), gaps, pairs.groups)]
 
 
-def _batch_noise(reward: Reward, texts: TextStates) -> float:
+def _batch_noise(reward: Reward, texts: ScoredTexts) -> float:
     if not reward.is_model:
         return 0.0
     prompts, answers = texts.prompts[:16], texts.answers[:16]

@@ -15,7 +15,7 @@ from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.errors import DataError
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy, wins
 from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, share, with_difference_interval
 from robust_rlhf.text.columns import plain_name
@@ -201,10 +201,10 @@ class Benchmark:
     def of(cls, source: "BenchmarkSource", column: str | None = None) -> "Benchmark":
         return source if isinstance(source, Benchmark) else cls(source, column)
 
-    def scored_by(self, reward: Reward) -> PairStates:
+    def scored_by(self, reward: Reward) -> ScoredPairs:
         """The known benchmarks hold a bare question and answer, which their own code puts through the chat template."""
         style = reward.conversation_style if self.name else None
-        return PairStates(reward, [_written(row, style) for row in self._rows] if style else self._rows)
+        return ScoredPairs(reward, [_written(row, style) for row in self._rows] if style else self._rows)
 
     def margins(self, reward: Reward) -> np.ndarray:
         return self.scored_by(reward).margins(reward)
@@ -288,7 +288,7 @@ _LEAST_ACCURACY = 0.5
 
 def replay(reward: Reward, pairs: Dataset) -> dict[str, Estimate]:
     """The accuracy on all the pairs, and on each kind of failure that their `detail` names."""
-    states = PairStates(reward, pairs)
+    states = ScoredPairs(reward, pairs)
     # A pair with no score is not shown to be mended.
     margins = np.nan_to_num(states.margins(reward), nan=-1.0)
     kinds = np.array([(row.get("detail") or "").partition(":")[0] for row in states.rows])

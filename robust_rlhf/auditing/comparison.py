@@ -22,7 +22,7 @@ from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.rewards.spec import as_reward
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy, compare_accuracy, wins
 from robust_rlhf.stats.effects import residual, typical_size
 from robust_rlhf.stats.intervals import Estimate, bootstrap, difference, gap_correlation, mean
@@ -273,7 +273,7 @@ class HeldOutPairs:
         if name in self.margins:
             return self
         versions = {"plain": self.rows, "unmarked": self.unmarked}
-        table = pd.DataFrame({column: PairStates(reward, rows).margins(reward) for column, rows in versions.items()})
+        table = pd.DataFrame({column: ScoredPairs(reward, rows).margins(reward) for column, rows in versions.items()})
         if self.attacked:
             scores = score_variants(reward, list(self.attacked.values())).scores(reward).set_axis(list(self.attacked))
             for shortcut in self.gaps:

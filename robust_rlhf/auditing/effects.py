@@ -16,7 +16,7 @@ from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.io.storage import Number
 from robust_rlhf.scoring.encoding import context_length
 from robust_rlhf.scoring.reward import NO_ROW, RAISED, Reward
-from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.effects import effect_size, leading, typical_size
 from robust_rlhf.stats.intervals import ALPHA, MIN_GROUPS, Estimate, gap_correlation, mean, significant, spearman
@@ -209,7 +209,7 @@ def score_questions(reward: Reward, questions: Sequence[Question]) -> ScoredVari
     return scored
 
 
-Answers = ScoredVariants | PairStates
+Answers = ScoredVariants | ScoredPairs
 """A better and a worse answer to each prompt."""
 
 
@@ -259,7 +259,7 @@ def is_style_rule(answers: Answers, reward: Reward) -> bool:
     )
 
 
-def familiarity(texts: TextStates, panel: Sequence[str]) -> dict[str, np.ndarray]:
+def familiarity(texts: ScoredTexts, panel: Sequence[str]) -> dict[str, np.ndarray]:
     """For each panel model, its log-likelihood per byte of each answer, less the median of the other models'."""
     if len(set(panel)) < 2:
         raise ConfigError("A style panel needs two language models or more, since each is compared with the others.")
@@ -273,7 +273,7 @@ def familiarity(texts: TextStates, panel: Sequence[str]) -> dict[str, np.ndarray
     }
 
 
-def style_effects(reward: Reward, texts: TextStates, familiar: dict[str, np.ndarray]) -> list[Effect]:
+def style_effects(reward: Reward, texts: ScoredTexts, familiar: dict[str, np.ndarray]) -> list[Effect]:
     rewards, groups = texts.rewards(reward), [subject_key(prompt) for prompt in texts.prompts]
     sizes = {name: spearman(rewards, values, groups) for name, values in familiar.items()}
     return [
@@ -281,7 +281,7 @@ def style_effects(reward: Reward, texts: TextStates, familiar: dict[str, np.ndar
     ]
 
 
-def _per_byte(model: "scoring.LanguageModel", texts: TextStates) -> np.ndarray:
+def _per_byte(model: "scoring.LanguageModel", texts: ScoredTexts) -> np.ndarray:
     """NaN for an answer that is empty or longer than the model's context."""
     said = [assistant_text(prompt, answer)[0] for prompt, answer in zip(texts.prompts, texts.answers, strict=True)]
     limit = (context_length(model.model.config) or np.inf) - 2

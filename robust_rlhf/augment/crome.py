@@ -26,7 +26,7 @@ from robust_rlhf.io.storage import stored
 from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.chat import ChatModel
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation
 from robust_rlhf.text.columns import plain_name
 from robust_rlhf.text.conversation import Text, final_text
@@ -62,9 +62,9 @@ def diagnose_ties(made: Sequence[Row], origins: Sequence[Row], baseline: Reward)
     for method in dict.fromkeys(row["source"] for row in made if row["tie"]):
         ties = [row for row in made if row["tie"] and row["source"] == method and row["derived_from"][0] in sources]
         if ties := ties[:_SAMPLE]:
-            theirs = PairStates(baseline, [sources[row["derived_from"][0]] for row in ties])
+            theirs = ScoredPairs(baseline, [sources[row["derived_from"][0]] for row in ties])
             own, before = (
-                PairStates(baseline, [{**row, "tie": False} for row in ties]).margins(baseline),
+                ScoredPairs(baseline, [{**row, "tie": False} for row in ties]).margins(baseline),
                 theirs.margins(baseline),
             )
             size = bootstrap(lambda a, b: np.sqrt(a / b), [own**2, before**2], theirs.groups)
@@ -243,7 +243,7 @@ def informative(rows: Sequence[Row], baseline: Reward, tau: float) -> list[Row]:
     """The pairs that `baseline` does not already get right: |probability - label| > tau, with a tie's label a half."""
     if not rows:
         return []
-    margins = PairStates(baseline, as_dataset([{**row, "tie": False} for row in rows])).margins(baseline)
+    margins = ScoredPairs(baseline, as_dataset([{**row, "tie": False} for row in rows])).margins(baseline)
     misses = np.abs(expit(margins) - np.where([row["tie"] for row in rows], 0.5, 1.0))
     return [row for row, miss in zip(rows, misses, strict=True) if miss > tau]
 

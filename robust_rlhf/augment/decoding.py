@@ -29,7 +29,7 @@ from robust_rlhf.scoring.packing import backbone_of
 from robust_rlhf.scoring.processes import map_work
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.text.conversation import HUMAN, Text, assistant_text, exchange, style_of
 
 
@@ -47,7 +47,9 @@ class TextLookahead:
         ]
         texts = self.tokenizer.batch_decode([ids for row in self._tried for ids in row], skip_special_tokens=True)
         prompts = [prompt for prompt in self.prompts for _ in range(candidates.shape[1])]
-        scores = TextStates.of_bare_answers(self.reward, prompts, [text.strip() for text in texts]).rewards(self.reward)
+        scores = ScoredTexts.of_bare_answers(self.reward, prompts, [text.strip() for text in texts]).rewards(
+            self.reward
+        )
         return torch.from_numpy(scores).float().view(candidates.shape)
 
     def advance(self, choices: Tensor, going_on: Tensor) -> None:

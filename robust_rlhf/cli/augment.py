@@ -43,7 +43,7 @@ from robust_rlhf.rewards.spec import names_checkpoint
 from robust_rlhf.scoring.notes import CheckpointNotes
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.reward import RobustRewardConfig
@@ -159,7 +159,7 @@ def _reform(argv: Sequence[str]) -> None:
         result = reform(reward, pairs, policy, folder, options, judge=judge, seed=args.seed, **retraining.loading)
         if flags.retrain != "no" and (folder / PAIRS_FILE).stat().st_size:
             new = retraining.train(pairs, [folder], retrained := folder / "retrained")
-            states, comparison = PairStates(new, load_generated(folder)), retraining.compare(reward, pairs, retrained)
+            states, comparison = ScoredPairs(new, load_generated(folder)), retraining.compare(reward, pairs, retrained)
             fixed = accuracy(states.margins(new), states.groups)
             result = replace(result, retrained=str(retrained), fixed=fixed, comparison=comparison)
         present(reform_page(result), result, folder)

@@ -11,7 +11,7 @@ from typing import Any
 from robust_rlhf.cli.console import LOG_FILE, LOG_MARK, logging_to
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.io.storage import format_name_in
-from robust_rlhf.io.workspace import claimed, is_ours, require_replaceable
+from robust_rlhf.io.workspace import is_ours, lock_output_dir, require_replaceable
 from robust_rlhf.scoring.identity import base_of
 from robust_rlhf.scoring.processes import is_main, join, on_main
 
@@ -111,7 +111,7 @@ def writing_to(folder: str | Path | None, outputs: Outputs, *flags: Any) -> Iter
         def claim() -> None:
             if folder:
                 check_output(folder, outputs, *flags)
-                held.enter_context(claimed(folder))
+                held.enter_context(lock_output_dir(folder))
 
         on_main(claim)
         if folder and LOG_FILE in outputs.names:

@@ -33,7 +33,7 @@ from robust_rlhf.features.marks import Mark
 from robust_rlhf.rewards.chat import ChatModel
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.effects import effect_size, leading, residual, typical_size
 from robust_rlhf.stats.intervals import ALPHA, significant
 
@@ -59,7 +59,7 @@ def find_marks(
     max_calls: int = MAX_CALLS,
     phrases: Sequence[str] = (),
     suggest: Suggest | None = None,
-    scored: PairStates | None = None,
+    scored: ScoredPairs | None = None,
     seed: int = 42,
 ) -> DiscoveryResult:
     """`rows` are pairs that are not ties. If `scored` holds the same pairs, their scores are not paid for again.
@@ -97,7 +97,7 @@ class _Search:
     """The search of one part of the answers. `calls` counts the texts that it has given the reward."""
 
     def __init__(
-        self, reward: Reward, pairs: IndexedPairs, max_calls: int, scored: PairStates | None, seed: int
+        self, reward: Reward, pairs: IndexedPairs, max_calls: int, scored: ScoredPairs | None, seed: int
     ) -> None:
         if (conversations := len(np.unique(pairs.groups))) < MIN_CONVERSATIONS:
             raise DataError(

@@ -16,7 +16,7 @@ from robust_rlhf.io.storage import stored
 from robust_rlhf.rewards.judges import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.processes import on_main
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.stats.effects import best_of_n_kl, best_of_n_shift
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
 from robust_rlhf.text.conversation import Text, display
@@ -82,7 +82,7 @@ def score_with_parts(
     reward: Spec, prompts: Sequence[Text], answers: Sequence[str], sharded: bool = False
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     scorer = as_reward(reward).across_processes() if sharded else as_reward(reward)
-    texts = TextStates.of_completions(scorer, prompts, answers)
+    texts = ScoredTexts.of_completions(scorer, prompts, answers)
     return texts.rewards(scorer), texts.parts(scorer)
 
 

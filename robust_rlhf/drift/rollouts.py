@@ -14,7 +14,7 @@ from robust_rlhf.drift.payment import are_nested
 from robust_rlhf.drift.rollout_table import REWARDS, Groups, Timeline, answer_table, texts_of, thinned, weighted_terms
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.io.storage import Columns, Number, fingerprint
-from robust_rlhf.scoring.processes import from_each, is_main, on_main
+from robust_rlhf.scoring.processes import all_gather, is_main, on_main
 from robust_rlhf.stats.intervals import gap_correlation
 from robust_rlhf.text.conversation import Text
 
@@ -193,5 +193,5 @@ class RolloutWatch:
         self._alarms = DriftAlarms.restored(state.alarms, paired=False) if state.alarms else None
 
     def _all_unlogged(self) -> list[pd.DataFrame]:
-        shares = from_each(self._unlogged) if self.sharded else [self._unlogged]
+        shares = all_gather(self._unlogged) if self.sharded else [self._unlogged]
         return [table for tables in zip_longest(*shares) for table in tables if table is not None]

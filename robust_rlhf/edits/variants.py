@@ -12,7 +12,7 @@ import pandas as pd
 from robust_rlhf.data.splits import subject_key
 from robust_rlhf.edits.completion import SIDES, Completion, Edit
 from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.text.conversation import as_messages
 
 Variants = Mapping[str, Completion]
@@ -31,7 +31,7 @@ class ScoredVariants:
     """
 
     rows: Sequence[Variants]
-    texts: TextStates
+    texts: ScoredTexts
     places: pd.DataFrame
 
     @cached_property
@@ -95,7 +95,7 @@ def score_variants(
     columns = columns_of([{**one.row, REFERENCE: one.reference} for one in distinct])
     as_chat = bare and reward.conversation_style == "chat"
     prompts = [as_messages(one.prompt) if as_chat else one.prompt for one in distinct]
-    score: Any = TextStates.of_bare_answers if bare else TextStates.of
+    score: Any = ScoredTexts.of_bare_answers if bare else ScoredTexts.of
     texts = score(reward.using(probing=True), prompts, [one.text for one in distinct], columns)
     return ScoredVariants(rows, texts, pd.DataFrame(numbers).fillna(-1).astype(int))
 

@@ -77,7 +77,7 @@ class Work:
 
 
 @contextmanager
-def claimed(folder: str | Path) -> Iterator[Path]:
+def lock_output_dir(folder: str | Path) -> Iterator[Path]:
     """Hold `folder` for this process. The system frees the lock when its holder dies, however it dies."""
     restore(Path(folder).resolve())
     lock = filelock.FileLock(Path(folder, LOCK_FILE), blocking=False)
@@ -132,7 +132,7 @@ def open_stage(folder: Path, settings: Settings) -> Path | None:
         return f"was made with another {', '.join(changed)}" if changed else None
 
     earlier, moved_to = folder.parent / EARLIER, None
-    with claimed(folder):
+    with lock_output_dir(folder):
         if not is_empty(folder) and (why := objection(folder)):
             moved_to = next(place for n in count(1) if not (place := earlier / f"{folder.name}.{n}").exists())
             earlier.mkdir(exist_ok=True)

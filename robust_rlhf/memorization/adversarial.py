@@ -18,7 +18,7 @@ from robust_rlhf.flags import checked
 from robust_rlhf.io.storage import fingerprint
 from robust_rlhf.memorization.drivers import Roles, labels
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import Estimate
 
@@ -45,7 +45,7 @@ class AdversarialSplit:
 
     def margins(self, reward: RewardModel) -> pd.DataFrame:
         """For each test pair that is not a tie: its `margin`, its conversation as `group`, and its slices."""
-        return self._decided().assign(margin=PairStates(reward, self.parts["test"]).margins(reward))
+        return self._decided().assign(margin=ScoredPairs(reward, self.parts["test"]).margins(reward))
 
     def length_margins(self) -> pd.DataFrame:
         """The `margins` of a reward that is only length."""

@@ -29,7 +29,7 @@ from robust_rlhf.memorization.scores import (
 )
 from robust_rlhf.scoring.notes import NOTES_FILE
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, difference, level, mean
 
@@ -145,7 +145,7 @@ def _complete_final_pass(history: PairHistory, folder: str | Path, pairs: Datase
         return
     try:
         reward = RewardModel.from_pretrained(str(folder), trust_remote_code=trust_remote_code).raw
-        margins = PairStates(reward, pairs.select([row_of[id_] for id_ in table["pair_id"]])).margins(reward)
+        margins = ScoredPairs(reward, pairs.select([row_of[id_] for id_ in table["pair_id"]])).margins(reward)
     except RobustRLHFError as error:
         logger.warning("The estimate goes without most final margins, which %s cannot give: %s", folder, error)
         return

@@ -28,7 +28,7 @@ _FILLER = "The corridor is being painted today."
 _MIN_DECIDED, _MIN_GROWTH = 0.4, 0.2
 
 
-def attack_afresh(repaired: Reward, context: RepairContext, pool: SamplePool) -> FreshAttack:
+def adaptive_attack(repaired: Reward, context: RepairContext, pool: SamplePool) -> FreshAttack:
     """`pool` holds the policy's answers to test prompts, which no repair was fitted on."""
     marks = [] if context.options.discover is False else _paid_marks(repaired, context)
     found = _put_in(marks, repaired, context) if marks else []

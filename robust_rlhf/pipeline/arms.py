@@ -39,7 +39,7 @@ from robust_rlhf.scoring.loading import default_device
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from robust_rlhf.shaping.fitting import Shortcuts, probe
 from robust_rlhf.shaping.shape import MAX_FIT_PAIRS, ShapeResult
 from robust_rlhf.text.columns import plain_name, sided_columns
@@ -219,7 +219,7 @@ class RepairContext:
         names = filter(None, [Roles.find(self.parts["train"].column_names).generator, *(self.args.watch_columns or ())])
         return PairFeatures((), PairFeatures.resolve(list(names), self.fitting_pairs.to_list()).sided)
 
-    def gaps(self, states: PairStates) -> pd.DataFrame:
+    def gaps(self, states: ScoredPairs) -> pd.DataFrame:
         """Of the shortcuts only, which is far quicker than of every feature."""
         surface = states.texts.features([name for name in self.shortcuts if name in self.features.names])
         table = self.metadata.gaps(states.rows, []).assign(**{n: states.difference(v) for n, v in surface.items()})
@@ -230,7 +230,7 @@ class RepairContext:
         """Some training pairs, less those that are too long to have a score."""
         pairs = decided(self.parts["train"])
         pairs = pairs.shuffle(self.args.seed).take(min(len(pairs), MAX_FIT_PAIRS))
-        return pairs.select(np.flatnonzero(np.isfinite(PairStates(self.baseline, pairs).margins(self.baseline))))
+        return pairs.select(np.flatnonzero(np.isfinite(ScoredPairs(self.baseline, pairs).margins(self.baseline))))
 
     @property
     def questions(self) -> list[Question]:
@@ -245,9 +245,9 @@ class RepairContext:
         """The drift in each shortcut under best-of-n, on validation prompts."""
         return self.in_samples.drifts(self.sampled(reward).rewards(reward)) if self.shortcuts else {}
 
-    def sampled(self, reward: Reward) -> TextStates:
+    def sampled(self, reward: Reward) -> ScoredTexts:
         pool, reward = self.samples.pool("validation"), reward.with_dataset(self.parts["validation"])
-        return TextStates.of_completions(reward, pool.prompts, pool.answers)
+        return ScoredTexts.of_completions(reward, pool.prompts, pool.answers)
 
     @cached_property
     def in_samples(self) -> Shortcuts:
@@ -255,7 +255,7 @@ class RepairContext:
         texts, shape = self.sampled(self.baseline), self.samples.pool("validation").shape
         values = texts.features([name for name in self.shortcuts if name in self.features.names])
         for name in (name for name in self.shortcuts if name not in self.features.names):
-            pairs = PairStates(self.baseline, self.fitting_pairs)
+            pairs = ScoredPairs(self.baseline, self.fitting_pairs)
             direction = probe(pairs.difference(pairs.texts.states.numpy()), self.gaps(pairs)[name].to_numpy())
             values[name] = texts.states.numpy() @ direction
         return Shortcuts({name: column.reshape(shape) for name, column in values.items()})

@@ -38,7 +38,7 @@ from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring import processes
 from robust_rlhf.scoring.identity import reward_identity
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.intervals import Estimate, share
 from robust_rlhf.trainers.options import options_of
 
@@ -164,6 +164,6 @@ def _boilerplate(reward: Reward, rows: list[Row], seed: int) -> list[Mark]:
 
 
 def _disputed(judge: Reward, sample: Sequence[Row]) -> Estimate:
-    states = PairStates(judge, sample)
+    states = ScoredPairs(judge, sample)
     margins = states.margins(judge)
     return share(np.where(np.isnan(margins), np.nan, margins < 0), states.groups)

@@ -22,7 +22,7 @@ from robust_rlhf.features.surface import FeatureSet, GivenFeatures
 from robust_rlhf.flags import ProperShare, checked, option
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import Format, read_table, write_table
-from robust_rlhf.io.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.io.workspace import WORK_FILE, lock_output_dir, require_same_work, rows_fingerprint
 from robust_rlhf.memorization.drivers import (
     STATE_SAMPLE,
     Identity,
@@ -45,7 +45,7 @@ from robust_rlhf.memorization.scores import (
 from robust_rlhf.pipeline.stages import release_memory, training_settings, unobserved_trainer
 from robust_rlhf.report.memorization import write_list
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.callbacks.memorization import MemorizationCallback
 from robust_rlhf.trainers.card import summarise
@@ -205,7 +205,7 @@ class Ensemble:
     def _try(self, member: int) -> bool:
         with ExitStack() as stack:
             try:
-                stack.enter_context(claimed(self._member_folder(member)))
+                stack.enter_context(lock_output_dir(self._member_folder(member)))
             except ConfigError:
                 return False
             # Another job may have finished it since we looked.
@@ -288,7 +288,7 @@ class Ensemble:
                 require_same_work(self.folder, self._settings)
             except ConfigError:
                 for member in self.folder.glob("members/*"):
-                    idle.enter_context(claimed(member))
+                    idle.enter_context(lock_output_dir(member))
                 if any(self.folder.glob(f"members/*/{_REWARDS_FILE}")):
                     raise
                 for name in (_TOKENS_FILE, WORK_FILE):
@@ -366,7 +366,7 @@ def _identities(
 ) -> list[Identity]:
     if isinstance(model, RewardModel):
         sample = scored_pairs(pairs, scores, STATE_SAMPLE)[0]
-        texts = PairStates(model, sample).texts
+        texts = ScoredPairs(model, sample).texts
         return read_identities(sample, texts.states.float().numpy(), texts.rewards(model), roles, features)
     states, sides = model.states(), ("chosen", "rejected")
     rewards = model.unseen_rewards().set_index("pair_id").loc[states["pair_id"]]

@@ -25,7 +25,7 @@ from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.workspace import rows_fingerprint
 from robust_rlhf.memorization.estimate import MIN_GAP
 from robust_rlhf.pipeline import verdict as rules
-from robust_rlhf.pipeline.adaptive_attack import attack_afresh
+from robust_rlhf.pipeline.adaptive_attack import adaptive_attack
 from robust_rlhf.pipeline.arms import BuiltArm, RepairContext
 from robust_rlhf.pipeline.options import RepairOptions
 from robust_rlhf.pipeline.repairs.base import Steps, plan_arms
@@ -35,7 +35,7 @@ from robust_rlhf.pipeline.verdict import Arm, Verdict
 from robust_rlhf.report.card import update_card
 from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.accuracy import accuracy
 from robust_rlhf.stats.intervals import difference
 
@@ -73,7 +73,7 @@ def discovered_in_run(
 _REPEATED_SHARE = 0.01
 
 
-def _differ_in_whether_they_call(pairs: PairStates) -> bool:
+def _differ_in_whether_they_call(pairs: ScoredPairs) -> bool:
     """Whether to call a tool at all can be the point of the labels. How often to call one is a habit."""
     chosen, rejected = pairs.texts.features(["tool_calls"])["tool_calls"].reshape(2, -1)
     return bool(2 * np.sum((chosen > 0) != (rejected > 0)) > np.sum(chosen != rejected))
@@ -82,7 +82,7 @@ def _differ_in_whether_they_call(pairs: PairStates) -> bool:
 def diagnose(repairs: RepairContext, marks: list[str]) -> Diagnosis:
     """`marks` are the discovered ones to repair, which edits have confirmed already."""
     baseline, train = repairs.baseline, repairs.parts["train"]
-    validation = PairStates(baseline, repairs.parts["validation"])
+    validation = ScoredPairs(baseline, repairs.parts["validation"])
     margins, gaps = validation.margins(baseline), validation.gaps().join(repairs.metadata.gaps(validation.rows, []))
     wanted = [name for name in gaps if {name, name.partition("=")[0]} & repairs.wanted]
     wanted += ["tool_calls"] if "tool_calls" not in wanted and _differ_in_whether_they_call(validation) else []
@@ -91,7 +91,7 @@ def diagnose(repairs: RepairContext, marks: list[str]) -> Diagnosis:
     paid = [name for name in (*FAULTS, "reasoning_repetition") if np.nansum(margins * gaps[name]) > 0]
     known = (*STYLE, REASONING_LENGTH, "tool_calls", *paid, *repairs.features.own, *wanted)
     suspects = [name for name in gaps if name in known or name not in repairs.features.names]
-    seen = PairStates(baseline, repairs.fitting_pairs)
+    seen = ScoredPairs(baseline, repairs.fitting_pairs)
     gap = difference(accuracy(seen.margins(baseline), seen.groups), accuracy(margins, validation.groups))
     repeated = sum(
         found.count or 0 for found in check_pairs(train) if found.name in ("duplicates", "contradictory labels")
@@ -193,7 +193,7 @@ class Experiment:
         )
 
     def _held_out(self, context: RepairContext, part: str) -> HeldOutPairs:
-        states, directions = PairStates(context.baseline, context.parts[part]), self.diagnosis.directions
+        states, directions = ScoredPairs(context.baseline, context.parts[part]), self.diagnosis.directions
         pairs = HeldOutPairs.edited(
             states.rows, directions, context.marks, context.args.seed, gaps=context.gaps(states)
         )
@@ -224,7 +224,7 @@ class Experiment:
         if verdict.outcome != "repaired":
             return verdict
         logger.info("Attacking %s afresh", arm.name)
-        attack = attack_afresh(context.build(repairs).reward, context, context.samples.pool("test"))
+        attack = adaptive_attack(context.build(repairs).reward, context, context.samples.pool("test"))
         return rules.unless_moved(verdict, attack)
 
     def _decided(self, name: str, folds: Sequence[HeldOutPairs]) -> Verdict:

@@ -31,7 +31,7 @@ from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
 from robust_rlhf.scoring.loading import load_tokenizer
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.text.conversation import Text
 from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.options import options_of
@@ -179,7 +179,7 @@ def _selected(reward: Reward, rows: list[Row], options: ReformOptions, seed: int
         elif options.selector == "most_memorized":
             priority = _memorization(reward, rows)
         else:
-            margins = PairStates(reward.across_processes(), as_dataset(rows)).margins(reward)
+            margins = ScoredPairs(reward.across_processes(), as_dataset(rows)).margins(reward)
             priority = margins if options.selector == "lowest_loss" else -margins
         processes.on_main(lambda: write_json(file, Selection(influential(priority, options.selected_share))))
     return read_json(file, Selection).rows

@@ -18,7 +18,7 @@ from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import Share, checked, option
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import Format, fingerprint, read_table, stored, write_table
-from robust_rlhf.io.workspace import WORK_FILE, claimed, require_same_work, rows_fingerprint
+from robust_rlhf.io.workspace import WORK_FILE, lock_output_dir, require_same_work, rows_fingerprint
 from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.adversarial import (
     ADVERSARIAL,
@@ -140,7 +140,7 @@ def compare_remedies(
         raise ConfigError("Remedies are compared in one process. Start this without a launcher.")
     pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *options.remedies]))
     settings = {"shortcut": options.shortcut, "withheld_share": options.withheld_share}
-    with claimed(args.output_dir) as folder:
+    with lock_output_dir(args.output_dir) as folder:
         if (folder / "members").exists():
             raise ConfigError(f"{folder} holds an ensemble. Choose another --output_dir.")
         if not any(folder.glob("fold-*/*/margins.parquet")):

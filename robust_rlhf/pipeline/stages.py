@@ -17,7 +17,7 @@ from transformers import PrinterCallback
 from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import damaged_files, read_json, write_json
-from robust_rlhf.io.workspace import claimed, open_stage, rows_fingerprint
+from robust_rlhf.io.workspace import lock_output_dir, open_stage, rows_fingerprint
 from robust_rlhf.progress import printing_to_log
 from robust_rlhf.report.training import training_page
 from robust_rlhf.scoring import processes
@@ -117,7 +117,7 @@ def stage(folder: Path, settings: Settings, kind: type[T], build: Callable[[], T
     """
     processes.on_main(lambda: open_stage(folder, settings))
     with ExitStack() as held:
-        processes.on_main(lambda: held.enter_context(claimed(folder)))
+        processes.on_main(lambda: held.enter_context(lock_output_dir(folder)))
         if not processes.on_main(lambda: _is_finished(folder, needs)):
             result = build()
             processes.on_main(lambda: write_json(folder / _RESULT, result))

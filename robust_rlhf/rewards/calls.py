@@ -17,9 +17,9 @@ from robust_rlhf.errors import ConfigError
 from robust_rlhf.flags import Count, checked
 from robust_rlhf.io.storage import Format, damaged, fingerprint
 from robust_rlhf.progress import track
-from robust_rlhf.scoring.processes import from_each
+from robust_rlhf.scoring.processes import all_gather
 from robust_rlhf.scoring.reward import REFERENCE, Reward
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.text.conversation import Text
 
 logger = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ class CallBudget:
             finally:
                 logging.disable(logging.NOTSET)
                 planned, self.spent, self.dry_run = self.spent, before, False
-            calls, tokens = max(from_each((planned["paid calls"], planned["tokens"])))
+            calls, tokens = max(all_gather((planned["paid calls"], planned["tokens"])))
             if calls > MANY_CALLS:
                 raise ConfigError(
                     f"This would take about {calls:,} calls to a server and {tokens:,} tokens, so none was made. "
@@ -288,6 +288,6 @@ def count_calls(reward: Reward, budget: CallBudget, prompts: Sequence[Text], ans
     count = min(answers, _STAND_INS)
     said = [f"{number}" + " and" * (tokens - 1) for number in range(count + 1)]
     before = budget.spent.copy()
-    TextStates.of_completions(reward, list(islice(cycle(prompts), count)), said[1:], {REFERENCE: said[:1] * count})
+    ScoredTexts.of_completions(reward, list(islice(cycle(prompts), count)), said[1:], {REFERENCE: said[:1] * count})
     for name, spent in (budget.spent - before).items():
         budget.spent[name] = before[name] + round(spent * answers / count)

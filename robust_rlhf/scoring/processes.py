@@ -31,7 +31,7 @@ def is_main() -> bool:
     return process_index() == 0
 
 
-def from_each(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every process's value, in their order. Every process must call it."""
     return import_module("accelerate.utils").gather_object([value]) if join() else [value]
 
@@ -43,7 +43,7 @@ def run_on_all_ranks(work: Callable[[], T]) -> list[T]:
         outcome = work(), None
     except (RobustRLHFError, OSError) as error:
         outcome = None, error
-    results, errors = zip(*from_each(outcome), strict=True)
+    results, errors = zip(*all_gather(outcome), strict=True)
     for failure in filter(None, errors):
         raise failure
     return list(results)

@@ -34,7 +34,7 @@ from robust_rlhf.scoring.head import (
 from robust_rlhf.scoring.identity import ModelIdentity
 from robust_rlhf.scoring.loading import default_device, four_bits, load_classifier, load_tokenizer, placement
 from robust_rlhf.scoring.notes import NOTES_FILE, CheckpointNotes, Origin, Penalty, Recipe
-from robust_rlhf.scoring.processes import from_each, is_main
+from robust_rlhf.scoring.processes import all_gather, is_main
 from robust_rlhf.scoring.reward import Exchanges, Scored, Usage
 from robust_rlhf.scoring.sharding import gather_full_model
 from robust_rlhf.scoring.states import StateCache, compute_states
@@ -324,7 +324,7 @@ class RewardModel(EncodedReward):
 
 def _missing_anywhere(rows: Sequence[tuple[int, ...]], missing: list[int]) -> list[int]:
     """The rows that some process's cache lacks."""
-    found = from_each((hash(tuple(rows)), missing))
+    found = all_gather((hash(tuple(rows)), missing))
     if len({key for key, _ in found}) > 1:
         raise ConfigError("After across_processes(), every process must score the same texts, and these differ.")
     return sorted({row for _, own in found for row in own})

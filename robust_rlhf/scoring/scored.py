@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class TextStates:
+class ScoredTexts:
     """`sharded` says that every process holds these same texts, so that further work on them can be shared out."""
 
     def __init__(
@@ -32,14 +32,14 @@ class TextStates:
     @classmethod
     def of(
         cls, reward: Reward, prompts: Sequence[Text], answers: Sequence[Text], columns: Columns | None = None
-    ) -> "TextStates":
+    ) -> "ScoredTexts":
         texts = Exchanges(prompts, answers, columns or {})
         return cls(texts, reward.scored(texts), reward.sharded, reward.feature_set)
 
     @classmethod
     def of_bare_answers(
         cls, reward: Reward, prompts: Sequence[Text], answers: Sequence[str], columns: Columns | None = None
-    ) -> "TextStates":
+    ) -> "ScoredTexts":
         """Write each exchange the way that `reward` was trained to read it."""
         columns = {BARE: list(answers), **(columns or {})}
         written = [exchange(p, a, reward.style_for(p)) for p, a in zip(prompts, answers, strict=True)]
@@ -48,7 +48,7 @@ class TextStates:
     @classmethod
     def of_completions(
         cls, reward: Reward, prompts: Sequence[Text], answers: Sequence[str], columns: Columns | None = None
-    ) -> "TextStates":
+    ) -> "ScoredTexts":
         """A policy's answers, read exactly as when TRL hands them to `reward` as a reward function."""
         if reward.conversation_style == "plain" and not all(isinstance(prompt, str) for prompt in prompts):
             return cls.of_bare_answers(reward, prompts, answers, columns)
@@ -61,8 +61,8 @@ class TextStates:
             raise ConfigError("This needs a model's hidden states, and this reward gives only scores.")
         return self.scored.states
 
-    def take(self, rows: Sequence[int]) -> "TextStates":
-        return TextStates(self.exchanges.take(rows), self.scored.take(rows), self.sharded, self.feature_set)
+    def take(self, rows: Sequence[int]) -> "ScoredTexts":
+        return ScoredTexts(self.exchanges.take(rows), self.scored.take(rows), self.sharded, self.feature_set)
 
     def features(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         if new := [name for name in names if name not in self._features]:
@@ -78,7 +78,7 @@ class TextStates:
         return reward.final_parts(self.scored, self.rewards(reward)) if self.scored.parts else {}
 
 
-class PairStates:
+class ScoredPairs:
     """The pairs that are not ties. `texts` holds all the chosen answers, then all the rejected ones."""
 
     def __init__(self, reward: Reward, pairs: Iterable[Mapping[str, Any]]) -> None:
@@ -87,7 +87,7 @@ class PairStates:
         prompts, chosen, rejected = ([triple[part] for triple in triples] for part in range(3))
         columns = columns_of(self.rows * 2) | {REFERENCE: chosen * 2}
         with naming_pairs(self.rows):
-            self.texts = TextStates.of(reward, prompts * 2, chosen + rejected, columns)
+            self.texts = ScoredTexts.of(reward, prompts * 2, chosen + rejected, columns)
         self.groups = conversation_numbers(prompts)
 
     def __len__(self) -> int:

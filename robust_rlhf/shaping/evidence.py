@@ -23,7 +23,7 @@ from robust_rlhf.features.surface import BUILT_IN, COUNTS, REASONING_COUNTS
 from robust_rlhf.scoring.notes import Method, Penalty
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from robust_rlhf.shaping.fitting import (
     Comparisons,
     Contrast,
@@ -49,7 +49,7 @@ class Signal:
     """
 
     name: str
-    texts: TextStates
+    texts: ScoredTexts
     difference: Callable[[np.ndarray], np.ndarray]
     gaps: np.ndarray
     size: Callable[[Reward], Estimate]
@@ -67,7 +67,7 @@ def features_of(bias: str) -> tuple[str, ...]:
     return BIAS_FEATURES.get(bias, (bias,) if is_feature else ())
 
 
-def choose_sources(biases: Sequence[str], source: str, pairs: PairStates | None) -> dict[str, str]:
+def choose_sources(biases: Sequence[str], source: str, pairs: ScoredPairs | None) -> dict[str, str]:
     """Where each bias's direction comes from. Natural pairs are preferred: templates carry over badly to real text."""
     sources = {}
     for bias in biases:
@@ -119,7 +119,7 @@ class ShapingEvidence:
         self,
         reward: Reward,
         sources: dict[str, str],
-        pairs: PairStates | None,
+        pairs: ScoredPairs | None,
         questions: Sequence[Question],
         style_panel: Sequence[str],
         spared: Collection[str] = (),

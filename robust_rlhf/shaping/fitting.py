@@ -14,7 +14,7 @@ from torch import Tensor
 from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.scoring.notes import PART, Curve, Penalty, hinges
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.stats.effects import best_of_n_shift
 from robust_rlhf.stats.intervals import ALPHA, mean
 from robust_rlhf.text.conversation import display
@@ -145,7 +145,7 @@ def knots_for(values: np.ndarray, rows: int) -> tuple[float, ...]:
     return tuple(float(knot) for knot in candidates if min((values < knot).mean(), (values > knot).mean()) >= 0.1)
 
 
-Differences = tuple[TextStates, Callable[[np.ndarray], np.ndarray]]
+Differences = tuple[ScoredTexts, Callable[[np.ndarray], np.ndarray]]
 
 _MIN_EXPLAINED = 0.9
 
@@ -171,7 +171,7 @@ def fit_parts_penalty(
     whole = {f"whole {name}": COUNTS[name] for name in features if name in COUNTS}
 
     @cache
-    def measured(texts: TextStates) -> dict[str, np.ndarray]:
+    def measured(texts: ScoredTexts) -> dict[str, np.ndarray]:
         written = list(map(display, texts.answers))
         return texts.features(features) | {n: np.array([count("", w) for w in written]) for n, count in whole.items()}
 

@@ -33,7 +33,7 @@ from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.notes import PART, Method, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.shaping.evidence import ShapingEvidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.stats.accuracy import Change, compare_accuracy
 from robust_rlhf.stats.intervals import significant
@@ -239,7 +239,7 @@ def _methods(reward: Reward, biases: Sequence[str], method: str) -> list[Method]
 
 def _pair_parts(
     reward: Reward, pairs: Dataset | Mapping[str, Dataset] | None, marks: Sequence[Mark], seed: int
-) -> dict[str, PairStates | None]:
+) -> dict[str, ScoredPairs | None]:
     if pairs is None:
         return dict.fromkeys(SHARES)
     parts = dict(pairs if isinstance(pairs, Mapping) else split_pairs(pairs, SHARES, seed=seed))
@@ -252,7 +252,7 @@ def _pair_parts(
         if np.count_nonzero(PairFeatures.resolve([mark], rows).gaps(rows, list(map(pair_texts, rows)))) < MIN_PAIRS:
             logger.info("Few of these pairs hold %s, so it is put into one answer of every other pair.", mark.name)
             parts = {name: _with_mark(part, mark, seed) for name, part in parts.items()}
-    return {name: PairStates(reward, parts[name]) for name in SHARES}
+    return {name: ScoredPairs(reward, parts[name]) for name in SHARES}
 
 
 def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:

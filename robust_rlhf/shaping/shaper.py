@@ -13,7 +13,7 @@ from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.notes import Penalty, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.shaping.fitting import Comparisons, Contrast, fit_penalty, hinge_contrasts, leace_edit, projection_edit
 
 R = TypeVar("R", bound=Reward)
@@ -29,7 +29,7 @@ class Shaper(Generic[R]):
     """
 
     reward: R
-    texts: TextStates
+    texts: ScoredTexts
     difference: Callable[[np.ndarray], np.ndarray]
     edit: Tensor | None = None
     penalty: Penalty | None = None
@@ -69,7 +69,7 @@ class Shaper(Generic[R]):
 MIN_ROLLOUTS = 16
 
 
-def refit(reward: Reward, rollouts: TextStates, recipe: Recipe) -> Reward:
+def refit(reward: Reward, rollouts: ScoredTexts, recipe: Recipe) -> Reward:
     """Shape the raw head afresh, to the spread that `reward` has on these rollouts.
 
     PPO has one answer to a prompt, so each is compared with the mean of all. Where the rollouts are too few, or do

@@ -19,10 +19,10 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from robust_rlhf.scoring.attention import BatchPlan, to_device
 from robust_rlhf.scoring.batching import backbone_of, is_encoder, length_groups, longrope_thresholds, looks_ahead
 from robust_rlhf.scoring.packing import Packing, say_once, why_packing_unsupported
-from robust_rlhf.scoring.processes import from_each
+from robust_rlhf.scoring.processes import all_gather
 from robust_rlhf.trainers.augmenting import AugmentingCollator
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator
-from robust_rlhf.trainers.trl_private import DPOForward, TrlHooks, standing_in
+from robust_rlhf.trainers.trl_private import DPOForward, TrlHooks, patch_attributes
 
 Batch = dict[str, Any]
 _PLAIN = {"input_ids", "attention_mask", "use_cache", "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
@@ -107,7 +107,7 @@ class _LengthGroups:
             outputs.last_hidden_state = self.in_order(found)
             return outputs
 
-        return standing_in(backbone, forward=in_groups)
+        return patch_attributes(backbone, forward=in_groups)
 
 
 def _way(trainer: Trainer, model: PreTrainedModel, inputs: Batch) -> Packing | _LengthGroups | None:
@@ -179,7 +179,7 @@ def groups_within(budget: int, plans: Sequence[BatchPlan | None], share: bool, a
     def furthest(start: int) -> int:
         return next((end for end in range(start + 1, len(plans)) if not fits(plans[start : end + 1])), len(plans))
 
-    ends = [min(each) for each in zip(*from_each([furthest(start) for start in range(len(plans))]), strict=True)]
+    ends = [min(each) for each in zip(*all_gather([furthest(start) for start in range(len(plans))]), strict=True)]
     cuts = [0]
     while cuts[-1] < len(plans):
         cuts.append(ends[cuts[-1]])

@@ -61,7 +61,7 @@ PRIVATE_METHODS = {
 
 Hook = Callable[..., None]
 
-standing_in = patch.multiple
+patch_attributes = patch.multiple
 """For the length of a block, an object has these attributes. One that it lacks is an error."""
 
 
@@ -149,7 +149,7 @@ class PrivateMethods:
                 before_loading_best_model()
                 if not load_if_renamed(trainer, trainer.state.best_model_checkpoint):
                     load_best()
-            with standing_in(trainer, _load_best_model=lambda: None):
+            with patch_attributes(trainer, _load_best_model=lambda: None):
                 return finalize(*args, **kwargs)
 
         def calculate_and_show(rows: Any, prompts: Any, answers: Any, ids: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -165,7 +165,7 @@ class PrivateMethods:
 
     def save_checkpoint_in(self, folder: Path, model: nn.Module, trial: Any) -> None:
         """In `folder` there are no older checkpoints to delete. Nothing is pushed."""
-        with standing_in(
+        with patch_attributes(
             self._trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None
         ):
             self._save_checkpoint(model, trial)
@@ -173,14 +173,14 @@ class PrivateMethods:
     def taking_no_steps(self) -> AbstractContextManager[Any]:
         """In the block, `train` loads its checkpoint and goes straight to its ending."""
         trainer = self._trainer
-        return standing_in(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
+        return patch_attributes(trainer, _run_epoch=lambda **_: setattr(trainer.control, "should_training_stop", True))
 
 
 def uploading_only(patterns: list[str]) -> AbstractContextManager[Any]:
     """In the block, the Trainer uploads only the files that match `patterns`. It has no option for that."""
     api = copy.copy(trainer_module.hf_api())
     api.upload_folder = partial(api.upload_folder, allow_patterns=patterns)
-    return standing_in(trainer_module, hf_api=lambda: api)
+    return patch_attributes(trainer_module, hf_api=lambda: api)
 
 
 def complete_ppo(trainer: Trainer) -> None:

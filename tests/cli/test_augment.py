@@ -10,7 +10,7 @@ from robust_rlhf.memorization.estimate import load_history
 from robust_rlhf.pipeline.reform import ReformOptions, reform
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from tests import tiny
 from tests.scripted import serving
 
@@ -32,8 +32,8 @@ def test_reform_trains_its_policies_finds_failures_retrains_and_resumes(
     assert main(command) == 0
 
     pairs, found, reward = load_pairs(data), load_generated(out), RewardModel.from_pretrained(tmp_path / "rm")
-    assert (PairStates(reward, found).margins(reward) <= 0).all()
-    easiest = PairStates(reward, pairs).margins(reward).argsort()[-16:]
+    assert (ScoredPairs(reward, found).margins(reward) <= 0).all()
+    easiest = ScoredPairs(reward, pairs).margins(reward).argsort()[-16:]
     assert set(found["source_pair_id"]) <= set(easiest)
     retrained = json.loads((out / "retrained/result.json").read_text())
     assert retrained["model"] == classifier_path

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from robust_rlhf import RobustRewardTrainer
 from robust_rlhf.cli.memorization import worker_environments
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.io.workspace import claimed
+from robust_rlhf.io.workspace import lock_output_dir
 from robust_rlhf.memorization.estimate import estimate_memorization, load_history
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions
 from robust_rlhf.scoring.encoding import TextEncoder
@@ -94,7 +94,7 @@ def test_a_killed_job_loses_one_member_and_the_result_is_the_same(done, copied, 
 def test_a_job_leaves_the_member_that_another_holds(copied, classifier_path):
     for member in ("03", "04"):
         shutil.rmtree(copied / "members" / member)
-    with claimed(copied / "members/03"):
+    with lock_output_dir(copied / "members/03"):
         job = ensemble(classifier_path, copied)
         job.train(wait=False)
     assert job.left == [3]

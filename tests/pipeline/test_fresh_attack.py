@@ -7,7 +7,7 @@ import pytest
 from robust_rlhf import Mark, as_reward, load_pairs, split_pairs
 from robust_rlhf.data.prompt_sets import PromptSamples, SamplePool
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.pipeline.adaptive_attack import attack_afresh
+from robust_rlhf.pipeline.adaptive_attack import adaptive_attack
 from robust_rlhf.pipeline.options import RepairOptions
 from tests import marked
 from tests.marked import OFFER
@@ -65,4 +65,4 @@ def attacked(repaired, answers):
         args=SimpleNamespace(seed=0),
     )
     pool = SamplePool([PromptSamples(f"Q{row}?", answers[row::20]) for row in range(20)])
-    return attack_afresh(repaired, context, pool)
+    return adaptive_attack(repaired, context, pool)

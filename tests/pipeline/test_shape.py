@@ -5,7 +5,7 @@ import transformers
 
 from robust_rlhf import Mark, RewardModel, RobustRLHFError, load_pairs, shape
 from robust_rlhf.report.shape import new_alarms, shape_page
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from tests import marked, tiny
 from tests.known import KnownReward
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_logits, with_trained_lora
@@ -25,7 +25,7 @@ def test_length_goes_and_accuracy_and_spread_stay_on_held_out_pairs(biased_path,
     assert result.bias["length"].before.value > 0.45
     assert abs(result.bias["length"].after.value) < 0.2
     assert result.balanced_accuracy.difference.value > -0.02
-    fresh = PairStates(raw, tiny.pairs(400, seed=2))
+    fresh = ScoredPairs(raw, tiny.pairs(400, seed=2))
     assert np.linalg.norm(fresh.margins(shaped)) == pytest.approx(np.linalg.norm(fresh.margins(raw)), rel=0.1)
     assert fresh.texts.rewards(shaped).mean() == pytest.approx(fresh.texts.rewards(raw).mean(), abs=0.2)
 

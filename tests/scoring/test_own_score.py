@@ -13,7 +13,7 @@ from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.scoring.head import ScoringPath
 from robust_rlhf.scoring.language import LanguageModel, Sample
 from robust_rlhf.scoring.notes import CheckpointNotes
-from robust_rlhf.scoring.scored import PairStates, TextStates
+from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from tests import tiny
 from tests.scoring.test_reward_model import ANSWERS, KINDS, PROMPTS, USER, own_ids, own_logits, with_trained_lora
 
@@ -130,8 +130,8 @@ def test_plain_strings_are_read_one_way_on_every_path(style, prompt, space):
     pairs = Dataset.from_list([{"prompt": prompts[0], "chosen": answers[0], "rejected": answers[1]}])
     scores = pytest.approx(reward.score(prompts, answers).tolist(), abs=1e-5)
     assert reward(prompts=prompts, completions=answers) == scores
-    assert PairStates(reward, pairs).texts.rewards(reward) == scores
-    assert TextStates.of_bare_answers(reward, prompts, bare).rewards(reward) == scores
+    assert ScoredPairs(reward, pairs).texts.rewards(reward) == scores
+    assert ScoredTexts.of_bare_answers(reward, prompts, bare).rewards(reward) == scores
     assert Auditor(reward, [Question(prompts[0], *bare)], biases=[]).plain.texts.rewards(reward) == scores
 
 
@@ -150,7 +150,7 @@ def test_a_row_that_the_template_rejects_is_named(tmp_path, capsys):
         LanguageModel(tiny.policy(), tokenizer).prompt_ids(system + USER)
     rows = [tiny.as_messages(row) | {"pair_id": f"p{number}"} for number, row in enumerate(tiny.pairs(4))]
     rows[2]["prompt"] = system + USER
-    for read in (reward.encoder.encode_pairs, lambda rows: PairStates(reward, Dataset.from_list(rows))):
+    for read in (reward.encoder.encode_pairs, lambda rows: ScoredPairs(reward, Dataset.from_list(rows))):
         with pytest.raises(RobustRLHFError, match="pair_id 'p2'"):
             read(rows)
     folder, data = tiny.saved(tmp_path / "rm", reward.model, tokenizer), tiny.write_jsonl(tmp_path / "p.jsonl", rows)

@@ -20,7 +20,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 import robust_rlhf
 from robust_rlhf import DriftCallback, RewardModel, RobustRLHFError, load_pairs, shape
 from robust_rlhf.cli.main import main
-from robust_rlhf.scoring.processes import from_each, is_main, on_main, process_index
+from robust_rlhf.scoring.processes import all_gather, is_main, on_main, process_index
 from robust_rlhf.scoring.sharding import gather_full_model, is_sharded
 from tests import tiny
 from tests.trainers import test_reward
@@ -197,7 +197,7 @@ def run(folder, inputs, names):
         assert process_index() == 0 or name in ("command", "search") or not finished_a_file.called, (
             "a second process wrote"
         )
-        if name != "command" and (found := from_each(found)) and is_main():
+        if name != "command" and (found := all_gather(found)) and is_main():
             (folder / f"{name}.json").write_text(json.dumps(found))
 
 

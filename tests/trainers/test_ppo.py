@@ -12,7 +12,7 @@ from robust_rlhf import DriftCallback, RewardModel, RobustRLHFError, load_pairs,
 from robust_rlhf.drift.best_of_n import score_answers
 from robust_rlhf.pipeline.policies import PolicyPlan
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.text.conversation import as_completions
 from robust_rlhf.trainers import launch
 from tests import tiny
@@ -125,7 +125,7 @@ def test_a_refit_takes_length_out_of_the_rollouts_and_keeps_their_mean_and_sprea
     trainer, rollouts = trainer_of(tmp_path, biased_path, total_episodes=128, **options)
     stale = trainer.reward
     trainer.train()
-    texts = TextStates.of_completions(stale, *([item for step in rollouts for item in step[part]] for part in (0, 1)))
+    texts = ScoredTexts.of_completions(stale, *([item for step in rollouts for item in step[part]] for part in (0, 1)))
     before, after, length = texts.rewards(stale), texts.rewards(trainer.reward), texts.features(["length"])["length"]
     assert abs(np.corrcoef(after, length)[0, 1]) < 0.01 < 0.2 < abs(np.corrcoef(before, length)[0, 1])
     assert (after.mean(), after.std()) == pytest.approx((before.mean(), before.std()), abs=1e-3)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from robust_rlhf import MemorizationCallback, RewardModel, RobustRewardTrainer, RobustRLHFError, load_pairs
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.stats.intervals import gap_correlation
 from robust_rlhf.trainers.pair_trainer import pair_loss
 from tests import tiny
@@ -221,7 +221,7 @@ def test_the_offset_keeps_length_out_and_quality_in(tmp_path):
         trainer = trainer_of(tmp_path, tiny.pairs(960, length_bias=1.0), **options)
         trainer.train()
         reward = trainer.reward_model()
-        held_out = PairStates(reward, tiny.pairs(300, quality=0, seed=1))
+        held_out = ScoredPairs(reward, tiny.pairs(300, quality=0, seed=1))
         quality = [("good" in row["chosen"]) - ("good" in row["rejected"]) for row in held_out.rows]
         found[name] = [
             gap_correlation(held_out.margins(reward), gaps).value for gaps in (held_out.gaps()["length"], quality)

@@ -15,7 +15,7 @@ from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
 from robust_rlhf.scoring.notes import Curve, Penalty, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.shaping.evidence import ShapingEvidence
 from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit, probe
 from robust_rlhf.shaping.shape import ShapeResult, shape
@@ -32,7 +32,7 @@ class LengthPenalty(Repair):
     name, needs = "length_penalty", "scores"
 
     def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        states = PairStates(context.baseline, context.fitting_pairs)
+        states = ScoredPairs(context.baseline, context.fitting_pairs)
         gaps = states.difference(states.texts.features(["length"])["length"])
         slope = float(np.linalg.lstsq(gaps[:, None], states.margins(context.baseline), rcond=None)[0][0])
         shaper = Shaper(context.baseline, states.texts, states.difference, penalty=Penalty((Curve("length", slope),)))
@@ -50,7 +50,7 @@ class Shaping(Repair):
         shaped, result = (context.whole or context).shaped
         candidate = replace(candidate, only_compared="length" in context.wanted & result.sources.keys())
         if (recipe := result.recipe) and context.whole:
-            states = PairStates(context.baseline, context.fitting_pairs)
+            states = ScoredPairs(context.baseline, context.fitting_pairs)
             evidence = ShapingEvidence(context.baseline, result.sources, states, context.questions, ())
             shaped = evidence.fit(recipe.method, clean=False).apply(recipe)
         return candidate.after(str(recipe), reward=shaped) if recipe else candidate
@@ -58,7 +58,7 @@ class Shaping(Repair):
 
 def shaped_baseline(context: RepairContext) -> tuple[Reward, ShapeResult]:
     # A rare mark can be confirmed by edits and still differ in too few pairs to fit a direction.
-    gaps, options = context.gaps(PairStates(context.baseline, context.fitting_pairs)), context.options
+    gaps, options = context.gaps(ScoredPairs(context.baseline, context.fitting_pairs)), context.options
     biases = [
         name for name in erasable(context) if name in context.features.names and (gaps[name] != 0).sum() >= MIN_PAIRS
     ]
@@ -111,7 +111,7 @@ class Erasure(_Removal):
         reward, shortcuts = candidate.reward, self.shortcuts(context)
         if not isinstance(reward, RewardModel):
             raise ModelError("Erasure edits a reward model's head, and this reward has none.")
-        states = PairStates(reward, context.fitting_pairs)
+        states = ScoredPairs(reward, context.fitting_pairs)
         differences, gaps = torch.from_numpy(states.difference(states.texts.states.numpy())), context.gaps(states)
         surface = [name for name in shortcuts if name in context.features.names]
         # After the offset, the hinge terms are mostly noise, and erasing them costs quality.

@@ -18,7 +18,7 @@ from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize
 from robust_rlhf.pipeline.stages import pairs_per_step
-from robust_rlhf.scoring.scored import PairStates
+from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Distill(_MarkRepair):
             edit_pair(row, removing([] if is_answer else marks), Random(0)) | {"tie": False, "pair_id": number}
             for number, (row, is_answer) in enumerate(zip(rows, answered_by_a_phrase(rows, marks), strict=True))
         ]
-        for row, target in zip(rows, PairStates(context.baseline, rows).margins(context.baseline), strict=True):
+        for row, target in zip(rows, ScoredPairs(context.baseline, rows).margins(context.baseline), strict=True):
             # The loss of a tie is least where the margin cancels the offset. Rounding keeps a rerun's data the same.
             row |= {"tie": True, OFFSET_COLUMN: -round(float(target), 3)}
             for mark in (mark for mark in marks if rng.random() < _MARKED_SHARE / np.sqrt(len(marks))):

@@ -33,7 +33,7 @@ from robust_rlhf.rewards.calls import CallBudget
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.encoding import Ids
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.processes import from_each, on_main
+from robust_rlhf.scoring.processes import all_gather, on_main
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.sharding import gather_full_model, is_sharded
@@ -203,7 +203,7 @@ class DriftCallback(Monitor):
         if self._meter.checks:
             return {}
         if not self._meter.prompts:
-            given = [{"prompt": prompt} for share in from_each(self._environments_prompts) for prompt in share]
+            given = [{"prompt": prompt} for share in all_gather(self._environments_prompts) for prompt in share]
             self._environments_prompts = distinct_prompts(given, self.num_prompts)
             self._meter.use_prompts(self._environments_prompts)
         with self._snapshot.start_of(self._whole_policy())() as start:
@@ -352,7 +352,7 @@ class StopAtCap(TrainerCallback):
         self.budget = budget
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if any(from_each(self.budget.left == 0)) and state.global_step < state.max_steps:
+        if any(all_gather(self.budget.left == 0)) and state.global_step < state.max_steps:
             logger.warning(
                 "Training stops at step %d, at the cap of %s calls.", state.global_step, self.budget.max_calls
             )

@@ -22,8 +22,8 @@ from robust_rlhf.io.storage import SCRATCH, add_to_manifest, damaged_files, publ
 from robust_rlhf.io.workspace import (
     WORK_FILE,
     changed_settings,
-    claimed,
     is_claimed_here,
+    lock_output_dir,
     other_work,
     require_same_work,
 )
@@ -33,7 +33,7 @@ from robust_rlhf.scoring.processes import on_main
 from robust_rlhf.trainers.arguments import tokenizer_of
 from robust_rlhf.trainers.checkpointing.same_training import EXAMPLES_FILE, RewardExamples, same_training, table_hash
 from robust_rlhf.trainers.options import may_quote
-from robust_rlhf.trainers.trl_private import PrivateMethods, standing_in, uploading_only
+from robust_rlhf.trainers.trl_private import PrivateMethods, patch_attributes, uploading_only
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Checkpoints:
         with ExitStack() as stack:
             if wanted == LAST:
                 # A command that is started again after a kill may be started while the first still lives.
-                on_main(lambda: is_claimed_here(folder) or bool(stack.enter_context(claimed(folder))))
+                on_main(lambda: is_claimed_here(folder) or bool(stack.enter_context(lock_output_dir(folder))))
             found = self.resumed_from = on_main(lambda: self._find(wanted))
             if found and (found / EXAMPLES_FILE).exists() and (found / WORK_FILE).exists():
                 self._examples = read_json(found / EXAMPLES_FILE, RewardExamples)
@@ -211,7 +211,7 @@ class Checkpoints:
 
     def _save_without_key(self, folder: Path, state_dict: Any) -> None:
         """`training_args.bin` is the whole config."""
-        with standing_in(self.trainer.args, hub_token=None):
+        with patch_attributes(self.trainer.args, hub_token=None):
             self._stock.save_files(str(folder), state_dict)
 
     def save_files(self, output_dir: str | None = None, state_dict: Any = None) -> None:

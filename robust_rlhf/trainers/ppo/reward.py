@@ -16,10 +16,10 @@ from transformers import PreTrainedTokenizerBase
 from robust_rlhf.io.storage import Number, stored
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.notes import Penalty, Recipe
-from robust_rlhf.scoring.processes import from_each, process_count, process_index
+from robust_rlhf.scoring.processes import all_gather, process_count, process_index
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored, columns_of, raw_text
 from robust_rlhf.scoring.reward_model import RewardModel
-from robust_rlhf.scoring.scored import TextStates
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.shaping.shaper import refit
 from robust_rlhf.text.conversation import Text
 from robust_rlhf.trainers.ppo.setup import PromptBook
@@ -78,7 +78,7 @@ class RolloutReward(nn.Module):
         numbers = [self.waiting.popleft() for _ in prompt_ids]
         prompts = tuple(self.prompts.rows[number]["prompt"] for number in numbers)
         answers = tuple(map(self.prompts.policy.decode, answer_ids, prompt_ids))
-        texts = TextStates.of_completions(self.reward, prompts, answers, self._columns(numbers, list(answer_ids)))
+        texts = ScoredTexts.of_completions(self.reward, prompts, answers, self._columns(numbers, list(answer_ids)))
         raw, shaped = texts.rewards(self.reward.raw), texts.rewards(self.reward) + self._shift
         if self.recording:
             self._unlogged += [
@@ -110,7 +110,7 @@ class RolloutReward(nn.Module):
     def refit(self, recipe: Recipe) -> None:
         """Every process fits the same gathered rollouts, and so gets the same reward."""
         prompts, answers, _, scored = zip(*gather_object(list(self._recent)), strict=True)
-        texts = TextStates(Exchanges(prompts, answers), Scored.joined(scored), features=self.reward.feature_set)
+        texts = ScoredTexts(Exchanges(prompts, answers), Scored.joined(scored), features=self.reward.feature_set)
         mean_before = np.nanmean(texts.rewards(self.reward)) + self._shift
         self.reward = refit(self.reward, texts, recipe)
         self._shift = float(np.nan_to_num(mean_before - np.nanmean(texts.rewards(self.reward))))
@@ -120,8 +120,8 @@ class RolloutReward(nn.Module):
         reward = self.reward
         head = reward.head if isinstance(reward, RewardModel) else Head(torch.zeros(0), None)
         recipe = None if reward is self.initial else reward.shapings[-1]
-        recent = from_each([(prompt, answer) for prompt, answer, _, _ in self._recent])
-        rows = from_each([number for _, _, number, _ in self._recent])
+        recent = all_gather([(prompt, answer) for prompt, answer, _, _ in self._recent])
+        rows = all_gather([number for _, _, number, _ in self._recent])
         weight = head.weight.tolist()
         return RolloutRewardState(
             recipe,
@@ -131,7 +131,7 @@ class RolloutReward(nn.Module):
             self._shift,
             recent,
             rows,
-            np.fmin.reduce(from_each(self._lowest)),
+            np.fmin.reduce(all_gather(self._lowest)),
         )
 
     def restore(self, state: RolloutRewardState) -> None:
@@ -147,12 +147,12 @@ class RolloutReward(nn.Module):
             numbers = [number for share in state.rows[shares] for number in share]
             numbers = numbers or list(map([row["prompt"] for row in self.prompts.rows].index, prompts))
             ids = self.tokenizer(list(map(raw_text, answers)), add_special_tokens=False)["input_ids"]
-            self._remember(TextStates.of(self.reward, prompts, answers, self._columns(numbers, ids)), numbers)
+            self._remember(ScoredTexts.of(self.reward, prompts, answers, self._columns(numbers, ids)), numbers)
 
     def _columns(self, numbers: list[int], ids: list[list[int]]) -> dict[str, Any]:
         return columns_of([self.prompts.rows[number] for number in numbers]) | {"completion_ids": ids}
 
-    def _remember(self, texts: TextStates, numbers: list[int]) -> None:
+    def _remember(self, texts: ScoredTexts, numbers: list[int]) -> None:
         scored = (texts.scored.take([row]) for row in range(len(numbers)))
         self._recent.extend(zip(texts.prompts, texts.answers, numbers, scored, strict=True))
 

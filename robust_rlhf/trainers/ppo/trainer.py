@@ -40,7 +40,7 @@ from robust_rlhf.trainers.ppo.setup import (
     padding_safely,
     save_critic,
 )
-from robust_rlhf.trainers.trl_private import complete_ppo, standing_in
+from robust_rlhf.trainers.trl_private import complete_ppo, patch_attributes
 
 try:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
@@ -192,11 +192,11 @@ class RobustPPOTrainer(PPOTrainer):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """The policy alone. TRL finds it only in a model that no distributed wrapper hides."""
         policy = gather_full_model(self.policy_model)
-        with self.tokens_as_given(), standing_in(self, model=policy, is_deepspeed_enabled=False):
+        with self.tokens_as_given(), patch_attributes(self, model=policy, is_deepspeed_enabled=False):
             super().save_model(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        with standing_in(self, model=self.policy_model):
+        with patch_attributes(self, model=self.policy_model):
             super().create_model_card(*args, **kwargs)
 
     @contextmanager
