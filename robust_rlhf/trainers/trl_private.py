@@ -24,6 +24,8 @@ from robust_rlhf.errors import ConfigError
 
 if TYPE_CHECKING:
     from transformers import Trainer as _AnyTrainer
+else:
+    _AnyTrainer = object
 
 
 def load_if_renamed(trainer: Trainer, checkpoint: str) -> bool:
