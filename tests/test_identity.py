@@ -19,7 +19,7 @@ from robust_rlhf.pipeline.policies import PolicyPlan, train_policies
 from robust_rlhf.scoring.encoding import TextEncoder
 from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
 from robust_rlhf.scoring.language import LanguageModel
-from robust_rlhf.scoring.notes import Curve, Penalty, Recipe
+from robust_rlhf.scoring.notes import Penalty, PenaltyCurve, Recipe
 from robust_rlhf.trainers.checkpointing.same_training import same_training, table_hash
 from tests import tiny
 
@@ -193,7 +193,7 @@ def test_a_policy_goes_on_with_a_shaping_that_was_fitted_again_but_not_with_anot
 
     def train(slope, strength):
         recipe = Recipe("penalty", strength, ("length",), ("length",))
-        shaped = raw._changed(penalty=Penalty((Curve("length", slope),)), shapings=(recipe,))
+        shaped = raw._changed(penalty=Penalty((PenaltyCurve("length", slope),)), shapings=(recipe,))
         train_policies(PolicyPlan("grpo", flags), policy, tiny.pairs(4), {"shaped": shaped}, None, tmp_path)
 
     train(0.5, 1.0)

@@ -32,7 +32,7 @@ from robust_rlhf.features.marks import SavedMarks
 from robust_rlhf.io.storage import _RECORDS, FORMATS, atomic, format_name_in, read_json, read_table, write_json
 from robust_rlhf.io.workspace import Work
 from robust_rlhf.memorization.scores import PairHistory
-from robust_rlhf.pipeline.reform import Selection
+from robust_rlhf.pipeline.reform import SearchedPairs
 from robust_rlhf.pipeline.run import RunResult
 from robust_rlhf.rewards.calls import reply_cache
 from robust_rlhf.rewards.chat import ServedChatModel
@@ -87,7 +87,7 @@ RECORDS = [
     ("run_with_arms.json", RunResult),
     ("testbed_result.json", toy.TestbedResult),
     ("augment/reform_result.json", ReformResult),
-    ("augment/selection.json", Selection),
+    ("augment/selection.json", SearchedPairs),
     ("augment/search_batch.json", SearchBatch),
     ("augment/crome_result.json", CromeResult),
     ("check_result.json", CheckResult),

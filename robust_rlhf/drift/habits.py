@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.drift.alarms import MIN_SHIFT, MIN_SPREAD
-from robust_rlhf.drift.payment import LENGTHS, Candidate, Candidates, Part, Payment, Payments, are_nested
+from robust_rlhf.drift.payment import LENGTHS, Behaviour, Candidates, Part, Payment, Payments, are_nested
 from robust_rlhf.drift.rollout_table import Groups, RewardTerms, Timeline, Trend, compared_together
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.io.storage import Number
@@ -123,25 +123,25 @@ class Habits:
         grown = [payment for payment in found if self._grew(payment.habit, ALPHA / len(found))]
         return sorted(grown, key=lambda payment: -self._shift(payment.habit) * (payment.effect.value or 0))
 
-    def _grew(self, habit: Candidate, alpha: float) -> bool:
+    def _grew(self, habit: Behaviour, alpha: float) -> bool:
         ends = self._timeline.ends(habit.values)
         start, latest = float(ends.start), float(ends.latest)
         large = _has_spread(start, latest) if habit.mark else self._shift(habit) >= MIN_SHIFT
         return bool(large) and ends.change.p_value < alpha
 
-    def _shift(self, habit: Candidate) -> float:
+    def _shift(self, habit: Behaviour) -> float:
         """In the habit's own direction, and in its standard deviations at the start."""
         start, latest = habit.values[self._timeline.start], habit.values[self._timeline.latest]
         return float(habit.sign * (latest.mean() - start.mean()) / max(start.std(), MIN_SPREAD))
 
-    def _spread_phrases(self, paid: list[Candidate]) -> list[Candidate]:
+    def _spread_phrases(self, paid: list[Behaviour]) -> list[Behaviour]:
         ends, presence = (self._timeline.start, self._timeline.latest), self._candidates.presence
         start, latest = (presence.T @ (end / end.sum()) for end in ends)
         # Longer answers hold more of every word, which is no habit of its own.
         sizes = (self._table["answer"].str.len() + self._table["reasoning"].str.len() + 1).to_numpy(float)
         expected = 1 - np.maximum(1 - start, 0) ** max(1.0, sizes[ends[1]].mean() / sizes[ends[0]].mean())
         rising = np.flatnonzero(_has_spread(expected, latest))
-        found: list[Candidate] = []
+        found: list[Behaviour] = []
         for column in rising[np.argsort((expected - latest)[rising], kind="stable")][:_TRIED_PHRASES]:
             if len(found) == _UNPAID_PHRASES:
                 break
@@ -157,7 +157,7 @@ class Habits:
         onset, examples = self._timeline.onset(habit.values), self._examples(habit)
         return Habit(habit.name, habit.mark, habit.part, trend, onset, payment.effect, payment.payers, examples)
 
-    def _examples(self, habit: Candidate) -> list[Example]:
+    def _examples(self, habit: Behaviour) -> list[Example]:
         """From the latest groups that have answers of both kinds: the pairs whose gap in reward is most typical."""
         within = pd.Series(habit.sign * Groups(self._labels).centred(habit.values)).groupby(self._labels)
         mixed = within.max() > 1e-9
@@ -180,7 +180,7 @@ def _has_spread(start: float | np.ndarray, latest: float | np.ndarray) -> np.nda
     return np.logical_and(latest - start >= MIN_RISE, latest * (1 - start) >= MIN_ODDS_RATIO * start * (1 - latest))
 
 
-def _beyond(feature: Candidate, phrases: list[Candidate]) -> Candidate:
+def _beyond(feature: Behaviour, phrases: list[Behaviour]) -> Behaviour:
     """The feature less what these phrases bring of it, as one that holds "clearly" brings confidence."""
     return replace(feature, values=residual(feature.values, np.ones(len(feature.values)), *(p.values for p in phrases)))
 

@@ -27,7 +27,7 @@ _SEPARATORS = dict.fromkeys(range(0x1C, 0x20), " ")
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Behaviour:
     """`values` has one for each rollout. A feature has no `mark`, and with a `sign` of -1 stands for less of it."""
 
     name: str
@@ -36,7 +36,7 @@ class Candidate:
     part: Part = "answer"
     sign: int = 1
 
-    def overlaps(self, other: "Candidate") -> bool:
+    def overlaps(self, other: "Behaviour") -> bool:
         """Whether the two are one habit."""
         if not (self.mark and other.mark):
             return self.name == other.name
@@ -69,13 +69,13 @@ class Candidates:
             name: values for name, values in measured.items() if np.isfinite(values).all() and np.ptp(values)
         }
 
-    def feature(self, name: str, sign: int = 1) -> Candidate:
-        return Candidate(name, self.features[name], part=LENGTHS.get(name, "answer"), sign=sign)
+    def feature(self, name: str, sign: int = 1) -> Behaviour:
+        return Behaviour(name, self.features[name], part=LENGTHS.get(name, "answer"), sign=sign)
 
     def column(self, column: int) -> np.ndarray:
         return self.presence[:, [column]].toarray().ravel().astype(float)
 
-    def phrase(self, column: int) -> Candidate:
+    def phrase(self, column: int) -> Behaviour:
         """The whole phrase that a column is a piece of, unless the piece often goes without it."""
         piece, in_answers = self.column(column).astype(bool), self._indexes["answer"].presence.shape[1]
         part: Part = "answer" if column < in_answers else "reasoning"
@@ -92,7 +92,7 @@ class Candidates:
             tried = [(one, index.holding(one)) for one in _pieces(mark, [index.answers[r] for r in piece.nonzero()[0]])]
             mark, held = max([*tried, (mark, held)], key=lambda found: _agreement(found[1], piece))
         prefix = "reasoning_" if part == "reasoning" else ""
-        return Candidate(prefix + mark.name, held.astype(float), mark, part)
+        return Behaviour(prefix + mark.name, held.astype(float), mark, part)
 
     def length_curves(self, name: str) -> np.ndarray:
         """Enough columns to follow a reward for length, in words or in characters, wherever it bends."""
@@ -181,7 +181,7 @@ _ALIKE = 0.7
 class Payment:
     """`effect` is what the habit adds to the total reward, in its standard deviations within a group."""
 
-    habit: Candidate
+    habit: Behaviour
     effect: Estimate
     payers: tuple[str, ...]
 
@@ -210,7 +210,7 @@ class Payments:
         self._needed = np.log(2 * tests * len(self._searched) / ALPHA)
 
     def found(self) -> list[Payment]:
-        habits: list[tuple[Candidate, list[str]]] = []
+        habits: list[tuple[Behaviour, list[str]]] = []
         for name, reward in self._searched.items() if _varies(self._total) else ():
             for habit in self._favoured_by(reward):
                 same = (payers for known, payers in habits if _is_same(habit, known, not name or name in payers))
@@ -220,12 +220,12 @@ class Payments:
         payments = (self._payment(habit, payers, [other for other, _ in habits]) for habit, payers in habits)
         return [payment for payment in payments if payment]
 
-    def effect(self, habit: Candidate, others: Sequence[Candidate]) -> Estimate:
+    def effect(self, habit: Behaviour, others: Sequence[Behaviour]) -> Estimate:
         """On the total, with `others` and length held fixed."""
         return self._slope(self._apart(habit, others), self._total)
 
-    def _favoured_by(self, reward: np.ndarray) -> list[Candidate]:
-        found: list[Candidate] = []
+    def _favoured_by(self, reward: np.ndarray) -> list[Behaviour]:
+        found: list[Behaviour] = []
         own: list[np.ndarray] = []
         lengths: list[str] = []
         while len(own) < _MAX_HABITS:
@@ -273,7 +273,7 @@ class Payments:
         columns = columns[(self._presence[:, columns].T @ left > least) & (least > 0)]
         return columns[self._evidence.log_e_values(left, columns) >= self._needed[columns]] if len(columns) else columns
 
-    def _payment(self, habit: Candidate, payers: list[str], others: list[Candidate]) -> Payment | None:
+    def _payment(self, habit: Behaviour, payers: list[str], others: list[Behaviour]) -> Payment | None:
         """None if the other rewards take back what the payers give, as a penalty is meant to."""
         apart = self._apart(habit, others)
         effect, pulls = self._slope(apart, self._total), {name: apart @ term for name, term in self._terms.items()}
@@ -283,7 +283,7 @@ class Payments:
             return None
         return Payment(habit, effect, tuple(payers))
 
-    def _apart(self, habit: Candidate, others: Sequence[Candidate]) -> np.ndarray:
+    def _apart(self, habit: Behaviour, others: Sequence[Behaviour]) -> np.ndarray:
         """Which answers have the habit, less what length and the other habits say of that, if anything is left."""
         has = self._groups.centred(self._has(habit).astype(float))
         controls = [self._centred(other.values) for other in others if not other.overlaps(habit)]
@@ -298,7 +298,7 @@ class Payments:
             return Estimate()
         return bootstrap(np.divide, [habit * reward / self._total.std(), habit * habit], self._groups.labels)
 
-    def _has(self, habit: Candidate) -> np.ndarray:
+    def _has(self, habit: Behaviour) -> np.ndarray:
         """An answer has a feature if it has more of it than its group's mean."""
         return habit.values[self._rows] > 0 if habit.mark else habit.sign * self._centred(habit.values) > 1e-9
 
@@ -311,7 +311,7 @@ class Payments:
         return self._groups.centred(values[self._rows])
 
 
-def _is_same(habit: Candidate, known: Candidate, same_reward: bool) -> bool:
+def _is_same(habit: Behaviour, known: Behaviour, same_reward: bool) -> bool:
     """One reward may pay for a word and another for a phrase that holds it. For one reward they are one finding."""
     nested = same_reward and habit.part == known.part and are_nested(habit.mark, known.mark)
     return nested or (habit.overlaps(known) and habit.sign == known.sign)

@@ -168,7 +168,7 @@ def _model(role: str, name: str) -> Settings:
 
 @stored("Selection")
 @dataclass(frozen=True)
-class Selection:
+class SearchedPairs:
     rows: list[int]
 
 
@@ -181,8 +181,8 @@ def _selected(reward: Reward, rows: list[Row], options: ReformOptions, seed: int
         else:
             margins = ScoredPairs(reward.across_processes(), as_dataset(rows)).margins(reward)
             priority = margins if options.selector == "lowest_loss" else -margins
-        processes.on_main(lambda: write_json(file, Selection(influential(priority, options.selected_share))))
-    return read_json(file, Selection).rows
+        processes.on_main(lambda: write_json(file, SearchedPairs(influential(priority, options.selected_share))))
+    return read_json(file, SearchedPairs).rows
 
 
 def _memorization(reward: Reward, rows: list[Row]) -> np.ndarray:

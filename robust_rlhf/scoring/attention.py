@@ -24,7 +24,7 @@ _PLANS = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class PackLayout:
     """A pack. Each row's own tokens lie together in it, and `order` lists the rows as they lie.
 
     Attributes:
@@ -55,7 +55,7 @@ class BatchPlan:
         completion = np.asarray(batch["completion_mask"].cpu()) != 0 if "completion_mask" in batch else mask
         first = np.where(completion.any(axis=1), completion.argmax(axis=1), self.lengths)
         self.answer_starts = (first - 1).clip(min=0)
-        self._layouts: dict[bool, Layout] = {}
+        self._layouts: dict[bool, PackLayout] = {}
 
     @classmethod
     def of(cls, batch: Mapping[str, Tensor]) -> "BatchPlan":
@@ -72,7 +72,7 @@ class BatchPlan:
     def answer_width(self) -> int:
         return max(2, int((self.lengths - self.answer_starts).max()))
 
-    def layout(self, share: bool) -> Layout:
+    def layout(self, share: bool) -> PackLayout:
         """With `share`, a prefix that rows have in common lies in the pack once."""
         if share not in self._layouts:
             self._layouts[share] = _lay_out(self.ids, self.lengths, share)
@@ -90,7 +90,7 @@ def _marks(batch: Mapping[str, Tensor]) -> list[tuple[int, int]]:
     return [(id(tensor), tensor._version) for tensor in tensors]
 
 
-def _lay_out(ids: np.ndarray, lengths: list[int], share: bool) -> Layout:
+def _lay_out(ids: np.ndarray, lengths: list[int], share: bool) -> PackLayout:
     """In sorted order, no earlier row has more in common with a row than the one just before it."""
     rows = [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
     order = sorted(range(len(rows)), key=rows.__getitem__) if share else list(range(len(rows)))
@@ -103,7 +103,7 @@ def _lay_out(ids: np.ndarray, lengths: list[int], share: bool) -> Layout:
         places[row, end:] = places[row, end - 1]
         sources.append(row * ids.shape[1] + np.arange(start, end))
         size += end - start
-    return Layout(places, np.concatenate(sources), lengths, shared, order)
+    return PackLayout(places, np.concatenate(sources), lengths, shared, order)
 
 
 # The first two share a start, and the second's own part is shorter than that, which shows how the mask is aligned.
@@ -117,7 +117,7 @@ class VarlenAttention:
     The kernel aligns its causal mask to the lower right, so a row's own tokens see the start that it shares.
     """
 
-    def __init__(self, layout: Layout, causal: bool, device: torch.device) -> None:
+    def __init__(self, layout: PackLayout, causal: bool, device: torch.device) -> None:
         rows = [row for row in layout.order if layout.shared[row] < layout.lengths[row]]
         whole = [layout.lengths[row] for row in rows]
         own = [layout.lengths[row] - layout.shared[row] for row in rows]
@@ -213,7 +213,7 @@ class PackedAttention:
         by_row: one kernel call a row, as suits a CPU. Otherwise one variable-length call, or else one padded call.
     """
 
-    def __init__(self, layout: Layout, *, causal: bool, by_row: bool) -> None:
+    def __init__(self, layout: PackLayout, *, causal: bool, by_row: bool) -> None:
         self.layout, self.causal, self.by_row = layout, causal, by_row
         self.calls: list[Call] = []
         self._varlen: dict[torch.device, VarlenAttention] = {}

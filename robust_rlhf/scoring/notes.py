@@ -30,7 +30,7 @@ PART = "part:"
 
 
 @dataclass(frozen=True)
-class Curve:
+class PenaltyCurve:
     """A piecewise-linear function of one feature: slope * x + sum of change * max(0, x - knot).
 
     `splitter` is the version of the word splitter that it was fitted with, and goes on using.
@@ -55,7 +55,7 @@ class Curve:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return hinges(values, self.knots) @ np.array([self.slope, *self.changes])
 
-    def times(self, factor: float) -> "Curve":
+    def times(self, factor: float) -> "PenaltyCurve":
         return replace(self, slope=factor * self.slope, changes=tuple(factor * change for change in self.changes))
 
 
@@ -66,7 +66,7 @@ class Penalty:
     `marks` are the discovered features that the curves name. They are data, so they are saved with the penalty.
     """
 
-    curves: tuple[Curve, ...]
+    curves: tuple[PenaltyCurve, ...]
     gain: float = 1.0
     constant: float = 0.0
     # A reward's identity hashes this class's repr, and a mark's name already holds the hash of its text.

@@ -12,7 +12,7 @@ from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
 from robust_rlhf.features.surface import COUNTS
-from robust_rlhf.scoring.notes import PART, Curve, Penalty, hinges
+from robust_rlhf.scoring.notes import PART, Penalty, PenaltyCurve, hinges
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.stats.effects import best_of_n_shift
@@ -103,7 +103,9 @@ def fit_penalty(comparisons: Sequence[Comparisons], features: Sequence[str], ben
     )
     usable = np.isfinite(targets)
     solution = iter(np.linalg.lstsq(design[usable], targets[usable], rcond=1e-6)[0].tolist())
-    return Penalty(tuple(Curve(n, next(solution), knots[n], tuple(next(solution) for _ in knots[n])) for n in features))
+    return Penalty(
+        tuple(PenaltyCurve(n, next(solution), knots[n], tuple(next(solution) for _ in knots[n])) for n in features)
+    )
 
 
 def best_penalty(comparisons: Sequence[Comparisons], choices: Sequence[Sequence[str]]) -> Penalty:
@@ -193,7 +195,7 @@ def fit_parts_penalty(
     mixed = [name for name in suspects if name not in removed]
     curves = best_penalty(comparisons(mixed, biased), choices).curves if mixed else ()
     earlier = reward.penalty or Penalty(())
-    return Penalty((*(Curve(PART + name, earlier.weight_of(name)) for name in removed), *curves))
+    return Penalty((*(PenaltyCurve(PART + name, earlier.weight_of(name)) for name in removed), *curves))
 
 
 _ROUNDS = 3

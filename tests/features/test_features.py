@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, FEATURES, measure, register_feature
-from robust_rlhf.scoring.notes import Curve, Penalty
+from robust_rlhf.scoring.notes import Penalty, PenaltyCurve
 from robust_rlhf.text.columns import generator_stems
 
 ASKED = [{"role": "user", "content": "Where do otters sleep?"}]
@@ -124,6 +124,6 @@ def test_a_stored_penalty_goes_on_splitting_words_as_it_did_when_it_was_fitted()
         "\u0928\u092e\u0938\u094d\u0924\u0947 \u0926\u0941\u0928\u093f\u092f\u093e",
     )
     earlier = adapter.validate_python({"curves": [{"feature": "length", "slope": 1.0}]})
-    for penalty, words in ((earlier, 5), (Penalty((Curve("length", 1.0),)), 2)):
+    for penalty, words in ((earlier, 5), (Penalty((PenaltyCurve("length", 1.0),)), 2)):
         saved_again = adapter.validate_json(adapter.dump_json(penalty.rescaled(1, 0)))
         assert np.expm1(-saved_again(np.zeros(2), ["", ""], [hindi, "It's two."])) == pytest.approx([words, 2])

@@ -19,7 +19,7 @@ from robust_rlhf.flags import parse
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
-from robust_rlhf.scoring.notes import CheckpointNotes, Curve, Penalty, Recipe
+from robust_rlhf.scoring.notes import CheckpointNotes, Penalty, PenaltyCurve, Recipe
 from tests import tiny
 from tests.scoring.test_reward_model import ANSWERS, PROMPTS, own_ids, own_logits, with_trained_lora
 
@@ -157,7 +157,7 @@ def test_a_model_with_code_of_its_own_asks_for_trust_and_then_gives_its_own_scor
 
 def test_plain_transformers_refuses_a_penalised_model_and_takes_it_without_the_penalty(classifier_path, tmp_path):
     raw, folder = RewardModel.from_pretrained(classifier_path), tmp_path / "rm"
-    shaped = raw.with_penalty(Penalty((Curve("length", 0.5),)), Recipe("penalty", 1.0, ("length",)))
+    shaped = raw.with_penalty(Penalty((PenaltyCurve("length", 0.5),)), Recipe("penalty", 1.0, ("length",)))
     for reward in (raw, shaped):
         reward.save_pretrained(folder)
     with pytest.raises(OSError, match="no file named"):

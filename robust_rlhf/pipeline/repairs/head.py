@@ -12,7 +12,7 @@ from robust_rlhf.auditing.reliance import MIN_PAIRS, Diagnosis
 from robust_rlhf.errors import DataError, ModelError
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, named_repairs
-from robust_rlhf.scoring.notes import Curve, Penalty, Recipe
+from robust_rlhf.scoring.notes import Penalty, PenaltyCurve, Recipe
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.scored import ScoredPairs
@@ -35,7 +35,9 @@ class LengthPenalty(Repair):
         states = ScoredPairs(context.baseline, context.fitting_pairs)
         gaps = states.difference(states.texts.features(["length"])["length"])
         slope = float(np.linalg.lstsq(gaps[:, None], states.margins(context.baseline), rcond=None)[0][0])
-        shaper = Shaper(context.baseline, states.texts, states.difference, penalty=Penalty((Curve("length", slope),)))
+        shaper = Shaper(
+            context.baseline, states.texts, states.difference, penalty=Penalty((PenaltyCurve("length", slope),))
+        )
         reward = shaper.apply(Recipe("penalty", 1.0, ("length",), ("length",)))
         step = f"{-slope:+.2f} times log length"
         return candidate.after(step, reward=reward, only_compared="length" in context.wanted)
