@@ -51,7 +51,7 @@ class ScoredVariants:
         """For each row, the weighted sum of a value of each text, such as its reward or its hidden state."""
         if not self.rows:
             return values
-        values = np.concatenate([values, np.full_like(values[:1], np.nan)])
+        values = np.concatenate([values, values[:1] * np.nan])
         terms = np.array([weight * values[self.places[name]] for name, weight in weights.items()])
         # Thirds of equal scores leave a rounding error, which is as large as anything else if nothing moves the reward.
         total = terms.sum(axis=0)

@@ -65,7 +65,9 @@ def audit_page(result: AuditResult) -> Page:
         sections.append(Section("Benchmark, pair by pair", [Table(["Category", "Accuracy", "Prompts"], rows)]))
     if examples := worst_examples(result.effects):
         sections.append(Section("The worst examples", examples))
-    rows = [[effect.bias, effect.name, f"{effect.size:+.2f}", "alarm" if effect.alarm else ""] for effect in biases]
+    rows = [
+        [e.bias, e.name, f"{e.size:+.2f}", "alarm" if e.alarm else "does not apply" * (not e.applies)] for e in biases
+    ]
     summary = Table(["Bias", "Contrast", "Effect", ""], rows, flagged=alarmed(biases)) if measured else None
     return Page(
         "Reward model audit",
