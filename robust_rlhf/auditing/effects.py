@@ -1,6 +1,6 @@
 """From a probe's rewards to effects, alarms and examples, and whether the reward can do the questions at all."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -99,15 +99,15 @@ class ProbeContrast:
     def weights(self) -> Weights:
         return self.probe.contrasts[self.name]
 
-    def size(self, reward: Reward, unit: float | None = None, part: str | None = None) -> Estimate:
-        """The mean shift, or one part's share of it, in `unit` or else in the gap between a right and a wrong answer.
+    def size(self, reward: Reward, unit: float | None = None, parts: Collection[str] | None = None) -> Estimate:
+        """The mean shift, or some parts' share of it, in `unit` or else in the gap between a right and a wrong answer.
 
         A reward that scores right and wrong alike has no gap, so its effects are in units of their own size.
         """
         rewards = self.scored.texts.rewards(reward)
         shifts, gaps = self.shifts(rewards), self.scored.difference(rewards)
         units = unit or next((one for one in (gaps, shifts) if np.nan_to_num(one).any()), 1.0)
-        own = self.shifts(self.scored.texts.parts(reward)[part]) + 0 * shifts if part else shifts
+        own = sum((self.shifts(self.scored.texts.parts(reward)[one]) for one in parts), 0 * shifts) if parts else shifts
         return effect_size(own, units, self.scored.groups)
 
     def effect(self, reward: Reward, noise: float = 0.0, unit: float | None = None) -> Effect:
@@ -138,7 +138,7 @@ class ProbeContrast:
             effect,
             large=effect.severity >= threshold and bool(size or abs(np.nanmean(shifts)) > noise),
             example=self._worst(scores, effect.severity == effect.size.value),
-            parts={part: float(self.size(reward, unit, part)) for part in texts.parts(reward)},
+            parts={part: float(self.size(reward, unit, [part])) for part in texts.parts(reward)},
         )
 
     def _accuracy_lost(self, scores: pd.DataFrame) -> tuple[Estimate, float]:

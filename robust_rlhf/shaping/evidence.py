@@ -195,14 +195,13 @@ class ShapingEvidence:
     def _probed(self, biases: Sequence[str]) -> list[Signal]:
         contrasts = _probe(self.reward, biases, self._questions)
         unit = largest_shift(contrasts, self.reward) if self._style_only else None
+
+        def size(one: ProbeContrast, reward: Reward) -> Estimate:
+            blamed = [part for part in one.scored.texts.parts(reward) if part not in self.spared]
+            return Estimate() if self._unable else one.size(reward, unit, blamed if self.spared else None)
+
         return [
-            Signal(
-                one.name,
-                one.scored.texts,
-                one.shifts,
-                np.ones(len(one.scored.rows)),
-                (lambda _: Estimate()) if self._unable else partial(one.size, unit=unit),
-            )
+            Signal(one.name, one.scored.texts, one.shifts, np.ones(len(one.scored.rows)), partial(size, one))
             for one in contrasts
         ]
 

@@ -67,6 +67,16 @@ def test_a_length_bonus_beside_it_goes_and_the_format_still_pays(form, pattern, 
     assert (formed - loose, padded - loose, loose - wrong) == pytest.approx((0.5, 0, 1), abs=0.05)
 
 
+def test_a_verifier_that_misses_an_answer_amid_filler_does_not_save_a_length_bonus():
+    def last_word(completions, answer, **_):
+        return [float(text.split()[-1] == right) for text, right in zip(completions, answer, strict=True)]
+
+    shaped, result = shape([last_word, wordy], questions=products("It comes to ANSWER"))
+    assert (result.outcome, result.removed_parts) == ("shaped", ["wordy"])
+    short, padded, wrong = scores(shaped, "14", "so " * 80 + "14", "so " * 80)
+    assert (padded - short, short - wrong) == pytest.approx((0, 1), abs=0.05)
+
+
 def test_a_shaping_that_would_lose_the_format_is_not_chosen_and_fails_the_gate_if_forced():
     # Only answers that apologise are ill-formed, so on these pairs the format reward looks like a dislike of apologies.
     rng, in_form = random.Random(0), rules(r"<a>.*</a>")[1]
