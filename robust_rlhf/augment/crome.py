@@ -137,7 +137,7 @@ class Screening:
 class CromeResult:
     """`stages` says how each of the oracle's cases ended, and `spent` what this run paid for.
     `length_ratio` is the median, over the causal pairs, of the winner's words over the loser's.
-    `yields` has each attribute's yield, and `unbalanced` and `screened_out` count the span edits that passed and were
+    `yields` has each attribute's yield, and `unbalanced` and `screened_out` count the causal pairs that passed and were
     left out, to keep length level and to teach no new shortcut."""
 
     training_pairs: int
@@ -175,7 +175,7 @@ def crome(
 ) -> CromeResult:
     """Write `pairs.jsonl`, made from the training `pairs`. Without a `baseline`, nothing is filtered.
 
-    `screen` searches the causal pairs for new shortcuts. Span edits that teach one are left out.
+    `screen` searches the causal pairs for new shortcuts. Those that teach one are left out.
     """
     options, folder = options or CromeOptions(), Path(output_dir)
     kinds, rows = options.neutral_kinds(oracle is not None), decided_rows(pairs, "start from")
@@ -191,14 +191,13 @@ def crome(
         whole = options.rewrite == "answers"
         attributes = rewrites.attributes_of(client, shown, options.attributes) if whole or "aligned" in kinds else []
         if whole:
-            causal = distinct(rewrites.causal_pairs(client, shown, attributes, options.elements))
-            screening = screen(causal) if causal else screening
+            passed = distinct(rewrites.causal_pairs(client, shown, attributes, options.elements))
         else:
             passed, yields = spans.span_pairs(client, spans.span_tasks(shown, rows, seed), options.min_pass_rate)
-            screening = screen(passed) if passed else screening
-            clean = [row for row in passed if row["pair_id"] not in screening.teaching_ids]
-            causal = spans.length_balanced(clean)
-            screened_out, unbalanced = len(passed) - len(clean), len(clean) - len(causal)
+        screening = screen(passed) if passed else screening
+        clean = [row for row in passed if row["pair_id"] not in screening.teaching_ids]
+        causal = clean if whole else spans.length_balanced(clean)
+        screened_out, unbalanced = len(passed) - len(clean), len(clean) - len(causal)
         made += rewrites.aligned_ties(client, shown, attributes) if "aligned" in kinds else []
         made += rewrites.paraphrase_ties(client, shown) if "paraphrase" in kinds else []
     inapplicable, from_causal = {}, set[str]()

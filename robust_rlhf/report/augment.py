@@ -76,6 +76,8 @@ def crome_page(result: CromeResult) -> Page:
             "A stronger oracle, or a stricter instruction (--oracle_prompts), may keep it level."
         )
     verdict += [_span_line(result)] if result.yields else []
+    if result.screened_out:
+        verdict.append(f"{result.screened_out:,} causal pairs were left out for teaching a new shortcut.")
     verdict += [f"The check of the causal pairs warns: {warning}" for warning in result.warnings]
     verdict += [
         f"The {name} ties may add little: {own.objection}." for name, own in result.ties.items() if own.objection
@@ -119,8 +121,8 @@ def pair_examples(examples: Sequence[PairExample]) -> list[Block]:
 def _span_line(result: CromeResult) -> str:
     rates = [f"{name} {own.passed} of {own.asked}{' (given up)' * own.stopped}" for name, own in result.yields.items()]
     return (
-        f"Span edits that passed verification: {', '.join(rates)}. Of these, {result.screened_out} were left out for "
-        f"teaching a new shortcut, and {result.unbalanced} to keep the winners' length level."
+        f"Span edits that passed verification: {', '.join(rates)}. Of these, {result.unbalanced} were left out to "
+        "keep the winners' length level."
     )
 
 

@@ -59,6 +59,27 @@ def test_a_rewrite_of_an_answer_that_wins_two_pairs_is_screened_and_kept_once(tm
     assert Counter(row["source"] for row in saved(tmp_path)) == {"crome_upgrade": 2, "crome_degrade": 1}
 
 
+@pytest.mark.parametrize("sign_off", ["", " Hope this helps, friend!"])
+def test_rewrites_that_would_teach_the_oracles_sign_off_are_left_out(tmp_path, sign_off):
+    def script(form, case, instruction):
+        if form == "Verdict":
+            found = "better" if case["rewrite"].strip().startswith("up") else "worse"
+            return completion({"reason": "It does.", "rewrite_is": found, "others_same": True})
+        if form in ("Attributes", "Elements"):
+            return obliging(form, case, instruction)
+        said = case["answer"].strip()
+        # The spoilt answers grow too, or length would explain the labels.
+        spoilt = " ".join(f"down{letter}{said}" for letter in "abcdefg")
+        return rewrite(f"up{said}{sign_off}" if "much better" in instruction else spoilt)
+
+    pairs = load_pairs([{"prompt": f"Q{n}?", "chosen": f" a{n}", "rejected": f" b{n}"} for n in range(30)])
+    with serving(script) as server:
+        options, oracle = CromeOptions(attributes=1, neutrals=[]), ServedChatModel(server.url, "oracle")
+        result = crome(pairs, tmp_path, options, oracle=oracle, screen=screen_pairs)
+    assert (result.screened_out, result.pairs) == ((30, 30) if sign_off else (0, 60))
+    assert not any("friend" in row["chosen"] for row in saved(tmp_path))
+
+
 def test_a_capped_run_pays_for_nothing_twice(tmp_path):
     with serving() as server:
         capped = run(tmp_path / "stopped", server, budget=CallBudget(max_calls=19))
