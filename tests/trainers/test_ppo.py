@@ -205,6 +205,9 @@ def test_a_stop_token_id_takes_the_place_of_the_commands_default(tmp_path, class
     assert np.mean(tiny.logged(trainer, "shaping/missing_eos")) < 0.5
     with pytest.raises(RobustRLHFError, match="stop_token_id is 9999"):
         launched(tmp_path, path, classifier_path, stop_token_id=9999)
+    with pytest.raises(RobustRLHFError, match="would punish every answer"):
+        launched(tmp_path, path, classifier_path, stop_token_id=stop, missing_eos_penalty=1.0)
+    launched(tmp_path, path, classifier_path, stop_token_id=tiny.tokenizer().eos_token_id, missing_eos_penalty=1.0)
 
 
 @needs_ppo

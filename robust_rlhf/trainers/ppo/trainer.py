@@ -105,6 +105,8 @@ class RobustPPOTrainer(PPOTrainer):
         args, peft_config = own_copy(args), with_target_modules(peft_config, model.config)
         if args.stop_token_id is not None and not 0 <= args.stop_token_id < len(processing_class):
             raise ConfigError(f"stop_token_id is {args.stop_token_id}, and the ids end at {len(processing_class) - 1}.")
+        if args.missing_eos_penalty and args.stop_token_id not in (None, processing_class.eos_token_id):
+            raise ConfigError("missing_eos_penalty would punish every answer that ends at stop_token_id. Drop one.")
         reward = as_reward_model(reward_model, processing_class)
         self._refit_recipe = _refit_recipe(args, reward)
         self._prompts = PromptBook(LanguageModel(model, processing_class, use_template=False), args.response_length)
