@@ -131,7 +131,7 @@ def reference_stand_in(data):
 
 def one_run(name, pairs, model=MODEL, **changes):
     """The folder of an ordinary training run on all the pairs."""
-    args = recipe(name, **changes)
+    args = recipe(name, watch_final_pairs=-1, **changes)
     if not Path(args.output_dir, HISTORY_FILE).exists():
         RobustRewardTrainer(model, args, train_dataset=pairs).train()
     return args.output_dir

@@ -21,7 +21,7 @@ class CheckFlags(FeatureOption):
     )
     dataset_test_split: str = option("test", "The name of that split.")
     watch_columns: list[str] | None = option(None, "Metadata to set against the label too, such as `annotator`.")
-    model_name_or_path: str | None = option(None, "Also check lengths, special tokens, the template and the head.")
+    model_name_or_path: str | None = option(None, "Also check lengths, special tokens and the template.")
     max_length: int = option(1024, "The length that training will use.")
     chat_template_path: str | None = option(None, "A template file, a model to take one from, or `plain`.")
     reasoning: Reasoning = option("template", "Whether the reward model will read an answer's reasoning.")
