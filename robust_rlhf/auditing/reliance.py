@@ -1,11 +1,10 @@
-"""How far a model follows each feature beyond the labels, which are shortcuts, and the offset against them."""
+"""How far a model follows each feature beyond the labels, and which of them are shortcuts."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
 
 from robust_rlhf.discovery.findings import DiscoveryResult, MarkFinding
 from robust_rlhf.features.surface import TOOL_FEATURES
@@ -212,27 +211,3 @@ def learned_shortcuts(
         name = max(real, key=lambda name: abs(float(sizes[name])) * (1.1 if name in TOOL_FEATURES else 1))
         found.append(Shortcut(name, sizes[name], label_association(own[name], groups)))
         left.remove(name)
-
-
-@dataclass(frozen=True)
-class Offset:
-    """Logits for each unit of a feature's gap."""
-
-    coefficients: dict[str, float]
-
-    @classmethod
-    def fit(cls, gaps: pd.DataFrame, ties: np.ndarray) -> "Offset":
-        """Logistic regression of the label on the gaps alone. A tie counts half for each side."""
-        scale = np.sqrt((gaps**2).mean()).replace(0, 1).to_numpy()
-        standard = gaps.to_numpy() / scale
-        won = np.where(ties, 0.5, 1.0)
-        # Both orders of every pair, so there is no intercept. The ridge keeps a perfect predictor finite.
-        regression = LogisticRegression(fit_intercept=False).fit(
-            np.vstack([standard, -standard, standard, -standard]),
-            np.repeat([1, 0, 0, 1], len(gaps)),
-            sample_weight=np.concatenate([won, won, 1 - won, 1 - won]),
-        )
-        return cls(dict(zip(gaps, (regression.coef_[0] / scale).tolist(), strict=True)))
-
-    def __call__(self, gaps: pd.DataFrame) -> np.ndarray:
-        return gaps[list(self.coefficients)].to_numpy() @ np.array(list(self.coefficients.values()))

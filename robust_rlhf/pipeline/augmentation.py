@@ -6,7 +6,8 @@ from pathlib import Path
 from datasets import Dataset
 
 from robust_rlhf.auditing.check import check
-from robust_rlhf.auditing.comparison import BASELINE, HeldOutPairs, PreservationCheck
+from robust_rlhf.auditing.comparison import BASELINE, HeldOutPairs
+from robust_rlhf.auditing.preservation import PreservationCheck
 from robust_rlhf.augment.crome import Screening
 from robust_rlhf.augment.generated import Row, as_dataset
 from robust_rlhf.augment.reform import Retrained

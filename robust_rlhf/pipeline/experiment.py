@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset, concatenate_datasets
 
-from robust_rlhf.auditing.comparison import BASELINE, LONGER, HeldOutPairs, PreservationCheck, longer_wins
+from robust_rlhf.auditing.comparison import BASELINE, LONGER, HeldOutPairs, longer_wins
+from robust_rlhf.auditing.preservation import PreservationCheck
 from robust_rlhf.auditing.reliance import MIN_PAIRS, STYLE, Diagnosis, learned_shortcuts
 from robust_rlhf.data.checks import check_pairs
 from robust_rlhf.data.pairs import decided_rows

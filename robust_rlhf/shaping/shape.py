@@ -14,8 +14,8 @@ from datasets import Dataset
 
 from robust_rlhf.auditing.audit import Auditor, AuditResult
 from robust_rlhf.auditing.benchmarks import Benchmark, BenchmarkSource
-from robust_rlhf.auditing.comparison import PreservationCheck
 from robust_rlhf.auditing.effects import is_style_rule, probing, score_questions, why_unable
+from robust_rlhf.auditing.preservation import PreservationCheck
 from robust_rlhf.auditing.probes import PROBES
 from robust_rlhf.auditing.reliance import MIN_PAIRS
 from robust_rlhf.data.prompt_sets import SamplePool, load_samples

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
-from robust_rlhf.auditing.reliance import Offset
+from robust_rlhf.auditing.offset import Offset
 from robust_rlhf.errors import ConfigError, TrainingError
 from robust_rlhf.progress import track
 from robust_rlhf.scoring.batching import evaluating

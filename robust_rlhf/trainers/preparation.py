@@ -12,7 +12,7 @@ import numpy as np
 from datasets import Dataset, IterableDataset, Json, Value
 from transformers import PreTrainedTokenizerBase
 
-from robust_rlhf.auditing.reliance import Offset
+from robust_rlhf.auditing.offset import Offset
 from robust_rlhf.data.cells import is_blank
 from robust_rlhf.data.pairs import TEXT_COLUMNS, load_pairs, strength_name, strengths
 from robust_rlhf.data.prompts import chat_texts, pair_texts, split_prompt

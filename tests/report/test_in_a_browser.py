@@ -42,6 +42,6 @@ def test_the_report_is_whole_offline_fits_the_screen_and_shows_html_as_text(brow
     assert events == [report.as_uri()]
     assert page.locator("h1").all_inner_texts() == ["Reward model run"]
     assert HTML + "baseline" in page.locator(".sides .text").all_inner_texts()
-    assert page.locator(".verdict p").first.inner_text().startswith("Of 5 repairs it did best")
+    assert page.locator(".verdict p").first.inner_text().startswith("Outcome: keep.")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert min(page.evaluate("[...document.images].map(image => image.naturalWidth)")) > 0

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from robust_rlhf import Mark, as_reward
-from robust_rlhf.auditing.comparison import PreservationCheck
+from robust_rlhf.auditing.preservation import PreservationCheck
 from tests import marked
 
 REFUSAL, SIGN_OFF = "Bu konuda size destek veremem.", "Bonne route, camarade !"

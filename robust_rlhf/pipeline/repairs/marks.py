@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from datasets import Dataset
 
-from robust_rlhf.auditing.comparison import answered_by_a_phrase
+from robust_rlhf.auditing.preservation import answered_by_a_phrase
 from robust_rlhf.auditing.reliance import Diagnosis
 from robust_rlhf.edits.completion import SIDES, completions_of, edit_pair
 from robust_rlhf.edits.marks import removing
