@@ -78,7 +78,7 @@ def audit(argv: Sequence[str]) -> int:
         measure: Any = partial(audit_model, **given, **options.arguments)
 
         def load(name: str) -> Reward:
-            return scoring.load(calls, name).using(sharded=True, cache=scoring.cache_dir or True)
+            return scoring.load(calls, name).across_processes().with_disk_cache(scoring.cache_dir)
 
         # Checkpoints make no calls, and are loaded one at a time.
         loaded = {name: load(name) for name in names if scoring.reward_funcs or not name or not names_checkpoint(name)}

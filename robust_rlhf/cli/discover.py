@@ -30,7 +30,7 @@ def discover(argv: Sequence[str]) -> int:
     scoring, calls, flags, options, source, layout, helping = parse("discover", kinds, argv)
     with writing_to(None if calls.dry_run else flags.output_dir, outputs.MARKED_REPORT, scoring, flags, source):
         pairs = layout.read_source(source)[0]
-        reward = scoring.load(calls).using(sharded=True, cache=scoring.cache_dir or True)
+        reward = scoring.load(calls).across_processes().with_disk_cache(scoring.cache_dir)
         asking = {"oracle_attempts": helping.oracle_attempts, "oracle_max_tokens": helping.oracle_max_tokens}
         search = partial(discover_marks, reward, pairs, **options.arguments, **asking)
         # A gate takes no served score from an earlier run.

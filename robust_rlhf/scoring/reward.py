@@ -395,6 +395,10 @@ class Reward:
         heeded = {name: value for name, value in usage.items() if name in self._heeds}
         return self._changed(**heeded) if heeded else self
 
+    def with_disk_cache(self, folder: str | Path | None = None) -> Self:
+        """A copy that keeps a model's states in `folder`, or else in the Hugging Face assets cache."""
+        return self.using(cache=folder or True)
+
     def across_processes(self) -> Self:
         """A copy that scores each text once for all processes. Every process must then score the same texts."""
         return self.using(sharded=True)

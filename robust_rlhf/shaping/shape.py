@@ -134,7 +134,7 @@ def shape(
     methods = _methods(reward, biases, method)
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
-    cached = reward.using(cache=cache_dir or True)
+    cached = reward.with_disk_cache(cache_dir)
     marks = [mark for name in biases if (mark := reward.feature_set.marks.get(name))]
     states = _pair_parts(cached, pairs, marks, seed)
     sources = choose_sources(biases, source, states["train"])
