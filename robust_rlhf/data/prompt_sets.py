@@ -25,6 +25,7 @@ from robust_rlhf.data.readers import PromptDoubts
 from robust_rlhf.data.sources import Source, read_rows
 from robust_rlhf.errors import DataError
 from robust_rlhf.io.storage import stored
+from robust_rlhf.io.workspace import Work
 from robust_rlhf.text.columns import SYNONYMS, find_column, plain_name, sided_columns
 from robust_rlhf.text.conversation import Text, as_messages, assistant_text
 
@@ -108,11 +109,12 @@ class PromptSamples:
 @stored("SamplePool")
 @dataclass(frozen=True)
 class SamplePool:
-    """`cut_off` is the share of answers that met the length limit, and `key` identifies how they were drawn."""
+    """`cut_off` is the share of answers that met the length limit, and `work` (once `key`) how they were drawn."""
 
     rows: list[PromptSamples]
     cut_off: float | None = None
     key: str | None = None
+    work: Work | None = None
 
     @property
     def shape(self) -> tuple[int, int]:

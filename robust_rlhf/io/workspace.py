@@ -75,6 +75,10 @@ class Work:
     settings: dict[str, str]
     defaults: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, settings: Settings) -> "Work":
+        return cls(settings.hashes(), sorted(settings.defaults))
+
 
 @contextmanager
 def lock_output_dir(folder: str | Path) -> Iterator[Path]:
@@ -154,6 +158,5 @@ def rows_fingerprint(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _note(file: Path, settings: Settings) -> None:
-    work = Work(settings.hashes(), sorted(settings.defaults))
-    if not file.exists() or migrations.is_outdated(file) or read_json(file, Work) != work:
-        write_json(file, work)
+    if not file.exists() or migrations.is_outdated(file) or read_json(file, Work) != Work.of(settings):
+        write_json(file, Work.of(settings))

@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -42,7 +42,7 @@ from robust_rlhf.memorization.scores import (
     rows_by_id,
     scored_pairs,
 )
-from robust_rlhf.pipeline.stages import release_memory, training_settings, unobserved_trainer
+from robust_rlhf.pipeline.stages import is_finished, release_memory, training_settings, unfinished, unobserved_trainer
 from robust_rlhf.report.memorization import write_list
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.scored import ScoredPairs
@@ -119,7 +119,8 @@ class Ensemble:
     def pairs(self) -> Dataset:
         """The pairs within `max_length`, with token ids. The first job to need them tokenises for all."""
         path = self.folder / _TOKENS_FILE
-        with self._setting_up():
+        with filelock.FileLock(self.folder / _SETUP_LOCK):
+            require_same_work(self.folder, self._settings)
             if not path.exists():
                 kept = self._trainer(self._given, None, self.folder, self.args.seed).train_dataset
                 release_memory()
@@ -135,7 +136,7 @@ class Ensemble:
 
     @property
     def finished(self) -> list[int]:
-        return [member for member in range(self.options.members) if self._is_finished(member)]
+        return [member for member in range(self.options.members) if is_finished(*self._files(member))]
 
     @property
     def left(self) -> list[int]:
@@ -205,13 +206,13 @@ class Ensemble:
     def _try(self, member: int) -> bool:
         with ExitStack() as stack:
             try:
-                stack.enter_context(lock_output_dir(self._member_folder(member)))
+                is_due = stack.enter_context(unfinished(*self._files(member)))
             except ConfigError:
                 return False
-            # Another job may have finished it since we looked.
-            with self._setting_up():
-                finished = self._is_finished(member)
-            if not finished:
+            # Another job may have changed the settings since we looked.
+            with filelock.FileLock(self.folder / _SETUP_LOCK):
+                require_same_work(self.folder, self._settings)
+            if is_due:
                 began = time.monotonic()
                 self._train_member(member)
                 release_memory()
@@ -253,33 +254,21 @@ class Ensemble:
             states.append(table.assign(chosen=list(chosen.numpy()), rejected=list(rejected.numpy()))[sampled[rows]])
         if member == 0:
             write_table(self.folder / _STATES_FILE, pd.concat(states), _STATES)
-        # Written last: this file is what marks the member as finished.
-        write_table(self._rewards_file(member), pd.concat(rewards).assign(held_out=held_out[decided]), _REWARDS)
+        write_table(self._files(member)[0], pd.concat(rewards).assign(held_out=held_out[decided]), _REWARDS)
 
     def _trainer(self, pairs: Dataset, unseen: Dataset | None, folder: Path, seed: int) -> Any:
         own = {"output_dir": str(folder), "seed": seed, "data_seed": None}
         return unobserved_trainer(self.model, self.args, pairs, None, unseen, **own)
 
-    def _is_finished(self, member: int) -> bool:
-        """A member one of whose files was damaged, and deleted, is trained again."""
-        files = [self._rewards_file(member), self._member_folder(member) / HISTORY_FILE]
-        return all(file.exists() for file in files) and (member > 0 or (self.folder / _STATES_FILE).exists())
+    def _files(self, member: int) -> tuple[Path, str, str]:
+        """The file that a member writes last, and those that it needs beside it."""
+        return self._member_folder(member) / _REWARDS_FILE, HISTORY_FILE, "*" if member else f"../../{_STATES_FILE}"
 
     def _rewards(self, member: int) -> pd.DataFrame:
-        return read_table(self._rewards_file(member), _REWARDS)
+        return read_table(self._files(member)[0], _REWARDS)
 
     def _member_folder(self, member: int) -> Path:
         return self.folder / "members" / f"{member:02d}"
-
-    def _rewards_file(self, member: int) -> Path:
-        return self._member_folder(member) / _REWARDS_FILE
-
-    @contextmanager
-    def _setting_up(self) -> Iterator[None]:
-        """One job at a time, and only one with the folder's settings."""
-        with filelock.FileLock(self.folder / _SETUP_LOCK):
-            require_same_work(self.folder, self._settings)
-            yield
 
     def _adopt_folder(self) -> None:
         """After a dry run or a failed start nothing has been trained, so the settings may still change."""

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from robust_rlhf.flags import parse
 from robust_rlhf.io import migrations
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import fingerprint, read_json, write_json
-from robust_rlhf.io.workspace import rows_fingerprint
+from robust_rlhf.io.workspace import Work, rows_fingerprint
 from robust_rlhf.pipeline.stages import stage_settings, trained_once
 from robust_rlhf.scoring.encoding import bare_answer
 from robust_rlhf.scoring.identity import ModelIdentity, reward_identity
@@ -33,6 +32,7 @@ from robust_rlhf.trainers import launch
 from robust_rlhf.trainers.arguments import response_parser
 from robust_rlhf.trainers.callbacks.drift import DriftCallback
 from robust_rlhf.trainers.dpo import RobustDPOConfig
+from robust_rlhf.trainers.options import options_of
 from robust_rlhf.trainers.summary import TrainingResult
 
 
@@ -54,22 +54,22 @@ def sample_pool(policy: LanguageModel, prompts: Sequence[Text], sampling: Sampli
     size = sampling.samples_per_prompt
     if size < 2:
         raise ConfigError("Best-of-n needs 2 samples or more for each prompt.")
-    asked = [policy.prompt_ids(prompt) for prompt in prompts], asdict(sampling)
-    key = fingerprint(vars(ModelIdentity.of_loaded(policy.model, policy.tokenizer)), *asked)
-    once: Any = on_main if policy.sharded else call
-    saved = once(lambda: read_json(path, SamplePool) if path.exists() else None)
-    if saved and saved.key != key and saved.key in migrations.pool_keys(policy, asked):
-        saved = replace(saved, key=key)
-        once(lambda: write_json(path, saved))
-    if saved and saved.key == key:
+    ids = [policy.prompt_ids(prompt) for prompt in prompts]
+    settings = Settings({"policy": vars(ModelIdentity.of_loaded(policy.model, policy.tokenizer)), "prompts": ids})
+    settings |= options_of(sampling)
+    saved = on_main(lambda: read_json(path, SamplePool) if path.exists() else None)
+    if saved and not saved.work and saved.key in migrations.pool_keys(policy, (ids, asdict(sampling))):
+        saved = replace(saved, work=Work.of(settings))
+        on_main(lambda: write_json(path, saved))
+    if saved and saved.work and not settings.changed_since(saved.work.settings, saved.work.defaults):
         return saved
     prompts = [policy.format_prompt(prompt) for prompt in prompts]
     samples = sampling.draw(policy, [prompt for prompt in prompts for _ in range(size)])
     rows = [
         PromptSamples(prompt, [s.text for s in samples[i * size : (i + 1) * size]]) for i, prompt in enumerate(prompts)
     ]
-    pool = SamplePool(rows, sum(sample.cut_off for sample in samples) / len(samples), key)
-    once(lambda: write_json(path, pool))
+    pool = SamplePool(rows, sum(sample.cut_off for sample in samples) / len(samples), work=Work.of(settings))
+    on_main(lambda: write_json(path, pool))
     return pool
 
 

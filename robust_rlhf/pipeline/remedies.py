@@ -31,7 +31,7 @@ from robust_rlhf.memorization.drivers import Roles
 from robust_rlhf.memorization.estimate import FOLDS, held_out_rows, load_scores
 from robust_rlhf.memorization.remedies import Remedy
 from robust_rlhf.memorization.scores import PairScores
-from robust_rlhf.pipeline.stages import release_memory, training_settings, unobserved_trainer
+from robust_rlhf.pipeline.stages import release_memory, training_settings, unfinished, unobserved_trainer
 from robust_rlhf.stats.accuracy import compare_accuracy
 from robust_rlhf.stats.intervals import Estimate, significant
 from robust_rlhf.trainers.callbacks.memorization import MemorizationStop
@@ -197,7 +197,9 @@ def _test(
 ) -> pd.DataFrame:
     """The test pairs' margins and slices. `attrs["counts"]` says what the remedy did."""
     path = fold / arm / "margins.parquet"
-    if not path.exists():
+    with unfinished(path) as is_due:
+        if not is_due:
+            return read_table(path, _MARGINS)
         train, counts = split.parts["train"], {}
         if arm in DATA_REMEDIES:
             try:

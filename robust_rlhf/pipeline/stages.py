@@ -4,8 +4,8 @@ import copy
 import gc
 import hashlib
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,16 +109,35 @@ _RESULT = "result.json"
 _ENDING = ("stop_on_memorization", "watch_memorization", "load_best_model_at_end", "metric_for_best_model")
 
 
+def is_finished(result: Path, *needs: str) -> bool:
+    """`result` is written last. No file in its folder may be damaged, and one must match each of `needs`."""
+    return result.exists() and all(any(result.parent.glob(n)) for n in needs) and not damaged_files(result.parent)
+
+
+@contextmanager
+def unfinished(result: Path, *needs: str) -> Iterator[bool]:
+    """Hold the folder of `result`, and say whether its work is still to do. What is damaged is cleared away."""
+
+    def claim() -> bool:
+        held.enter_context(lock_output_dir(result.parent))
+        if result.exists() and not is_finished(result, *needs):
+            logger.warning("A file of %s is damaged or missing, so it is made again.", result.parent)
+            for file in {*damaged_files(result.parent), result}:
+                file.unlink()
+        return not result.exists()
+
+    with ExitStack() as held:
+        yield processes.on_main(claim)
+
+
 def stage(folder: Path, settings: Settings, kind: type[T], build: Callable[[], T], needs: str = "*") -> T:
     """What `build` gives, which is called only if `folder` holds no finished work with these `settings`.
 
-    `build` may leave files in `folder`, and go on from them after a kill. Its result, a stored `kind`, is written last
-    and so marks the work as finished, provided that no file is damaged and one matches `needs`.
+    `build` may leave files in `folder`, and go on from them after a kill. Its result is a stored `kind`.
     """
     processes.on_main(lambda: open_stage(folder, settings))
-    with ExitStack() as held:
-        processes.on_main(lambda: held.enter_context(lock_output_dir(folder)))
-        if not processes.on_main(lambda: _is_finished(folder, needs)):
+    with unfinished(folder / _RESULT, needs) as is_due:
+        if is_due:
             result = build()
             processes.on_main(lambda: write_json(folder / _RESULT, result))
     return read_json(folder / _RESULT, kind)
@@ -190,13 +209,3 @@ def load_trained(model: ModelConfig, args: RobustRewardConfig, folder: Path) -> 
         quantization_config=launch.get_quantization_config(model),
     ).using(cache=True)
     return reward.across_processes() if processes.process_count() > 1 else reward
-
-
-def _is_finished(folder: Path, needs: str) -> bool:
-    if not (folder / _RESULT).exists():
-        return False
-    if (damaged := damaged_files(folder)) or not any(folder.glob(needs)):
-        logger.warning("%s is damaged or missing, so it is made again.", damaged[0] if damaged else folder / needs)
-        for file in {*damaged, folder / _RESULT}:
-            file.unlink()
-    return (folder / _RESULT).exists()

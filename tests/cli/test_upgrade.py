@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from robust_rlhf import RobustRewardConfig, RobustRewardTrainer
 from robust_rlhf.cli.main import main
+from robust_rlhf.data.prompt_sets import load_samples
+from robust_rlhf.drift.meter import Sampling
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny
@@ -93,6 +95,17 @@ def test_finished_work_of_f1ae955_is_not_done_again(work, name, steps):
     before = costly_files(work / name)
     assert main(command(name)) == 0
     assert (steps, costly_files(work / name), list(work.rglob("earlier"))) == ([], before, [])
+
+
+def test_a_pool_of_f1ae955_is_kept_until_its_settings_change(work, monkeypatch):
+    draws, draw = [], Sampling.draw
+    monkeypatch.setattr(Sampling, "draw", lambda *given: draws.append(given) or draw(*given))
+    before = load_samples("best-of-n/samples.json")
+    for _ in range(2):
+        assert main(command("best-of-n")) == 0
+    assert (draws, load_samples("best-of-n/samples.json")) == ([], before)
+    assert main([*command("best-of-n"), "--temperature", "0.3"]) == 0
+    assert draws
 
 
 @pytest.mark.parametrize("name", ["reward", "dpo", "grpo", pytest.param("ppo", marks=needs_ppo)])

@@ -101,6 +101,16 @@ def test_a_job_leaves_the_member_that_another_holds(copied, classifier_path):
     assert job.scores().basis.models == 5
 
 
+def test_a_member_with_a_damaged_or_missing_file_is_trained_again(done, copied, classifier_path):
+    (copied / "states.parquet").unlink()
+    history = copied / "members/06/memorization.parquet"
+    history.write_bytes(history.read_bytes()[:100])
+    job = ensemble(classifier_path, copied)
+    assert job.left == [0, 6]
+    job.train()
+    assert job.scores().table.equals(done.scores().table)
+
+
 def test_it_stops_at_the_target_reliability(done, copied, classifier_path):
     reached = done.scores().basis.reliability
     assert ensemble(classifier_path, copied, members=25, target=reached - 0.01).left == []
