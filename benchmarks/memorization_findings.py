@@ -10,7 +10,8 @@ from memorization_setup import MODEL, human_pairs, recipe, trained_ensemble
 from robust_rlhf.memorization.adversarial import ADVERSARIAL
 from robust_rlhf.memorization.drivers import Roles
 from robust_rlhf.pipeline.ensemble import explain_memorization, save_scores
-from robust_rlhf.pipeline.remedies import DATA_REMEDIES, STOP, CompareOptions, compare_remedies
+from robust_rlhf.pipeline.remedies import CompareOptions, compare_remedies
+from robust_rlhf.pipeline.repairs.memorized import REMEDIES
 from robust_rlhf.report.memorization import memorization_page, remedies_page, shared_tables
 from robust_rlhf.trainers.launch import ModelConfig
 
@@ -34,7 +35,7 @@ def findings(name, pairs):
 
 def remedies(name, pairs):
     args = recipe(f"{name}-remedies")
-    options = CompareOptions(remedies=[*DATA_REMEDIES, STOP], folds=5)
+    options = CompareOptions(remedies=list(REMEDIES), folds=5)
     result = compare_remedies(pairs, ModelConfig(MODEL), args, options, Roles.find(pairs.column_names))
     remedies_page(result, name).save(args.output_dir, result)
     print(f"Trained on {result.trained_on}, withheld {result.withheld}, tested {result.tested}. Moved: {result.moved}")

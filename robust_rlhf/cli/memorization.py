@@ -26,7 +26,9 @@ from robust_rlhf.memorization.estimate import estimate_memorization, load_histor
 from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline import remedies
 from robust_rlhf.pipeline.ensemble import Ensemble, EnsembleOptions, explain_memorization, save_scores
-from robust_rlhf.pipeline.remedies import RemedyOptions, RepairedPairs
+from robust_rlhf.pipeline.remedies import RepairedPairs
+from robust_rlhf.pipeline.repairs.base import Candidate
+from robust_rlhf.pipeline.repairs.memorized import DATA_REMEDIES, RemedyOptions, remedies_named
 from robust_rlhf.pipeline.stages import stand_in
 from robust_rlhf.report.card import update_card
 from robust_rlhf.report.memorization import memorization_page, remedies_page, repair_page
@@ -106,7 +108,7 @@ class EstimateFlags(FeatureOption):
 
 @dataclass(kw_only=True)
 class RepairFlags(RemedyOptions):
-    remedies: list[str] | None = option(None, f"In order, any of: {', '.join(remedies.DATA_REMEDIES)}.")
+    remedies: list[str] | None = option(None, f"In order, any of: {', '.join(DATA_REMEDIES)}.")
     scores: list[str] | None = option(None, "The output folder of `memorization`, or those of training runs.")
     output_dir: str | None = option(None, "Where to write pairs.parquet.")
 
@@ -178,17 +180,16 @@ def _repair(argv: Sequence[str]) -> None:
     kinds = [SourceFlags, LayoutFlags, RepairFlags]
     source, layout, flags = parse("memorization repair", kinds, argv)
     names, path = required(flags, "remedies"), Path(required(flags, "output_dir"), "pairs.parquet")
-    remedies.require_remedies(names, remedies.DATA_REMEDIES)
+    repairs = remedies_named(names, DATA_REMEDIES)
     _prepare_own_folder(flags.output_dir, outputs.REPAIRED, source, flags)
     pairs = layout.read_source(source)[0]
     scores = _of_these_pairs(load_scores(*flags.scores, pairs=pairs), pairs) if flags.scores else None
-    done = []
-    for name in names:
-        pairs, remedy = remedies.apply_remedy(name, pairs, scores, flags)
-        done.append(remedy)
+    repaired = Candidate(pairs)
+    for repair in repairs:
+        repaired = repair.treat(repaired, scores, flags)
     with atomic(path) as draft:
-        pairs.to_parquet(draft)
-    result = RepairedPairs(len(pairs), done)
+        repaired.pairs.to_parquet(draft)
+    result = RepairedPairs(len(repaired.pairs), list(repaired.remedies))
     present(repair_page(result, source.dataset_name, str(path)), result, flags.output_dir)
 
 

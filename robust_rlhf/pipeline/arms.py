@@ -2,11 +2,11 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -49,6 +49,8 @@ from robust_rlhf.trainers.summary import TrainingResult
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class BuiltArm:
@@ -60,6 +62,21 @@ class BuiltArm:
     steps: list[str]
     source: Path
     only_compared: bool
+
+
+def try_arms(planned: Sequence[Steps], build: Callable[[Any], T], skipped: dict[str, str]) -> Iterator[T]:
+    """Each arm that can be built. The others have been paid for, so one that cannot is only noted in `skipped`."""
+    tried = set()
+    for repairs in track(planned, "Arms"):
+        # A repair that could not be run alone is left out of a combination.
+        repairs = tuple(repair for repair in repairs if repair.name not in skipped)
+        if (name := arm_name(repairs)) not in tried:
+            tried.add(name)
+            try:
+                yield build(repairs)
+            except (ConfigError, DataError, ModelError) as error:
+                logger.warning("%s was not run. %s", name, error)
+                skipped[name] = str(error)
 
 
 class PolicySamples:
@@ -130,21 +147,6 @@ class RepairContext:
         self.features, self.args = self.features | marks, copy.copy(self.args)
         self.args.features = self.features.as_option()
         self.baseline = self.baseline.with_features(marks)
-
-    def try_arms(self, planned: Sequence[Steps]) -> Iterator[BuiltArm]:
-        """Each arm that can be built. The others have been paid for, so one that cannot ends nothing."""
-        logger.info("Trying %s", ", ".join(map(arm_name, filter(None, planned))))
-        tried = set()
-        for repairs in track(planned, "Arms"):
-            # A repair that could not be run alone is left out of a combination.
-            repairs = tuple(repair for repair in repairs if repair.name not in self.skipped)
-            if (name := arm_name(repairs)) not in tried:
-                tried.add(name)
-                try:
-                    yield self.build(repairs)
-                except (ConfigError, DataError, ModelError) as error:
-                    logger.warning("%s was not run. %s", name, error)
-                    self.skipped[name] = str(error)
 
     def build(self, repairs: Steps) -> BuiltArm:
         """Apply the repairs that need training, train, and apply the others. With none, this is the baseline."""

@@ -27,9 +27,9 @@ from robust_rlhf.io.workspace import rows_fingerprint
 from robust_rlhf.memorization.estimate import MIN_GAP
 from robust_rlhf.pipeline import verdict as rules
 from robust_rlhf.pipeline.adaptive_attack import adaptive_attack
-from robust_rlhf.pipeline.arms import BuiltArm, RepairContext
+from robust_rlhf.pipeline.arms import BuiltArm, RepairContext, try_arms
 from robust_rlhf.pipeline.options import RepairOptions
-from robust_rlhf.pipeline.repairs.base import Steps, plan_arms
+from robust_rlhf.pipeline.repairs.base import Steps, arm_name, plan_arms
 from robust_rlhf.pipeline.repairs.head import Shaping
 from robust_rlhf.pipeline.stages import stage
 from robust_rlhf.pipeline.verdict import Arm, Verdict
@@ -161,7 +161,9 @@ class Experiment:
         )
 
         arms, eligible = {}, {}
-        for built in context.try_arms(plan_arms(diagnosis, context.options, self.training.series("epoch")[1][-1])):
+        planned = plan_arms(diagnosis, context.options, self.training.series("epoch")[1][-1])
+        logger.info("Trying %s", ", ".join(map(arm_name, filter(None, planned))))
+        for built in try_arms(planned, context.build, context.skipped):
             arms[built.name] = self._measured(built, on_validation)
             if built.repairs and not built.only_compared:
                 eligible[built.name] = built.repairs

@@ -1,9 +1,10 @@
-"""Remedies by name, and what each does to accuracy on a shortcut-adversarial split."""
+"""What each repair for memorization does to accuracy on a shortcut-adversarial split."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +13,12 @@ import pandas as pd
 from datasets import Dataset
 from pydantic import Field
 
-from robust_rlhf.data.checks import SIMILARITY
 from robust_rlhf.data.splits import Grouping, kept_split, split_rows
-from robust_rlhf.errors import ConfigError, DataError
-from robust_rlhf.flags import Share, checked, option
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import checked, option
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import Format, fingerprint, read_table, stored, write_table
 from robust_rlhf.io.workspace import WORK_FILE, lock_output_dir, require_same_work, rows_fingerprint
-from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.adversarial import (
     ADVERSARIAL,
     SLICES,
@@ -30,11 +29,12 @@ from robust_rlhf.memorization.adversarial import (
 from robust_rlhf.memorization.drivers import Roles
 from robust_rlhf.memorization.estimate import FOLDS, held_out_rows, load_scores
 from robust_rlhf.memorization.remedies import Remedy
-from robust_rlhf.memorization.scores import PairScores
+from robust_rlhf.pipeline.arms import try_arms
+from robust_rlhf.pipeline.repairs.base import Candidate
+from robust_rlhf.pipeline.repairs.memorized import REMEDIES, MemorizationRepair, RemedyOptions, remedies_named
 from robust_rlhf.pipeline.stages import release_memory, training_settings, unfinished, unobserved_trainer
 from robust_rlhf.stats.accuracy import compare_accuracy
 from robust_rlhf.stats.intervals import Estimate, significant
-from robust_rlhf.trainers.callbacks.memorization import MemorizationStop
 from robust_rlhf.trainers.launch import ModelConfig
 from robust_rlhf.trainers.options import options_of
 from robust_rlhf.trainers.preparation import with_pair_ids
@@ -42,25 +42,15 @@ from robust_rlhf.trainers.reward import RobustRewardConfig
 
 logger = logging.getLogger(__name__)
 
-DATA_REMEDIES = ("deduplicate", "drop_mislabelled", "drop_memorized", "downweight_memorized")
-STOP, UNTREATED = "stop_on_memorization", "none"
+UNTREATED = "none"
 _MARGINS = Format("TestMargins")
 _SHARES = {"train": 0.875, "validation": 0.125}
-
-
-@dataclass(kw_only=True)
-class RemedyOptions:
-    memorized_share: Annotated[float, Field(gt=0, lt=1)] = option(
-        remedies.SHARE, "The share of the pairs, by CM, to drop or to down-weight."
-    )
-    memorized_weight: Annotated[float, Field(ge=0, lt=1)] = option(remedies.WEIGHT, "Their weight, if down-weighted.")
-    duplicate_similarity: Share = option(SIMILARITY, "How alike the prompts and both answers of near-duplicates are.")
 
 
 @checked
 @dataclass(kw_only=True)
 class CompareOptions(RemedyOptions):
-    remedies: list[str] = option([], f"Each is tried alone: {', '.join(DATA_REMEDIES)}, {STOP}.")
+    remedies: list[str] = option([], f"Each is tried alone: {', '.join(REMEDIES)}.")
     folds: Annotated[int, Field(ge=1, le=FOLDS)] = option(1, "Test on this many fifths in turn. 5 tests every pair.")
     shortcut: str = option("length", "The surface feature that points the wrong way in the adversarial pairs.")
     withheld_share: float = option(0.15, "The share of pairs given up for unseen generators, and for unseen users.")
@@ -108,26 +98,6 @@ class RemediesResult:
         return significant({arm.name: arm.change[ADVERSARIAL] for arm in self.arms[1:]})
 
 
-def apply_remedy(
-    name: str, pairs: Dataset, scores: PairScores | None, options: RemedyOptions
-) -> tuple[Dataset, Remedy]:
-    """One of `DATA_REMEDIES`. All but `deduplicate` need `scores`."""
-    if name == "deduplicate":
-        return remedies.deduplicate(pairs, options.duplicate_similarity)
-    if scores is None:
-        raise ConfigError(f"{name} needs --scores: the output folder of `memorization`, or of a training run.")
-    if name == "drop_mislabelled":
-        return remedies.drop_mislabelled(pairs, scores)
-    if name == "drop_memorized":
-        return remedies.drop_memorized(pairs, scores, options.memorized_share)
-    return remedies.downweight_memorized(pairs, scores, options.memorized_share, options.memorized_weight)
-
-
-def require_remedies(names: Sequence[str], known: Sequence[str]) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ConfigError(f"Unknown remedies {unknown}. Choose from: {', '.join(known)}.")
-
-
 def compare_remedies(
     pairs: Dataset, model: ModelConfig, args: RobustRewardConfig, options: CompareOptions, roles: Roles
 ) -> RemediesResult:
@@ -135,7 +105,7 @@ def compare_remedies(
 
     A remedy takes its scores from the untreated run's own history, so that no test pair has a say in it.
     """
-    require_remedies(options.remedies, (*DATA_REMEDIES, STOP))
+    planned = [(repair,) for repair in remedies_named(options.remedies, REMEDIES)]
     if args.world_size > 1:
         raise ConfigError("Remedies are compared in one process. Start this without a launcher.")
     pairs, arms = with_pair_ids(pairs), list(dict.fromkeys([UNTREATED, *options.remedies]))
@@ -153,11 +123,11 @@ def compare_remedies(
             training_settings(model, args) | given | options_of(options, RemedyOptions.__annotations__.__contains__),
         )
         logger.info("%d trainings, each on about %d pairs.", len(arms) * options.folds, len(splits[0].parts["train"]))
-        tested = {
-            arm: [_test(arm, one, folder / f"fold-{fold}", model, args, options) for fold, one in enumerate(splits)]
-            for arm in arms
-        }
-    untreated = pd.concat(tested[UNTREATED])
+        folds = []
+        for fold, split in enumerate(splits):
+            build = partial(_test, split, folder / f"fold-{fold}", model, args, options)
+            folds.append(dict([build(()), *try_arms(planned, build, {})]))
+    untreated = pd.concat(fold[UNTREATED] for fold in folds)
     return RemediesResult(
         model=model.model_name_or_path,
         folds=options.folds,
@@ -165,7 +135,7 @@ def compare_remedies(
         trained_on=sum(len(one.parts["train"]) for one in splits) // options.folds,
         withheld=sum(one.dropped["train"] for one in splits) // options.folds,
         tested={name: int(untreated[name].sum()) for name in SLICES},
-        arms=[_arm(arm, tested[arm], untreated) for arm in arms],
+        arms=[_arm(arm, folds, untreated) for arm in arms],
         longer_wins=slice_accuracy(pd.concat([one.length_margins() for one in splits])),
     )
 
@@ -193,47 +163,42 @@ def _split(
 
 
 def _test(
-    arm: str, split: AdversarialSplit, fold: Path, model: ModelConfig, args: RobustRewardConfig, options: RemedyOptions
-) -> pd.DataFrame:
-    """The test pairs' margins and slices. `attrs["counts"]` says what the remedy did."""
-    path = fold / arm / "margins.parquet"
-    with unfinished(path) as is_due:
-        if not is_due:
-            return read_table(path, _MARGINS)
-        train, counts = split.parts["train"], {}
-        if arm in DATA_REMEDIES:
-            try:
-                train, remedy = apply_remedy(arm, train, load_scores(fold / UNTREATED), options)
-            except DataError as error:
-                logger.warning("%s is left out of %s. %s", arm, fold.name, error)
-                unscored = read_table(fold / UNTREATED / path.name, _MARGINS).assign(margin=np.nan)
-                return _with_counts(unscored, {"folds left out, as the scores would be noise": 1})
-            counts = remedy.counts
-        logger.info("Training %s, remedy: %s.", fold.name, arm)
-        held_out = split.parts["validation"] if arm == STOP else None
-        changes = {"output_dir": str(path.parent), "watch_memorization": arm == UNTREATED, "watch_final_pairs": -1}
-        trainer = unobserved_trainer(model, args, train, held_out, split.parts["test"], **changes)
-        stop = MemorizationStop().attach(trainer) if arm == STOP else None
-        trainer.train()
-        if stop:
-            counts = {"steps taken": trainer.state.global_step, "planned": trainer.state.max_steps}
-        margins = split.margins(trainer.reward_model(max_length=args.max_length))
-        write_table(path, _with_counts(margins.assign(group=margins["group"].map(fingerprint)), counts), _MARGINS)
-        del trainer, stop
-        release_memory()
-    return read_table(path, _MARGINS)
+    split: AdversarialSplit,
+    fold: Path,
+    model: ModelConfig,
+    args: RobustRewardConfig,
+    options: RemedyOptions,
+    repairs: Sequence[MemorizationRepair],
+) -> tuple[str, pd.DataFrame]:
+    """An arm's name, and its test margins and slices, which are kept in place of its model."""
+    arm, candidate = repairs[0].name if repairs else UNTREATED, Candidate(split.parts["train"])
+    with unfinished(path := fold / arm / "margins.parquet") as is_due:
+        if is_due:
+            for repair in repairs:
+                scores = load_scores(fold / UNTREATED) if repair.needs_scores else None
+                candidate = repair.treat(candidate, scores, options)
+            logger.info("Training %s, remedy: %s.", fold.name, arm)
+            held_out = split.parts["validation"] if candidate.config else None
+            changes = {"output_dir": str(path.parent), "watch_memorization": not repairs, "watch_final_pairs": -1}
+            changes |= candidate.config
+            trainer = unobserved_trainer(model, args, candidate.pairs, held_out, split.parts["test"], **changes)
+            trainer.train()
+            counts = {what: count for remedy in candidate.remedies for what, count in remedy.counts.items()}
+            if trainer.args.stop_on_memorization:
+                counts = {"steps taken": trainer.state.global_step, "planned": trainer.state.max_steps}
+            margins = split.margins(trainer.reward_model(max_length=args.max_length))
+            margins.attrs = {"counts": counts}
+            write_table(path, margins.assign(group=margins["group"].map(fingerprint)), _MARGINS)
+            del trainer
+            release_memory()
+    return arm, read_table(path, _MARGINS)
 
 
-def _with_counts(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
-    table.attrs = {"counts": counts}
-    return table
-
-
-def _arm(name: str, folds: list[pd.DataFrame], untreated: pd.DataFrame) -> RemedyArm:
+def _arm(name: str, folds: list[dict[str, pd.DataFrame]], untreated: pd.DataFrame) -> RemedyArm:
     counts: Counter[str] = Counter()
     for fold in folds:
-        counts.update(fold.attrs["counts"])
-    table = pd.concat(folds)
+        counts.update(fold[name].attrs["counts"] if name in fold else ["folds left out, as the scores would be noise"])
+    table = pd.concat(fold.get(name, fold[UNTREATED].assign(margin=np.nan)) for fold in folds)
     was, now, groups = untreated["margin"], table["margin"], table["group"].to_numpy()
     slices = {
         part: compare_accuracy(np.where(table[part], was, np.nan), np.where(table[part], now, np.nan), groups)

@@ -1,12 +1,18 @@
 """The repairs for memorization: changes to the training pairs, and stopping early."""
 
-from __future__ import annotations
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
-from typing import TYPE_CHECKING
+from pydantic import Field
 
 from robust_rlhf.auditing.reliance import Diagnosis
+from robust_rlhf.data.checks import SIMILARITY
+from robust_rlhf.errors import ConfigError
+from robust_rlhf.flags import ProperShare, Share, option
+from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.estimate import load_scores
-from robust_rlhf.pipeline.remedies import STOP, RemedyOptions, apply_remedy
+from robust_rlhf.memorization.scores import PairScores
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair
 
 if TYPE_CHECKING:
@@ -14,39 +20,66 @@ if TYPE_CHECKING:
     from robust_rlhf.pipeline.options import RepairOptions
 
 
-class _DataRemedy(Repair):
-    options, reads_history = RemedyOptions, True
+@dataclass(kw_only=True)
+class RemedyOptions:
+    memorized_share: ProperShare = option(remedies.SHARE, "The share of the pairs, by CM, to drop or to down-weight.")
+    memorized_weight: Annotated[float, Field(ge=0, lt=1)] = option(remedies.WEIGHT, "Their weight, if down-weighted.")
+    duplicate_similarity: Share = option(SIMILARITY, "How alike the prompts and both answers of near-duplicates are.")
 
-    def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        scores = load_scores(context.folder / "raw", pairs=context.parts["train"]) if self.reads_history else None
-        pairs, remedy = apply_remedy(self.name, candidate.pairs, scores, context.options)
+
+class MemorizationRepair(Repair):
+    """Calls the function of its name in `remedies`, with the options that it `takes`. It needs no run to `treat`."""
+
+    options, needs_scores = RemedyOptions, True
+    takes: tuple[str, ...] = ()
+
+    def apply(self, candidate: Candidate, context: "RepairContext") -> Candidate:
+        scores = load_scores(context.folder / "raw", pairs=context.parts["train"]) if self.needs_scores else None
+        return self.treat(candidate, scores, context.options)
+
+    def treat(self, candidate: Candidate, scores: PairScores | None, options: RemedyOptions) -> Candidate:
+        if self.needs_scores and scores is None:
+            raise ConfigError(f"{self.name} needs --scores: the output folder of `memorization`, or of a training run.")
+        given = ([scores] if self.needs_scores else []) + [getattr(options, name) for name in self.takes]
+        pairs, remedy = getattr(remedies, self.name)(candidate.pairs, *given)
         return candidate.after(str(remedy), pairs=pairs, remedies=(*candidate.remedies, remedy))
 
 
-class Deduplicate(_DataRemedy):
-    name, order, reads_history = "deduplicate", 10, False
+class Deduplicate(MemorizationRepair):
+    name, order, takes, needs_scores = "deduplicate", 10, ("duplicate_similarity",), False
 
-    def applies(self, diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return diagnosis.repeated_pairs > 0
 
 
-class DropMislabelled(_DataRemedy):
+class DropMislabelled(MemorizationRepair):
     name, order = "drop_mislabelled", 11
 
 
-class DropMemorized(_DataRemedy):
-    name, order = "drop_memorized", 12
+class DropMemorized(MemorizationRepair):
+    name, order, takes = "drop_memorized", 12, ("memorized_share",)
 
 
-class DownweightMemorized(_DataRemedy):
-    name, order, yields_to = "downweight_memorized", 13, DropMemorized.name
+class DownweightMemorized(MemorizationRepair):
+    name, order, takes = "downweight_memorized", 13, ("memorized_share", "memorized_weight")
+    yields_to = DropMemorized.name
 
 
-class StopOnMemorization(Repair):
-    name, order = STOP, 30
+class StopOnMemorization(MemorizationRepair):
+    name, order, needs_scores = "stop_on_memorization", 30, False
 
-    def applies(self, diagnosis: Diagnosis, options: RepairOptions, epochs: float) -> bool:
+    def applies(self, diagnosis: Diagnosis, options: "RepairOptions", epochs: float) -> bool:
         return diagnosis.memorizes and epochs >= 2
 
-    def apply(self, candidate: Candidate, context: RepairContext) -> Candidate:
-        return candidate.after("stopped if memorization outran generalisation", config={STOP: True})
+    def treat(self, candidate: Candidate, scores: PairScores | None, options: RemedyOptions) -> Candidate:
+        return candidate.after("stopped if memorization outran generalisation", config={self.name: True})
+
+
+REMEDIES = {kind.name: kind() for kind in MemorizationRepair.__subclasses__()}
+DATA_REMEDIES = [name for name in REMEDIES if name != StopOnMemorization.name]
+
+
+def remedies_named(names: Sequence[str], known: Collection[str]) -> list[MemorizationRepair]:
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"Unknown remedies {unknown}. Choose from: {', '.join(known)}.")
+    return [REMEDIES[name] for name in names]
