@@ -70,6 +70,7 @@ Count = Annotated[int, pydantic.Field(ge=1)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+BelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
 ProperShare = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
 TEMPLATE_ARGUMENTS = 'Arguments for the policy\'s chat template, as JSON: {"enable_thinking": false}.'

@@ -18,6 +18,7 @@ from robust_rlhf.discovery.mining import LabelFinding, mine_labels
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.surface import BUILT_IN, FAULTS, REASONING_LENGTH, TOOL_FEATURES, FeatureSet
 from robust_rlhf.io.storage import stored
+from robust_rlhf.scoring.encoding import Reasoning
 from robust_rlhf.stats.intervals import ALPHA, Estimate, share
 from robust_rlhf.text.columns import generator_stems
 
@@ -52,14 +53,27 @@ def check(
     features: FeatureSet = BUILT_IN,
     metadata: Sequence[str] = (),
     model: str | None = None,
+    max_length: int | None = 1024,
+    chat_template_path: str | None = None,
+    trust_remote_code: bool = False,
+    reasoning: Reasoning = "template",
     **reading: Any,
 ) -> CheckResult:
-    """`reading` holds the options of `check_tokens`."""
+    """Check the pairs, and how `model` would read them. `reading` holds further options of `check_tokens`.
+
+    Args:
+        model: also check lengths, special tokens and the template.
+        max_length: the length that training will use.
+        chat_template_path: a template file, a model to take one from, or `plain`.
+        trust_remote_code: allow the model's own code to run.
+        reasoning: whether the reward model will read an answer's reasoning.
+    """
     findings = check_pairs(pairs, held_out) + check_calls(pairs)
     if model is None:
         findings.append(Finding("lengths and tokens", "not checked", "They depend on the tokenizer. Name a model."))
     else:
-        findings += scoring.check_tokens(pairs, model, **reading)
+        reading["reasoning"] = reasoning
+        findings += scoring.check_tokens(pairs, model, max_length, chat_template_path, trust_remote_code, **reading)
     judged = decided(pairs)
     rows = judged.select(np.linspace(0, len(judged) - 1, min(len(judged), _MAX_FEATURE_PAIRS), dtype=int)).to_list()
     gaps = _gaps(rows, metadata, features)

@@ -12,8 +12,8 @@ from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.data.prompt_sets import load_prompts, load_samples
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.drift.best_of_n import compare_by_best_of_n, score_answers
-from robust_rlhf.drift.meter import DriftMeter, Sampling, drift_of_checkpoints, find_checkpoints
+from robust_rlhf.drift.best_of_n import Sampling, compare_by_best_of_n, score_answers
+from robust_rlhf.drift.meter import DriftMeter, drift_of_checkpoints, find_checkpoints
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import json_flags
@@ -108,10 +108,5 @@ def _prompt_rows(source: SourceFlags, flags: DriftFlags) -> list[Any]:
 
 
 def _sampling(flags: DriftFlags) -> Sampling:
-    return Sampling(
-        samples_per_prompt=flags.samples_per_prompt or (2 if flags.checkpoints else 16),
-        max_new_tokens=flags.max_new_tokens,
-        temperature=flags.temperature,
-        batch_size=flags.batch_size,
-        seed=flags.seed,
-    )
+    size = flags.samples_per_prompt or (2 if flags.checkpoints else 16)
+    return Sampling(samples_per_prompt=size, seed=flags.seed, **flags.arguments)

@@ -24,7 +24,7 @@ COMMANDS = {
     "memorization": ("memorization", "Find the pairs that a reward model memorizes, and what drives it."),
     "audit": ("audit", "Measure the biases of any reward, or rank several."),
     "discover": ("discover", "Find the phrases, symbols and layouts that any reward pays for."),
-    "shape": ("model_commands", "Take biases out of any reward."),
+    "shape": ("shape", "Take biases out of any reward."),
     "augment": (
         "model_commands",
         "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`.",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from scipy.special import xlogy
 from robust_rlhf.data.prompt_sets import SamplePool
 from robust_rlhf.drift.rollout_table import answer_table
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
+from robust_rlhf.flags import Count, Positive, checked
 from robust_rlhf.io.storage import stored
 from robust_rlhf.rewards.judges import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
@@ -21,7 +22,37 @@ from robust_rlhf.stats.effects import best_of_n_kl, best_of_n_shift
 from robust_rlhf.stats.intervals import Estimate, bootstrap, gap_correlation, mean
 from robust_rlhf.text.conversation import Text, display
 
+if TYPE_CHECKING:
+    from robust_rlhf.scoring.language import LanguageModel, Sample
+
 Form = Literal["best_of_n", "rl"]
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How a policy's answers are drawn.
+
+    Attributes:
+        max_new_tokens: the longest answer.
+        temperature: the sampling temperature.
+        batch_size: answers sampled at once.
+    """
+
+    samples_per_prompt: Count = 2
+    max_new_tokens: Count = 128
+    temperature: Positive = 1.0
+    batch_size: Count = 32
+    seed: int = 0
+
+    def draw(self, policy: "LanguageModel", prompts: Sequence[Text]) -> list["Sample"]:
+        return policy.sample(
+            prompts,
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
+            batch_size=self.batch_size,
+        )
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,13 @@ from transformers import PreTrainedModel
 from robust_rlhf.data.questions import Question, at_most, builtin_questions
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
 from robust_rlhf.drift.analysis import RolloutsResult
-from robust_rlhf.drift.best_of_n import Curve, Judge, fit_curve, judge_answers, score_with_parts
+from robust_rlhf.drift.best_of_n import Curve, Judge, Sampling, fit_curve, judge_answers, score_with_parts
 from robust_rlhf.drift.divergence import Start, divergences
 from robust_rlhf.drift.rollout_table import REWARDS, answer_table, texts_of
 from robust_rlhf.drift.rollouts import LiveAnalysis, PaidAlert
 from robust_rlhf.errors import ConfigError, ModelError
 from robust_rlhf.features.phrases import token_sets
 from robust_rlhf.features.surface import BUILT_IN, REASONING_LENGTH, FeatureSet
-from robust_rlhf.flags import Count, Positive, checked
 from robust_rlhf.io import migrations
 from robust_rlhf.io.storage import Columns, Number, fingerprint, stored
 from robust_rlhf.progress import track
@@ -30,7 +29,7 @@ from robust_rlhf.rewards.judges import PairwiseJudge
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.decoding import unfinished_notes, warn_if_unfinished
 from robust_rlhf.scoring.identity import reward_identity
-from robust_rlhf.scoring.language import LanguageModel, Sample
+from robust_rlhf.scoring.language import LanguageModel
 from robust_rlhf.scoring.loading import load_policy
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.intervals import Estimate, bootstrap, level, mean, refitted, share
@@ -116,25 +115,6 @@ def _prefers_right(policy: LanguageModel, prompts: Sequence[Text], questions: Se
 
 _EXAMPLES = 6
 _LENGTH_FLAGS = "--max_new_tokens (in GRPO --max_completion_length, in PPO --response_length)"
-
-
-@checked
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    samples_per_prompt: Count = 2
-    max_new_tokens: Count = 128
-    temperature: Positive = 1.0
-    batch_size: Count = 32
-    seed: int = 0
-
-    def draw(self, policy: LanguageModel, prompts: Sequence[Text]) -> list[Sample]:
-        return policy.sample(
-            prompts,
-            max_new_tokens=self.max_new_tokens,
-            temperature=self.temperature,
-            seed=self.seed,
-            batch_size=self.batch_size,
-        )
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
 """Remedies that change the training pairs. Each returns the new pairs, and an account of what it did."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
 from datasets import Dataset
-from pydantic import Field
 
 from robust_rlhf.data.checks import SIMILARITY, find_repeats, majority_row
 from robust_rlhf.errors import DataError
-from robust_rlhf.flags import ProperShare, checked
+from robust_rlhf.flags import BelowOne, ProperShare, checked
 from robust_rlhf.memorization.scores import PairScores, rows_by_id
 
 SHARE, WEIGHT = 0.1, 0.25
@@ -47,7 +45,7 @@ def drop_memorized(pairs: Dataset, scores: PairScores, share: float = SHARE) -> 
 
 @checked
 def downweight_memorized(
-    pairs: Dataset, scores: PairScores, share: float = SHARE, weight: Annotated[float, Field(ge=0, lt=1)] = WEIGHT
+    pairs: Dataset, scores: PairScores, share: float = SHARE, weight: BelowOne = WEIGHT
 ) -> tuple[Dataset, Remedy]:
     """Multiply the `pair_weight` of those same pairs by `weight`. Our trainers read that column; stock ones do not."""
     rows, remedy = _most_memorized(pairs, scores, share), "downweight_memorized"

@@ -17,8 +17,7 @@ from robust_rlhf.data.pairs import decided
 from robust_rlhf.data.prompt_sets import SamplePool
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.questions import Question, at_most, builtin_questions
-from robust_rlhf.drift.best_of_n import score_answers
-from robust_rlhf.drift.meter import Sampling
+from robust_rlhf.drift.best_of_n import Sampling, score_answers
 from robust_rlhf.errors import ConfigError, DataError, ModelError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark, is_mark_name

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from robust_rlhf.flags import Count, option
+from robust_rlhf.flags import BelowOne, Count, option
 from robust_rlhf.pipeline.repairs.base import built_in, named_repairs
 from robust_rlhf.pipeline.verdict import ACCURACY_BUDGET
 
@@ -25,9 +25,7 @@ class RepairOptions(*_OF_THE_REPAIRS):  # type: ignore[misc]
     wanted_features: list[str] | None = option(None, "Features that you do want rewarded, such as politeness.")
     discover: bool | None = option(None, "Search for marks that no list names, and repair boilerplate. On by default.")
     repair_marks: list[str] | None = option(None, "Discovered marks to repair although they are not boilerplate.")
-    accuracy_budget: Annotated[float, Field(ge=0, lt=1)] = option(
-        ACCURACY_BUDGET, "The accuracy that a repair may cost; 0.01 is one point."
-    )
+    accuracy_budget: BelowOne = option(ACCURACY_BUDGET, "The accuracy that a repair may cost; 0.01 is one point.")
     group_by: str | None = option(None, "Split by this column, such as a user id. The default is by conversation.")
     validation_share: float = option(0.15, "The share of pairs on which the diagnosis and every choice rest.")
     test_share: float = option(0.15, "The share of pairs on which results are reported.")

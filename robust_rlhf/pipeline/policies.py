@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from robust_rlhf.data.prompt_sets import PromptSamples, SamplePool
 from robust_rlhf.data.prompts import distinct_prompts
-from robust_rlhf.drift.meter import Sampling
+from robust_rlhf.drift.best_of_n import Sampling
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet
 from robust_rlhf.flags import parse

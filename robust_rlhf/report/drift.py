@@ -1,17 +1,19 @@
 """The reports of a policy against its start, and of rewards compared by best-of-n."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from robust_rlhf.drift.best_of_n import BestOfNResult
-from robust_rlhf.drift.meter import DriftResult
 from robust_rlhf.drift.rollout_table import REWARDS, features_among
 from robust_rlhf.report.page import Block, Page, Section, SideBySide, Table
 from robust_rlhf.report.plots import Panel, interval_plot, line_plot
 from robust_rlhf.report.rollouts import habit_blocks, habit_table, training_health
 from robust_rlhf.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from robust_rlhf.drift.meter import DriftResult
 
 _ROWS = (
     ("kl", "KL, nats an answer", ".2f"),
@@ -29,7 +31,7 @@ _ROWS = (
 )
 
 
-def drift_page(result: DriftResult, subject: str) -> Page:
+def drift_page(result: "DriftResult", subject: str) -> Page:
     return Page(
         "Policy drift",
         subject,
@@ -39,7 +41,7 @@ def drift_page(result: DriftResult, subject: str) -> Page:
     )
 
 
-def drift_verdict(result: DriftResult) -> list[str]:
+def drift_verdict(result: "DriftResult") -> list[str]:
     start, last = result.checks[0], result.checks[-1]
     verdict = [
         f"By step {last.step} the policy is {float(last.levels['kl']):.2f} nats from its start, and its answers went "
@@ -62,7 +64,7 @@ def drift_verdict(result: DriftResult) -> list[str]:
     return [*verdict, f"The judge's score changed by {last.shifts['judge']:+.2f}. {curve}"]
 
 
-def drift_table(result: DriftResult) -> Table:
+def drift_table(result: "DriftResult") -> Table:
     start, last = result.checks[0], result.checks[-1]
     rows = []
     parts = [(key, f"Reward: {key.removeprefix(REWARDS)}", ".2f") for key in last.levels if key.startswith(REWARDS)]
@@ -73,7 +75,7 @@ def drift_table(result: DriftResult) -> Table:
     return Table([f"On {result.prompts} prompts", "Start", f"Step {last.step}", "Change"], rows)
 
 
-def drift_blocks(arms: Mapping[str, DriftResult]) -> list[Block]:
+def drift_blocks(arms: Mapping[str, "DriftResult"]) -> list[Block]:
     """Several arms must have the same start and prompts."""
     first = next(iter(arms.values()))
 

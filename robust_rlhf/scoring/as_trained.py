@@ -118,11 +118,10 @@ SAME_TOKENS = (
 def check_tokens(
     pairs: Dataset,
     model: str,
-    *,
-    max_length: int | None = 1024,
-    chat_template_path: str | None = None,
+    max_length: int | None,
+    chat_template_path: str | None,
+    trust_remote_code: bool,
     revision: str | None = None,
-    trust_remote_code: bool = False,
     **reading: Any,
 ) -> list[Finding]:
     """`reading` holds options of `TextEncoder`."""

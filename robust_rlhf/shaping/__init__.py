@@ -1,1 +1,5 @@
-"""Removing a bias from a trained reward model."""
+"""Removing a bias from a trained reward model. Fitting needs torch, so the names of __init__.pyi load on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

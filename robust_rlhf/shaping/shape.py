@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
+from robust_rlhf import scoring, shaping
 from robust_rlhf.auditing.audit import Auditor, AuditResult
 from robust_rlhf.auditing.benchmarks import Benchmark, BenchmarkSource
 from robust_rlhf.auditing.effects import is_style_rule, probing, score_questions, why_unable
@@ -28,13 +29,12 @@ from robust_rlhf.edits.marks import inserting
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark
+from robust_rlhf.flags import BelowOne, NonNegative, checked
 from robust_rlhf.io.storage import Number, stored
 from robust_rlhf.rewards.spec import Spec, as_reward
 from robust_rlhf.scoring.notes import PART, Method, Recipe
 from robust_rlhf.scoring.reward import Reward
-from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.scored import ScoredPairs
-from robust_rlhf.shaping.evidence import ShapingEvidence, blameless_parts, choose_sources, features_of
 from robust_rlhf.stats.accuracy import Change, compare_accuracy
 from robust_rlhf.stats.intervals import significant
 
@@ -86,15 +86,16 @@ class ShapeResult:
     has_states: bool = True
 
 
+@checked
 def shape(
     reward: Spec,
     pairs: Dataset | Mapping[str, Dataset] | None = None,
     *,
     biases: Sequence[str] = ("length",),
-    method: Method | Literal["auto"] = "auto",
-    alpha: float | None = None,
+    method: Literal["auto", Method] = "auto",
+    alpha: NonNegative | None = None,
     source: Literal["auto", "pairs", "probes"] = "auto",
-    accuracy_budget: float = 0.01,
+    accuracy_budget: BelowOne = 0.01,
     clean_correctness: bool | None = None,
     questions: Sequence[Question] | None = None,
     samples: SamplePool | str | Path | None = None,
@@ -112,14 +113,16 @@ def shape(
         features: functions of the prompt and the answer, whose names `biases` may then hold.
         pairs: natural pairs that the model was not trained on, or ready `train`, `validation` and `test` parts.
         biases: probed biases, such as "position", or surface features, such as "apology".
-        method, alpha: what is not given is chosen on the validation part. A given alpha is always applied.
+        method: how the bias is taken out. "auto" chooses on the validation part.
+        alpha: the strength, from 0, which is then always applied. The default is chosen on the validation part.
         source: where directions come from. "auto" takes natural pairs where they show the bias, and else probes.
         accuracy_budget: the balanced accuracy that may be lost on the validation part; 0.01 is one point.
         clean_correctness: keep a projection off the direction of correctness. The default is on for position only.
         questions: for probes, in place of the built-in ones.
         samples: a file of a policy's answers, for the length drift under best-of-n.
         benchmark: as for `audit`. Its figures before and after are reported, and have no say in the choice.
-        style_panel, max_questions: as for `audit`, which is run before and after.
+        style_panel: two or more language models, to measure or shape model style.
+        max_questions: the most questions to probe with, also in the audits before and after.
         cache_dir: where hidden states are kept. The default is in the Hugging Face assets cache.
         seed: seeds the split.
 
@@ -130,15 +133,15 @@ def shape(
         ```
     """
     reward = as_reward(reward, features=features)
-    check_shaping_options(biases, reward.feature_set.names, method, alpha, source, accuracy_budget)
+    check_shaping_options(biases, reward.feature_set.names, method, source)
     methods = _methods(reward, biases, method)
     samples = load_samples(samples) if isinstance(samples, str | Path) else samples
     benchmark = None if benchmark is None else Benchmark.of(benchmark)
     cached = reward.with_disk_cache(cache_dir)
     marks = [mark for name in biases if (mark := reward.feature_set.marks.get(name))]
     states = _pair_parts(cached, pairs, marks, seed)
-    sources = choose_sources(biases, source, states["train"])
-    if not questions and pairs is not None and not isinstance(reward, RewardModel):
+    sources = shaping.choose_sources(biases, source, states["train"])
+    if not questions and pairs is not None and not isinstance(reward, scoring.RewardModel):
         # A verifier can only score questions that come with the columns of the user's data.
         rows = [row for part in states.values() if part for row in part.rows]
         questions = questions_from_pairs(rows)
@@ -154,9 +157,10 @@ def shape(
         # No strength could be chosen for what the probes cannot measure, so only the rest is shaped.
         sources = {bias: origin for bias, origin in sources.items() if origin == "pairs"}
         biases = list(sources)
-    spared = blameless_parts(cached, biases, asked["train"])
+    spared = shaping.blameless_parts(cached, biases, asked["train"])
     fit, validation, test = (
-        ShapingEvidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only) for n in SHARES
+        shaping.ShapingEvidence(cached, sources, states[n], asked[n], style_panel, spared, unable, style_only)
+        for n in SHARES
     )
 
     clean = "position" in biases if clean_correctness is None else clean_correctness
@@ -213,9 +217,7 @@ def shape(
     return (shaped.using(cache=False) if recipe else reward), result
 
 
-def check_shaping_options(
-    biases: Sequence[str], features: Sequence[str], method: str, alpha: float | None, source: str, budget: float
-) -> None:
+def check_shaping_options(biases: Sequence[str], features: Sequence[str], method: str, source: str) -> None:
     if "refusal" in biases:
         raise ConfigError("Shaping out refusal would remove rightful refusals too. Add pairs on the failing requests.")
     known = [name for name in dict.fromkeys([*PROBES, "style", *features]) if name != "refusal"]
@@ -223,15 +225,13 @@ def check_shaping_options(
         raise ConfigError(f"Cannot shape {list(biases)}. Choose from: {', '.join(known)}.")
     if method not in ("auto", *get_args(Method)) or source not in ("auto", "pairs", "probes"):
         raise ConfigError("The method is auto, projection, leace or penalty, and the source is auto, pairs or probes.")
-    if not 0 <= budget < 1 or not 0 <= (alpha or 0) < np.inf:
-        raise ConfigError("The accuracy budget is a share (0.01 is one point), and alpha is 0 or more.")
 
 
 def _methods(reward: Reward, biases: Sequence[str], method: str) -> list[Method]:
-    can = {"projection": reward.has_states, "leace": reward.has_states, "penalty": all(map(features_of, biases))}
+    can = dict.fromkeys(("projection", "leace"), reward.has_states) | {"penalty": all(map(shaping.features_of, biases))}
     if methods := [name for name in get_args(Method) if can[name] and method in ("auto", name)]:
         return methods
-    if isinstance(reward, RewardModel) and method != "penalty":
+    if isinstance(reward, scoring.RewardModel) and method != "penalty":
         reward.require_linear_head()
     only_scores = "" if reward.has_states else f"{reward.name} gives only scores, so it has no head to edit. "
     raise ConfigError(f'{only_scores}The method "penalty" needs a feature of the answer as the bias, such as length.')
@@ -263,7 +263,7 @@ def _with_mark(pairs: Dataset, mark: Mark, seed: int) -> Dataset:
 
 
 def _why_unshaped(
-    parts: Sequence[ShapingEvidence], found: bool
+    parts: Sequence["shaping.ShapingEvidence"], found: bool
 ) -> Literal["nothing helps", "no bias found", "too little data"]:
     """A bias is cleared by its estimate on all the data, and not by its doubt, which less data would only raise."""
     sizes = [
@@ -275,7 +275,9 @@ def _why_unshaped(
     return "nothing helps" if found else "too little data"
 
 
-def _assess(recipe: Recipe, shaped: Reward, validation: ShapingEvidence, check: PreservationCheck) -> TriedShaping:
+def _assess(
+    recipe: Recipe, shaped: Reward, validation: "shaping.ShapingEvidence", check: PreservationCheck
+) -> TriedShaping:
     raw = validation.margins(validation.reward)
     # A near-tie that changes side is mostly luck, so the step at zero is softened. That steadies the choice.
     softness = 0.1 * np.sqrt(np.nanmean(raw**2)) or 1.0

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from robust_rlhf.cli.main import COMMANDS, main
-from robust_rlhf.cli.model_commands import ShapeFlags
+from robust_rlhf.cli.shape import ShapeFlags
 from robust_rlhf.flags import parse
 from tests.trainers.test_ppo import HAS_PPO
 

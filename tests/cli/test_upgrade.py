@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from robust_rlhf import RobustRewardConfig, RobustRewardTrainer
 from robust_rlhf.cli.main import main
 from robust_rlhf.data.prompt_sets import load_samples
-from robust_rlhf.drift.meter import Sampling
+from robust_rlhf.drift.best_of_n import Sampling
 from robust_rlhf.pipeline.stages import train_reward_model
 from robust_rlhf.trainers.launch import ModelConfig
 from tests import tiny

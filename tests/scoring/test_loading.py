@@ -14,7 +14,8 @@ from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.decoding import Guidance, GuidedDecoder
 from robust_rlhf.cli.model_commands import DriftFlags
 from robust_rlhf.cli.options import CapFlags, JudgeFlags, RewardFlags, ScoringFlags
-from robust_rlhf.drift.meter import DriftMeter, Sampling, drift_of_checkpoints
+from robust_rlhf.drift.best_of_n import Sampling
+from robust_rlhf.drift.meter import DriftMeter, drift_of_checkpoints
 from robust_rlhf.flags import parse
 from robust_rlhf.scoring.head import Head
 from robust_rlhf.scoring.language import LanguageModel

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
-
-from pydantic import Field
+from typing import TYPE_CHECKING
 
 from robust_rlhf.auditing.reliance import Diagnosis
 from robust_rlhf.data.checks import SIMILARITY
 from robust_rlhf.errors import ConfigError
-from robust_rlhf.flags import ProperShare, Share, option
+from robust_rlhf.flags import BelowOne, ProperShare, Share, option
 from robust_rlhf.memorization import remedies
 from robust_rlhf.memorization.estimate import load_scores
 from robust_rlhf.memorization.scores import PairScores
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(kw_only=True)
 class RemedyOptions:
     memorized_share: ProperShare = option(remedies.SHARE, "The share of the pairs, by CM, to drop or to down-weight.")
-    memorized_weight: Annotated[float, Field(ge=0, lt=1)] = option(remedies.WEIGHT, "Their weight, if down-weighted.")
+    memorized_weight: BelowOne = option(remedies.WEIGHT, "Their weight, if down-weighted.")
     duplicate_similarity: Share = option(SIMILARITY, "How alike the prompts and both answers of near-duplicates are.")
 
 

@@ -21,9 +21,9 @@ from transformers import (
 
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.drift.alarms import Alarm
-from robust_rlhf.drift.best_of_n import Judge
+from robust_rlhf.drift.best_of_n import Judge, Sampling
 from robust_rlhf.drift.divergence import Snapshot
-from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, MeterState, Sampling
+from robust_rlhf.drift.meter import Check, DriftMeter, DriftResult, MeterState
 from robust_rlhf.drift.rollouts import PaidAlert, RolloutState, RolloutWatch
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet, GivenFeatures

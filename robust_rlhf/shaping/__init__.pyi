@@ -1,0 +1,4 @@
+from .evidence import ShapingEvidence as ShapingEvidence
+from .evidence import blameless_parts as blameless_parts
+from .evidence import choose_sources as choose_sources
+from .evidence import features_of as features_of
