@@ -14,7 +14,7 @@ from datasets import Dataset
 from pydantic import Field
 
 from robust_rlhf.data.splits import Grouping, kept_split, split_rows
-from robust_rlhf.errors import ConfigError
+from robust_rlhf.errors import ConfigError, RobustRLHFError, TrainingError
 from robust_rlhf.flags import checked, option
 from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import Format, fingerprint, read_table, stored, write_table
@@ -181,8 +181,12 @@ def _test(
             held_out = split.parts["validation"] if candidate.config else None
             changes = {"output_dir": str(path.parent), "watch_memorization": not repairs, "watch_final_pairs": -1}
             changes |= candidate.config
-            trainer = unobserved_trainer(model, args, candidate.pairs, held_out, split.parts["test"], **changes)
-            trainer.train()
+            try:
+                trainer = unobserved_trainer(model, args, candidate.pairs, held_out, split.parts["test"], **changes)
+                trainer.train()
+            except RobustRLHFError as error:
+                # Only a remedy that has no scores to go by is skipped, and the report says that.
+                raise TrainingError(f"{arm} could not be trained in {fold.name}. {error}") from error
             counts = {what: count for remedy in candidate.remedies for what, count in remedy.counts.items()}
             if trainer.args.stop_on_memorization:
                 counts = {"steps taken": trainer.state.global_step, "planned": trainer.state.max_steps}

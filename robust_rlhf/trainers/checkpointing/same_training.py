@@ -20,7 +20,7 @@ from robust_rlhf.io.settings import Settings
 from robust_rlhf.io.storage import Number, stored
 from robust_rlhf.rewards.function import FunctionReward
 from robust_rlhf.scoring.identity import ModelIdentity, file_hash, reward_identity
-from robust_rlhf.scoring.processes import on_main
+from robust_rlhf.scoring.processes import on_main, process_count
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.trainers.options import features_of, options_of
 from robust_rlhf.trainers.preparation import OFFSET_COLUMN
@@ -55,7 +55,8 @@ def same_training(args: Any, start: ModelIdentity, *configs: Any, exempt: tuple[
 
     offset, template = getattr(args, "shortcut_offset", None) or (), getattr(args, "chat_template_path", None)
     features = [function for name, function in features_of(args).own.items() if name in offset]
-    processes = 1 if args.accelerator_config.split_batches else args.world_size
+    # PPO's config has no world size until its trainer is built.
+    processes = 1 if args.accelerator_config.split_batches else args.world_size or process_count()
     facts = {
         "batch size": args.train_batch_size * args.gradient_accumulation_steps * processes,
         "code of the offset's features": list(map(reward_identity, features)),
