@@ -20,9 +20,8 @@ COMMANDS = (
     "rollouts --dataset_name rollouts.jsonl --output_dir rollouts",
     "--help",
     "audit --help",
-    "shape --help",
-    "drift --help",
-    "augment --help",
+    "run --help",
+    "memorization compare --help",
 )
 _REWARD = """def wordy(completions, trainer_state, **columns):
     return [len(str(text)) / 100 + ("Hope this helps" in str(text)) + trainer_state.global_step for text in completions]

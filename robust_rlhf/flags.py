@@ -1,19 +1,15 @@
 """Options: each is declared once, as a field with its range and its help, and parsed as TRL parses its flags."""
 
-import argparse
 import difflib
 import inspect
 import json
 import os
 import re
-import shutil
-import textwrap
-from argparse import SUPPRESS, Action, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import cache, wraps
 from importlib import import_module
-from importlib.resources import files
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -24,18 +20,7 @@ import yaml
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.text.columns import plain_name
 
-_WIDEST, _INDENT = 110, 28
-
-
-def short_help(command: str, parser: argparse.ArgumentParser) -> str:
-    """What the command is for, an example, and the flags that most users need."""
-    page = yaml.safe_load(files("robust_rlhf").joinpath("command_help.yaml").read_bytes())[command]
-    width = max(2 * _INDENT, min(_WIDEST, shutil.get_terminal_size().columns))
-    actions = {action.dest: action for action in reversed(parser._actions)}
-    flags = [_described(actions[name], width) for name in (*page["flags"].split(), "config")]
-    rest = f"--help_all lists all {len(actions)} flags. The manual's page is docs/{page['manual']}.md."
-    example = f"  robust-rlhf {command} {page['example']}"
-    return "\n\n".join([textwrap.fill(page["purpose"], width), example, "\n".join(flags), rest])
+CONFIG_HELP = "A YAML file of these options. Flags win over it."
 
 
 def with_suggestion(name: str, known: Iterable[str]) -> str:
@@ -44,17 +29,6 @@ def with_suggestion(name: str, known: Iterable[str]) -> str:
     abbreviated = [other for other in known if other.startswith(name.lower()) and len(name.lstrip("-")) > 3]
     close = difflib.get_close_matches(name.lower(), abbreviated or known, n=1, cutoff=0 if abbreviated else 0.75)
     return f"{name} (did you mean {close[0]}?)" if close else name
-
-
-def _described(action: argparse.Action, width: int) -> str:
-    said = (action.help or "").replace("%%", "%")
-    if action.choices:
-        said += f" One of: {', '.join(map(str, action.choices))}."
-    if action.default is not False and action.default not in (None, argparse.SUPPRESS):
-        default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
-        said += f" Default: {default}."
-    flag, indent = f"  --{action.dest}  ".ljust(_INDENT), " " * _INDENT
-    return textwrap.fill(said, width, initial_indent=flag, subsequent_indent=indent, break_on_hyphens=False)
 
 
 _LISTS = (list[str], list[str] | None)
@@ -149,9 +123,9 @@ def parse(command: str, kinds: Sequence[Any], argv: Sequence[str], defaults: Map
         conflict_handler="resolve",
         add_help=False,
     )
-    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, default=SUPPRESS, help="Show the main flags.")
+    parser.add_argument("-h", "--help", action="help", help="Show the main flags.")
     parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
-    parser.add_argument("--config", default=SUPPRESS, help="A YAML file of these options. Flags win over it.")
+    parser.add_argument("--config", default=SUPPRESS, help=CONFIG_HELP)
     parser.error = _refuse  # type: ignore[method-assign, assignment]
     _complete_optional_flags(parser, kinds)
     argv = [part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
@@ -186,12 +160,6 @@ def json_flags(given: dict[str, Any] | str | None, name: str) -> dict[str, Any]:
     if not isinstance(flags, dict):
         raise ConfigError(f"--{name} takes a JSON object, such as {example}.")
     return flags
-
-
-class _ShortHelp(Action):
-    def __call__(self, parser: ArgumentParser, *given: Any, **named: Any) -> None:
-        print(short_help(parser.prog.removeprefix("robust-rlhf "), parser))
-        parser.exit()
 
 
 @cache

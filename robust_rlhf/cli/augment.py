@@ -87,8 +87,11 @@ class CromeRunFlags(CapFlags):
     seed: int = option(42, "Seeds which pairs are used, and the pairs that need no model.")
 
 
-def augment(method: str, argv: Sequence[str]) -> None:
-    {"reform": _reform, "edits": _edits, "crome": _crome}[method](argv)
+def augment(argv: Sequence[str]) -> None:
+    methods = {"reform": _reform, "edits": _edits, "crome": _crome}
+    if not argv or argv[0] not in methods:
+        raise ConfigError(f"Name a method first: {', '.join(methods)}. See --help.")
+    methods[argv[0]](argv[1:])
 
 
 class _Retraining:

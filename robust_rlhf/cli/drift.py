@@ -1,13 +1,21 @@
 """`robust-rlhf drift`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from robust_rlhf.cli import outputs
-from robust_rlhf.cli.model_commands import DriftFlags
-from robust_rlhf.cli.options import CallFlags, JudgeFlags, SourceFlags, added_up, mapping, present, required
+from robust_rlhf.cli.options import (
+    CallFlags,
+    JudgeFlags,
+    ReadingFlags,
+    SourceFlags,
+    added_up,
+    mapping,
+    present,
+    required,
+)
 from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.data.prompt_sets import load_prompts, load_samples
 from robust_rlhf.data.prompts import distinct_prompts
@@ -16,7 +24,7 @@ from robust_rlhf.drift.best_of_n import Sampling, compare_by_best_of_n, score_an
 from robust_rlhf.drift.meter import DriftMeter, drift_of_checkpoints, find_checkpoints
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.surface import FeatureSet
-from robust_rlhf.flags import json_flags
+from robust_rlhf.flags import TEMPLATE_ARGUMENTS, flags_of, json_flags, option, parse
 from robust_rlhf.pipeline.policies import prepared_policy, sample_pool
 from robust_rlhf.report.drift import best_of_n_page, drift_page
 from robust_rlhf.rewards.calls import count_calls
@@ -26,8 +34,31 @@ from robust_rlhf.scoring.loading import load_policy, load_tokenizer
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.text.conversation import Text, as_messages
 
+_SamplingFlags = flags_of(Sampling, "max_new_tokens", "temperature", "batch_size")
 
-def drift(flags: DriftFlags, source: SourceFlags, judging: JudgeFlags, calls: CallFlags) -> None:
+
+@dataclass(kw_only=True)
+class DriftFlags(_SamplingFlags, ReadingFlags):  # type: ignore[misc, valid-type]
+    model_name_or_path: str | None = option(None, "The starting policy.")
+    checkpoints: list[str] | None = option(
+        None, "Policies trained from it, or a folder of checkpoints. Without them: best-of-n."
+    )
+    reward_model_name_or_path: list[str] | None = option(
+        None, "The rewards to follow by name, or to compare by best-of-n."
+    )
+    samples: str | None = option(None, "For best-of-n, a ready pool of answers in place of a policy.")
+    columns: list[str] | None = option(None, "prompt=COLUMN, if the prompt column is not recognised.")
+    num_prompts: int = option(64, "How many prompts to take from --dataset_name, or from the built-in questions.")
+    samples_per_prompt: int | None = option(None, "The default is 16 for best-of-n and 2 for checkpoints.")
+    use_chat_template: bool = option(True, "Give plain prompts to the policy through its chat template, if it has one.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, TEMPLATE_ARGUMENTS)
+    trust_remote_code: bool = option(False, "Allow the models' own code to run.")
+    seed: int = option(42, "Seeds the sampling.")
+    output_dir: str | None = option(None, "Where result.json, report.html and the pool of samples go.")
+
+
+def drift(argv: Sequence[str]) -> None:
+    flags, source, judging, calls = parse("drift", [DriftFlags, SourceFlags, JudgeFlags, CallFlags], argv)
     checkpoints, names = flags.checkpoints or [], flags.reward_model_name_or_path or []
     if not checkpoints and not names:
         raise ConfigError(

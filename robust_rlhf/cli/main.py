@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from robust_rlhf.cli.help import short_help
 from robust_rlhf.flags import with_suggestion
 
 # Each command's module, and what it does.
@@ -25,11 +26,8 @@ COMMANDS = {
     "audit": ("audit", "Measure the biases of any reward, or rank several."),
     "discover": ("discover", "Find the phrases, symbols and layouts that any reward pays for."),
     "shape": ("shape", "Take biases out of any reward."),
-    "augment": (
-        "model_commands",
-        "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`.",
-    ),
-    "drift": ("model_commands", "Compare a policy with its start, or reward models by best-of-n."),
+    "augment": ("augment", "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`."),
+    "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),
     "rollouts": ("rollouts", "Find in a job's logs which habits grew, and which reward paid for them."),
 }
 
@@ -50,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         parser.error(f"There is no command {with_suggestion(argv[0], COMMANDS)}. Choose from: {', '.join(COMMANDS)}.")
     command = parser.parse_args(argv[:1] or ["--help"]).command
+    if {"-h", "--help"} & set(argv):
+        print(short_help(argv))
+        parser.exit()
     module = COMMANDS[command][0]
     # The training commands keep the bars of TRL's.
     if own_process and module != "train":

@@ -162,8 +162,8 @@ def ppo(argv: Sequence[str]) -> None:
     try:
         from robust_rlhf.trainers.ppo.trainer import RobustPPOConfig
     except ConfigError:
-        if {"-h", "--help", "--help_all"} & set(argv):
-            # The help says what to install, and lacks only the flags of PPO's own config.
+        if "--help_all" in argv:
+            # The list then lacks only the flags of PPO's own config.
             _launched("ppo", TrainingArguments, [RewardFlags, WatchFlags], argv).__enter__()
         raise
 

@@ -1,6 +1,6 @@
 """Scoring a policy's answers, and where each reward would take it under best-of-n."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -93,8 +93,6 @@ def _terms(kl: np.ndarray, form: Form) -> np.ndarray:
     return np.stack([d, -d * d if form == "best_of_n" else -xlogy(d, d)], axis=-1)
 
 
-RewardFunction = Callable[..., Sequence[float | None]]
-"""TRL's kind: it takes `prompts` and `completions` by name, and gives a number or None for each."""
 Judge = Spec
 
 # The other processes wait, and a collective times out after minutes.

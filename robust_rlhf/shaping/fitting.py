@@ -222,9 +222,6 @@ class Shortcuts:
     def drifts(self, rewards: np.ndarray) -> dict[str, float]:
         return {name: self.drift(rewards, name) for name in self.values}
 
-    def largest_drift(self, rewards: np.ndarray) -> float:
-        return max(self.drifts(rewards).values(), key=abs, default=0.0)
-
     def correct_best_of_n(self, states: np.ndarray, weight: np.ndarray, probes: Mapping[str, np.ndarray]) -> np.ndarray:
         """`weight`, moved along each shortcut's probe until its drift ends. One that cannot be ended is left alone."""
         for name in list(probes) * (_ROUNDS if len(probes) > 1 else 1):

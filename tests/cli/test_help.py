@@ -11,6 +11,7 @@ import pytest
 from robust_rlhf.cli.main import COMMANDS, main
 from robust_rlhf.cli.shape import ShapeFlags
 from robust_rlhf.flags import parse
+from tests.cli import flag_help
 from tests.trainers.test_ppo import HAS_PPO
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +36,13 @@ def test_the_help_fits_two_screens_and_names_only_what_exists(command, capsys, m
     assert set(re.findall(r"--\w+", example)) <= set(re.findall(r"--\w+", full))
     assert (ROOT / re.search(r"docs/\w+\.md", short)[0]).exists()
     assert "%%" not in short
+
+
+@pytest.mark.parametrize("command", EVERY_COMMAND)
+def test_the_help_says_what_the_options_declare(command, capsys):
+    declared, shown = flag_help.described(command), "".join(shown_by(command, "--help", capsys).split())
+    stale = [flag for flag, text in declared.items() if "".join(f"--{flag} {text}".split()) not in shown]
+    assert stale == [], "Run `python -m tests.cli.flag_help`."
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from robust_rlhf import RewardModel, RobustRLHFError
 from robust_rlhf.augment.decoding import Guidance, GuidedDecoder
-from robust_rlhf.cli.model_commands import DriftFlags
+from robust_rlhf.cli.drift import DriftFlags
 from robust_rlhf.cli.options import CapFlags, JudgeFlags, RewardFlags, ScoringFlags
 from robust_rlhf.drift.best_of_n import Sampling
 from robust_rlhf.drift.meter import DriftMeter, drift_of_checkpoints

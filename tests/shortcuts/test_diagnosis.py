@@ -65,9 +65,9 @@ def test_levelling_ends_a_drift_that_has_no_correlation_and_holds_on_new_samples
 
     weight, (states, seen), (new_states, unseen) = np.array([1.0, 0.0, 0.3]), samples(), samples()
     assert abs(np.corrcoef(states @ weight, states[:, 1])[0, 1]) < 0.05
-    assert unseen.largest_drift(new_states @ weight) > 0.4
+    assert max(unseen.drifts(new_states @ weight).values()) > 0.4
     levelled = seen.correct_best_of_n(states, weight, {"length": probe(states, states[:, 1])})
-    assert abs(unseen.largest_drift(new_states @ levelled)) < 0.15
+    assert max(map(abs, unseen.drifts(new_states @ levelled).values())) < 0.15
 
 
 def test_a_pair_that_does_not_differ_in_the_shortcut_is_not_misled_by_it():

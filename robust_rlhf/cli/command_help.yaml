@@ -107,6 +107,13 @@ shape:
   example: --model_name_or_path out/rm --dataset_name held_out.jsonl --biases length --output_dir out/shaped
   flags: model_name_or_path dataset_name biases features method accuracy_budget alpha benchmark dry_run output_dir
   manual: shaping
+augment:
+  purpose: >
+    Make pairs that train a reward model's failures away. `reform` has a policy search for answers that are ranked
+    wrongly, `edits` does the same by editing real answers, and `crome` makes pairs that differ in one real attribute.
+  example: edits --help
+  flags: ""
+  manual: augmenting
 augment reform:
   purpose: Have a policy search for answers that a reward ranks wrongly, and train the reward model again with them.
   example: --model_name_or_path out/rm --policy_name_or_path POLICY --dataset_name pairs.jsonl --output_dir out/reform
