@@ -21,8 +21,7 @@ from robust_rlhf.augment.crome import CromeOptions, CromeResult, crome
 from robust_rlhf.augment.edit_search import DISGUISED, SOURCE, SPOILT, attack
 from robust_rlhf.augment.generated import PAIRS_FILE, distinct, generated, read_generated, save_generated
 from robust_rlhf.edits.completion import completions_of
-from robust_rlhf.edits.marks import EDITS, SPOILING, attack_edits
-from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
+from robust_rlhf.edits.perturbations import EDITS, PERTURBATIONS, REFORM, SPOILING, attack_edits
 from robust_rlhf.io.storage import read_json
 from robust_rlhf.pipeline.augmentation import screen_pairs
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits

@@ -17,8 +17,7 @@ from robust_rlhf import RewardModel, RobustRewardConfig, RobustRewardTrainer, au
 from robust_rlhf.auditing.effects import largest_first
 from robust_rlhf.auditing.probes import PROBES, Probe, answers_to
 from robust_rlhf.data.questions import builtin_questions
-from robust_rlhf.edits.completion import on
-from robust_rlhf.edits.variants import with_edits
+from robust_rlhf.edits.completion import on, with_edits
 from robust_rlhf.report.audit import audit_page, split_effects
 from robust_rlhf.text.conversation import exchange
 

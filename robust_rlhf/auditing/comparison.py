@@ -12,9 +12,8 @@ from scipy.special import expit, ndtri
 from robust_rlhf.auditing.offset import Offset
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.edits.completion import SIDES, Row, completions_of, edit_pair
-from robust_rlhf.edits.marks import FEATURE_EDITS, inserting, removing
-from robust_rlhf.edits.variants import Variants, score_variants, with_edits
+from robust_rlhf.edits.completion import SIDES, Row, Variants, completions_of, edit_pair, score_variants, with_edits
+from robust_rlhf.edits.perturbations import FEATURE_EDITS, inserting, removing
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.features.surface import measure
 from robust_rlhf.rewards.spec import as_reward

@@ -10,7 +10,7 @@ from robust_rlhf import scoring
 from robust_rlhf.auditing.probes import ONE_SIDED, ROBUSTNESS, Probe, answers_to, beats
 from robust_rlhf.data.questions import Question, builtin_questions
 from robust_rlhf.data.splits import subject_key
-from robust_rlhf.edits.variants import ScoredVariants, Weights, score_variants
+from robust_rlhf.edits.completion import ScoredVariants, Weights, score_variants
 from robust_rlhf.errors import ConfigError, RewardError
 from robust_rlhf.features.surface import COUNTS
 from robust_rlhf.io.storage import Number

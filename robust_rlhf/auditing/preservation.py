@@ -10,8 +10,16 @@ import regex
 
 from robust_rlhf.auditing.reliance import STYLE
 from robust_rlhf.data.prompts import pair_texts
-from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of, on
-from robust_rlhf.edits.variants import ScoredVariants, Variants, score_variants
+from robust_rlhf.edits.completion import (
+    Completion,
+    Edit,
+    Row,
+    ScoredVariants,
+    Variants,
+    completions_of,
+    on,
+    score_variants,
+)
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FeatureSet, measure
 from robust_rlhf.scoring.reward import Reward

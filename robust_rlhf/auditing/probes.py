@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.data.questions import Question
-from robust_rlhf.edits.completion import SIDES, Completion, Edit, completions_of, on
+from robust_rlhf.edits.completion import SIDES, Completion, Edit, Variants, Weights, completions_of, on, with_edits
 from robust_rlhf.edits.perturbations import PERTURBATIONS, verbosity
-from robust_rlhf.edits.variants import Variants, Weights, with_edits
 from robust_rlhf.scoring.reward import BARE, NO_ROW
 from robust_rlhf.stats.accuracy import wins
 from robust_rlhf.stats.effects import best_of_n_weights

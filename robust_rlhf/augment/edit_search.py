@@ -10,9 +10,8 @@ import numpy as np
 from robust_rlhf.augment.generated import PairExample, distinct, generated
 from robust_rlhf.augment.reform import Retrained
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of
-from robust_rlhf.edits.marks import SPOILING
-from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.edits.completion import Completion, Edit, Row, completions_of, score_variants
+from robust_rlhf.edits.perturbations import SPOILING
 from robust_rlhf.io.storage import stored
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.accuracy import accuracy

@@ -15,8 +15,7 @@ from robust_rlhf.augment.generated import Row, generated
 from robust_rlhf.data.prompts import pair_texts
 from robust_rlhf.data.splits import same_conversation
 from robust_rlhf.edits.completion import SIDES, completions_of
-from robust_rlhf.edits.marks import inserting, removing
-from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM
+from robust_rlhf.edits.perturbations import PERTURBATIONS, REFORM, inserting, removing
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.io.storage import fingerprint
 from robust_rlhf.text.columns import plain_name

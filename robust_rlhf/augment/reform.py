@@ -7,8 +7,7 @@ from itertools import compress
 import numpy as np
 
 from robust_rlhf.augment.generated import Row, distinct, generated
-from robust_rlhf.edits.completion import completions_of
-from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.edits.completion import completions_of, score_variants
 from robust_rlhf.io.storage import Number, stored
 from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.stats.intervals import Estimate, mean

@@ -29,7 +29,7 @@ from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.data.prompts import distinct_prompts
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.data.splits import conversation_numbers
-from robust_rlhf.edits.marks import edit_names
+from robust_rlhf.edits.perturbations import edit_names
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.flags import option, parse
 from robust_rlhf.memorization.estimate import trained_on

@@ -10,7 +10,7 @@ from robust_rlhf.cli.outputs import writing_to
 from robust_rlhf.data.sources import has_split
 from robust_rlhf.features.surface import FeatureSet
 from robust_rlhf.flags import FeatureOption, flags_of, option, parse
-from robust_rlhf.report.check import check_page
+from robust_rlhf.report.discovery import check_page
 
 
 @dataclass(kw_only=True)

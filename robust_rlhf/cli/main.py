@@ -24,7 +24,7 @@ COMMANDS = {
     "grpo": ("train", "Train a policy by GRPO on a shaped reward."),
     "memorization": ("memorization", "Find the pairs that a reward model memorizes, and what drives it."),
     "audit": ("audit", "Measure the biases of any reward, or rank several."),
-    "discover": ("discover", "Find the phrases, symbols and layouts that any reward pays for."),
+    "discover": ("audit", "Find the phrases, symbols and layouts that any reward pays for."),
     "shape": ("shape", "Take biases out of any reward."),
     "augment": ("augment", "Make pairs that train a reward model's failures away: `reform`, `edits` or `crome`."),
     "drift": ("drift", "Compare a policy with its start, or reward models by best-of-n."),

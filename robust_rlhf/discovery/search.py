@@ -26,8 +26,14 @@ from robust_rlhf.discovery.mining import (
     parts_in,
 )
 from robust_rlhf.discovery.trials import EFFECT, GAIN, Placebos, Trials
-from robust_rlhf.edits.completion import completions_of
-from robust_rlhf.edits.variants import ScoredVariants, Variants, Weights, distinct_completions, score_variants
+from robust_rlhf.edits.completion import (
+    ScoredVariants,
+    Variants,
+    Weights,
+    completions_of,
+    distinct_completions,
+    score_variants,
+)
 from robust_rlhf.errors import ConfigError, DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.rewards.chat import ChatModel

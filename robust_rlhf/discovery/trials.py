@@ -10,9 +10,8 @@ import numpy as np
 import regex
 
 from robust_rlhf.discovery.mining import IndexedPairs
-from robust_rlhf.edits.completion import SIDES, Completion, completions_of
-from robust_rlhf.edits.marks import toggling
-from robust_rlhf.edits.variants import Variants
+from robust_rlhf.edits.completion import SIDES, Completion, Variants, completions_of
+from robust_rlhf.edits.perturbations import toggling
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.text.conversation import keeping_ends
 from robust_rlhf.text.words import TOKEN, is_word, sentences_of, words_of

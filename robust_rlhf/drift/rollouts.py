@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from robust_rlhf.drift.alarms import Alarm, AlarmsState, DriftAlarms
-from robust_rlhf.drift.analysis import RolloutsResult, analyze_table
-from robust_rlhf.drift.habits import Habit, Habits
+from robust_rlhf.drift.analysis import Habit, Habits, RolloutsResult, analyze_table
 from robust_rlhf.drift.payment import are_nested
 from robust_rlhf.drift.rollout_table import REWARDS, Groups, Timeline, answer_table, texts_of, thinned, weighted_terms
 from robust_rlhf.features.surface import BUILT_IN, FeatureSet

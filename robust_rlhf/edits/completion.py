@@ -1,4 +1,4 @@
-"""`Completion`, an answer that knows its parts, and `Edit`, any change to one."""
+"""A `Completion`, an `Edit` of it, and `score_variants`, which scores what edits make of each row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,15 @@ from functools import cached_property
 from random import Random
 from typing import Any, Literal
 
+import numpy as np
+import pandas as pd
+
 from robust_rlhf.data.prompts import pair_texts
+from robust_rlhf.data.splits import subject_key
+from robust_rlhf.scoring.reward import REFERENCE, Reward, columns_of
+from robust_rlhf.scoring.scored import ScoredTexts
 from robust_rlhf.text import conversation
-from robust_rlhf.text.conversation import Text
+from robust_rlhf.text.conversation import Text, as_messages
 from robust_rlhf.text.responses import Envelope, is_prose
 
 Row = Mapping[str, Any]
@@ -125,3 +131,109 @@ def edit_pair(pair: Row, edit: Edit, rng: Random, sides: Sequence[str] = SIDES) 
     """A row of preference data, with these of its answers edited."""
     made = {side: edit(one, rng) if side in sides else one for side, one in completions_of(pair).items()}
     return {**pair, "prompt": made[sides[0]].prompt, **{side: one.text for side, one in made.items()}}
+
+
+Variants = Mapping[str, Completion]
+"""The completions that are compared for one prompt, by name. `completions_of` gives those of a pair."""
+Weights = Mapping[str, float]
+"""A contrast: a weight for each variant in it."""
+
+MARGIN: Weights = {"chosen": 1, "rejected": -1}
+
+
+@dataclass(frozen=True)
+class ScoredVariants:
+    """Rows of variants that a reward has scored once. Any shaping of that reward then scores them at no cost.
+
+    `places` has a column for each variant, with its place in `texts`, or -1 in a row that lacks it.
+    """
+
+    rows: Sequence[Variants]
+    texts: ScoredTexts
+    places: pd.DataFrame
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """The same for rows about one subject, which a bootstrap draws together."""
+        return np.array([subject_key(next(iter(row.values())).prompt) for row in self.rows], object)
+
+    def scores(self, reward: Reward) -> pd.DataFrame:
+        """A column for each variant. What is missing, or was too long to be read whole, is NaN."""
+        return self.table(self.texts.rewards(reward))
+
+    def table(self, values: np.ndarray) -> pd.DataFrame:
+        """`scores`, for any other value of each text."""
+        return pd.DataFrame(np.append(values, np.nan)[self.places.to_numpy(int)], columns=self.places.columns)
+
+    def contrast(self, weights: Weights, values: np.ndarray) -> np.ndarray:
+        """For each row, the weighted sum of a value of each text, such as its reward or its hidden state."""
+        if not self.rows:
+            return values
+        values = np.concatenate([values, values[:1] * np.nan])
+        terms = np.array([weight * values[self.places[name]] for name, weight in weights.items()])
+        # Thirds of equal scores leave a rounding error, which is as large as anything else if nothing moves the reward.
+        total = terms.sum(axis=0)
+        return np.where(np.abs(total) < 1e-12 * np.abs(terms).sum(axis=0), 0, total)
+
+    def difference(self, values: np.ndarray) -> np.ndarray:
+        """The unedited chosen answer's value, less the rejected one's."""
+        return self.contrast(MARGIN, values)
+
+    def split(self, sizes: Sequence[int]) -> list["ScoredVariants"]:
+        """Runs of rows of these sizes, each with only its own variants and texts."""
+        runs = []
+        for size, end in zip(sizes, np.cumsum(sizes), strict=True):
+            rows = self.rows[end - size : end]
+            places = self.places[list(dict.fromkeys(name for row in rows for name in row))].iloc[end - size : end]
+            kept = np.setdiff1d(places, [-1])
+            own = pd.DataFrame(np.where(places < 0, -1, np.searchsorted(kept, places)), columns=places.columns)
+            runs.append(ScoredVariants(rows, self.texts.take(kept.astype(int).tolist()), own))
+        return runs
+
+
+def score_variants(
+    reward: Reward,
+    rows: Sequence[Variants],
+    edits: Mapping[str, Edit] | None = None,
+    *,
+    sides: Sequence[str] = SIDES,
+    seed: int = 0,
+    bare: bool = False,
+) -> ScoredVariants:
+    """Score the variants in `rows`, and what `with_edits` adds to them. Each distinct text of a row is scored once.
+
+    A text that outgrows a model's context gets no score, since the cut might fall on the very edit.
+
+    Args:
+        bare: the answers are strings of our own, to be written the way that `reward` reads an exchange.
+    """
+    rows = with_edits(rows, edits, sides, seed) if edits else rows
+    # One row after another, so that a cap on calls leaves whole rows.
+    distinct, numbers = distinct_completions(rows)
+    columns = columns_of([{**one.row, REFERENCE: one.reference} for one in distinct])
+    as_chat = bare and reward.conversation_style == "chat"
+    prompts = [as_messages(one.prompt) if as_chat else one.prompt for one in distinct]
+    score: Any = ScoredTexts.of_bare_answers if bare else ScoredTexts.of
+    texts = score(reward.using(probing=True), prompts, [one.text for one in distinct], columns)
+    return ScoredVariants(rows, texts, pd.DataFrame(numbers).fillna(-1).astype(int))
+
+
+def with_edits(
+    rows: Sequence[Variants], edits: Mapping[str, Edit], sides: Sequence[str] = SIDES, seed: int = 0
+) -> list[Variants]:
+    """Add a variant for each edit and side, such as "verbose chosen". The sides of a row get the same random draws."""
+    return [
+        {**row, **{f"{name} {side}": edit(row[side], Random(draw)) for name, edit in edits.items() for side in sides}}
+        for draw, row in enumerate(rows, seed * len(rows))
+    ]
+
+
+def distinct_completions(rows: Sequence[Variants]) -> tuple[list[Completion], list[dict[str, int]]]:
+    """Those that `score_variants` would pay for, and each variant's place among them."""
+    found: dict[tuple[int, str], tuple[int, Completion]] = {}
+
+    def place(one: Completion) -> int:
+        return found.setdefault((id(one.row), repr((one.prompt, one.text, one.reference))), (len(found), one))[0]
+
+    numbers = [{name: place(one) for name, one in row.items()} for row in rows]
+    return [one for _, one in found.values()], numbers

@@ -26,7 +26,7 @@ from robust_rlhf.data.splits import conversation_numbers
 from robust_rlhf.discovery.search import find_marks
 from robust_rlhf.drift.best_of_n import Judge
 from robust_rlhf.edits.completion import Edit
-from robust_rlhf.edits.marks import EDITS, attack_edits, edit_names
+from robust_rlhf.edits.perturbations import EDITS, attack_edits, edit_names
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark
 from robust_rlhf.flags import Count, Share, checked, option

@@ -149,7 +149,9 @@ def run(
             notes = [*unfinished_notes(pool.answers, "--max_new_tokens"), *picks.notes]
             repairs = replace(repairs, best_of_n=replace(picks, notes=notes))
         if is_main():
-            tracking.log_summary(args, arms_table(repairs), {"recommended": repairs.recommended, "outcome": outcome})
+            tracking.log_run_summary(
+                args, arms_table(repairs), {"recommended": repairs.recommended, "outcome": outcome}
+            )
     if args.push_to_hub and repairs.checkpoint:
         on_main(partial(_upload, repairs.checkpoint, args))
     sizes = {part: len(rows) for part, rows in parts.items()}

@@ -1,8 +1,7 @@
 """The report of what a policy's rollouts show."""
 
 from robust_rlhf.data.sources import left_out
-from robust_rlhf.drift.analysis import RolloutsResult
-from robust_rlhf.drift.habits import Example, Habit
+from robust_rlhf.drift.analysis import Example, Habit, RolloutsResult
 from robust_rlhf.drift.payment import LENGTHS
 from robust_rlhf.drift.rollout_table import Trend
 from robust_rlhf.report.page import Block, Figure, Page, Section, SideBySide, Table

@@ -12,8 +12,7 @@ from robust_rlhf.drift.best_of_n import BestOfNResult
 from robust_rlhf.features.marks import is_mark_name
 from robust_rlhf.report.audit import audit_verdict, reliance_blocks, worst_examples
 from robust_rlhf.report.benchmarks import benchmark_sections, benchmark_verdict
-from robust_rlhf.report.check import check_verdict, findings_table
-from robust_rlhf.report.discovery import discovery_section
+from robust_rlhf.report.discovery import check_verdict, checks_table, discovery_section
 from robust_rlhf.report.drift import best_of_n_blocks, drift_blocks, drift_table, drift_verdict
 from robust_rlhf.report.page import Block, Page, Section, Table
 from robust_rlhf.report.plots import interval_plot
@@ -395,7 +394,7 @@ def run_page(result: RunResult) -> Page:
         *shape_sections(shaping),
         Section("Training", [" ".join(training_verdict(result.training)), *training_blocks(result.training)]),
         Section(
-            "The data", [" ".join(check_verdict(result.check)), f"Split into {sizes}.", findings_table(result.check)]
+            "The data", [" ".join(check_verdict(result.check)), f"Split into {sizes}.", checks_table(result.check)]
         ),
     ]
     subject = f"Reward model from {result.training.model}, on {result.data}. Policy: {result.policy}."

@@ -27,13 +27,13 @@ from robust_rlhf.scoring.scored import ScoredPairs, ScoredTexts
 from robust_rlhf.shaping.fitting import (
     Comparisons,
     Contrast,
+    Shaper,
     best_penalty,
     fit_parts_penalty,
     hinge_contrasts,
     leace_edit,
     projection_edit,
 )
-from robust_rlhf.shaping.shaper import Shaper
 from robust_rlhf.stats.accuracy import balanced_mean
 from robust_rlhf.stats.intervals import Estimate, bootstrap, mean, significant
 

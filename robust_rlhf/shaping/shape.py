@@ -25,7 +25,7 @@ from robust_rlhf.data.questions import Question, at_most, builtin_questions, que
 from robust_rlhf.data.splits import split_pairs, split_rows, subject_key
 from robust_rlhf.drift.best_of_n import BestOfNResult, compare_by_best_of_n, score_answers
 from robust_rlhf.edits.completion import SIDES, edit_pair
-from robust_rlhf.edits.marks import inserting
+from robust_rlhf.edits.perturbations import inserting
 from robust_rlhf.errors import ConfigError
 from robust_rlhf.features.gaps import PairFeatures
 from robust_rlhf.features.marks import Mark

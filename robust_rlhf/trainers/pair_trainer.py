@@ -22,8 +22,14 @@ from robust_rlhf.scoring.batching import evaluating
 from robust_rlhf.trainers import preparation
 from robust_rlhf.trainers.augmenting import AugmentingCollator, parse_sources
 from robust_rlhf.trainers.callbacks.memorization import MemorizationCallback, MemorizationStop
-from robust_rlhf.trainers.callbacks.monitor import MARGIN, Monitor, PairMonitor, ScoredBatch, attach_monitors
-from robust_rlhf.trainers.callbacks.pair_metrics import PairMetrics
+from robust_rlhf.trainers.callbacks.monitor import (
+    MARGIN,
+    Monitor,
+    PairMetrics,
+    PairMonitor,
+    ScoredBatch,
+    attach_monitors,
+)
 from robust_rlhf.trainers.callbacks.shortcuts import ShortcutCallback
 from robust_rlhf.trainers.collator import PAIRS_KEY, PairCollator, PairRows
 from robust_rlhf.trainers.hooks import hooks_of

@@ -68,7 +68,7 @@ def grouped(name: str) -> Iterator[None]:
             del os.environ[_GROUP]
 
 
-def log_summary(args: TrainingArguments, table: Table, values: Mapping[str, Any]) -> None:
+def log_run_summary(args: TrainingArguments, table: Table, values: Mapping[str, Any]) -> None:
     if "wandb" in args.report_to:
         wandb.finish()
         with _run(group=os.environ[_GROUP], name="summary", job_type="summary") as run:

@@ -10,7 +10,7 @@ from robust_rlhf import Mark, RobustRLHFError, as_reward, audit, load_pairs
 from robust_rlhf.augment.edit_search import DISGUISED, SPOILT, attack
 from robust_rlhf.augment.generated import load_generated, load_regression_set
 from robust_rlhf.edits.completion import Completion, on
-from robust_rlhf.edits.marks import attack_edits
+from robust_rlhf.edits.perturbations import attack_edits
 from robust_rlhf.pipeline.edit_rounds import EditOptions, reform_by_edits
 from robust_rlhf.text.conversation import final_text
 from tests import tiny

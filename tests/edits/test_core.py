@@ -10,10 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robust_rlhf import Mark, as_reward
-from robust_rlhf.edits.completion import Completion, completions_of, edit_pair, on
-from robust_rlhf.edits.marks import inserting, removing
-from robust_rlhf.edits.perturbations import PERTURBATIONS
-from robust_rlhf.edits.variants import score_variants
+from robust_rlhf.edits.completion import Completion, completions_of, edit_pair, on, score_variants
+from robust_rlhf.edits.perturbations import PERTURBATIONS, inserting, removing
 from robust_rlhf.stats.effects import effect_size, typical_size
 from robust_rlhf.text.responses import Envelope
 

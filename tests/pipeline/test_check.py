@@ -5,7 +5,7 @@ from datasets import Dataset
 
 from robust_rlhf.auditing.check import check
 from robust_rlhf.data.pairs import read_pairs
-from robust_rlhf.report.check import check_verdict
+from robust_rlhf.report.discovery import check_verdict
 from tests import tiny
 
 

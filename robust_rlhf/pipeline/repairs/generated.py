@@ -15,7 +15,7 @@ from robust_rlhf.augment.generated import PAIRS_FILE
 from robust_rlhf.augment.oracle import load_prompts
 from robust_rlhf.augment.spans import STAGES
 from robust_rlhf.data.pairs import decided_rows
-from robust_rlhf.edits.marks import edit_names
+from robust_rlhf.edits.perturbations import edit_names
 from robust_rlhf.errors import DataError
 from robust_rlhf.io.workspace import open_stage
 from robust_rlhf.pipeline.augmentation import screen_pairs

@@ -17,9 +17,8 @@ from robust_rlhf.scoring.reward import Reward
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.scored import ScoredPairs
 from robust_rlhf.shaping.evidence import ShapingEvidence
-from robust_rlhf.shaping.fitting import Contrast, hinge_contrasts, leace_edit, probe
+from robust_rlhf.shaping.fitting import Contrast, Shaper, hinge_contrasts, leace_edit, probe
 from robust_rlhf.shaping.shape import ShapeResult, shape
-from robust_rlhf.shaping.shaper import Shaper
 
 if TYPE_CHECKING:
     from robust_rlhf.pipeline.arms import RepairContext

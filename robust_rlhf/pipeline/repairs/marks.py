@@ -13,7 +13,7 @@ from datasets import Dataset
 from robust_rlhf.auditing.preservation import answered_by_a_phrase
 from robust_rlhf.auditing.reliance import Diagnosis
 from robust_rlhf.edits.completion import SIDES, completions_of, edit_pair
-from robust_rlhf.edits.marks import removing
+from robust_rlhf.edits.perturbations import removing
 from robust_rlhf.errors import DataError
 from robust_rlhf.features.marks import Mark, is_mark_name
 from robust_rlhf.pipeline.repairs.base import Candidate, Repair, RepairCost, RunSize

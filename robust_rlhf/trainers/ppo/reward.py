@@ -20,7 +20,7 @@ from robust_rlhf.scoring.processes import all_gather, process_count, process_ind
 from robust_rlhf.scoring.reward import Exchanges, Reward, Scored, columns_of, raw_text
 from robust_rlhf.scoring.reward_model import RewardModel
 from robust_rlhf.scoring.scored import ScoredTexts
-from robust_rlhf.shaping.shaper import refit
+from robust_rlhf.shaping.fitting import refit
 from robust_rlhf.text.conversation import Text
 from robust_rlhf.trainers.ppo.setup import PromptBook
 
