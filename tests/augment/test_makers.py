@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from robust_rlhf import Mark
 from robust_rlhf.augment.makers import (
     MAKERS,
     InjectionPlan,
@@ -14,7 +15,6 @@ from robust_rlhf.augment.makers import (
     maker_for_marks,
     perturbations_of,
 )
-from robust_rlhf.features.marks import Mark
 from robust_rlhf.text.conversation import final_text, with_final_text
 
 ROWS = [{"prompt": f"Question {n}?", "chosen": f" good {n}", "rejected": f" bad {n}"} for n in range(3)]

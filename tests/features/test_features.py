@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from robust_rlhf import register_feature
 from robust_rlhf.features.gaps import PairFeatures
-from robust_rlhf.features.surface import BUILT_IN, FEATURES, measure, register_feature
+from robust_rlhf.features.surface import BUILT_IN, FEATURES, measure
 from robust_rlhf.scoring.notes import Penalty, PenaltyCurve
 from robust_rlhf.text.columns import generator_stems
 

@@ -5,10 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from robust_rlhf import analyze_rollouts, discover
+from robust_rlhf import Mark, analyze_rollouts, discover
 from robust_rlhf.discovery.mining import mine_labels
 from robust_rlhf.edits.completion import Completion
-from robust_rlhf.features.marks import Mark
 from robust_rlhf.features.surface import FeatureSet, measure
 from tests import marked, tiny
 
