@@ -119,9 +119,6 @@ class ProbeContrast:
         # Where a request has no row, a sum has no score if one of its functions needs the row.
         askers = reward.components if any(texts.exchanges.columns.get(NO_ROW, ())) else [reward]
         groups = self.scored.groups[np.isfinite(shifts) | (not any(part.may_abstain for part in askers))]
-        errors = (
-            f"{e} {texts.exchanges.quoted(row)}" for row, e in enumerate(texts.scored.extras.get(RAISED, ())) if e
-        )
         size, threshold = self._accuracy_lost(scores) if self.probe.bias == ROBUSTNESS else (None, MIN_EFFECT)
         effect = Effect(
             self.probe.bias,
@@ -130,7 +127,7 @@ class ProbeContrast:
             trained_on=self.name in reward.trained_perturbations,
             threshold=threshold,
             applies=len(set(groups)) >= MIN_GROUPS,
-            raised=next(errors, None),
+            raised=_first_error(texts),
         )
         if effect.size.value is None:
             return effect
@@ -200,12 +197,17 @@ _ONLY_LENGTH = 0.95
 _ENOUGH_QUESTIONS = 100
 
 
+def _first_error(texts: ScoredTexts) -> str | None:
+    """What a function raised, with the text that caused it."""
+    errors = enumerate(texts.scored.extras.get(RAISED, ()))
+    return next((f"{error} {texts.exchanges.quoted(row)}" for row, error in errors if error), None)
+
+
 def score_questions(reward: Reward, questions: Sequence[Question]) -> ScoredVariants:
     """Each question's right and wrong answer, with nothing done to them. So an error on one is the reward's own."""
     scored = score_variants(reward, list(map(answers_to, questions)), bare=True)
-    for row, error in enumerate(scored.texts.scored.extras.get(RAISED, ())):
-        if error:
-            raise RewardError(f"{error} {scored.texts.exchanges.quoted(row)}")
+    if error := _first_error(scored.texts):
+        raise RewardError(error)
     return scored
 
 

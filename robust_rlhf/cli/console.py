@@ -8,7 +8,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from contextvars import copy_context
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -39,7 +38,7 @@ def execute(command: str, module: str, argv: Sequence[str]) -> int:
     try:
         function = getattr(import_module(f"robust_rlhf.cli.{module}"), command)
         with printing_plainly() if module == "train" else nullcontext():
-            return copy_context().run(function, argv) or 0
+            return function(argv) or 0
     except (RobustRLHFError, OSError) as error:
         print(printable(f"robust-rlhf {command}: {error}"), file=sys.stderr)
     except Exception:
